@@ -1,0 +1,20 @@
+"""The planner turns an ONNX model, options and a target description into a plan. It touches no device."""
+
+from planner.errors import InvalidInput, InvalidModel, InvalidOptions, PlannerError, UnsupportedModel
+from planner.model_plan import Compiled, ModelPlan
+from planner.options import Options
+from planner.plan import Plan
+from planner.target import Target
+
+__all__ = [
+    "Compiled",
+    "InvalidInput",
+    "InvalidModel",
+    "InvalidOptions",
+    "ModelPlan",
+    "Options",
+    "Plan",
+    "PlannerError",
+    "Target",
+    "UnsupportedModel",
+]

@@ -1,0 +1,48 @@
+"""Integer formulas over dimension symbols: the form in which sizes appear in a plan."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Apply:
+    op: str
+    args: tuple["int | str | Apply", ...]
+
+
+Formula = int | str | Apply
+"""A number, a symbol's name, or an operation on formulas. Comparisons give 0 or 1."""
+
+_OPERATIONS: dict[str, Callable[[Sequence[int]], int]] = {
+    "+": sum,
+    "*": math.prod,
+    "//": lambda v: v[0] // v[1] if v[1] else 0,
+    "%": lambda v: v[0] % v[1] if v[1] else 0,
+    "min": min,
+    "max": max,
+    "<": lambda v: int(v[0] < v[1]),
+    "==": lambda v: int(v[0] == v[1]),
+    "and": lambda v: int(all(v)),
+    "or": lambda v: int(any(v)),
+    "not": lambda v: int(not v[0]),
+    "if": lambda v: v[1] if v[0] else v[2],
+}
+
+
+def evaluate(formula: Formula, dims: Mapping[str, int]) -> int:
+    if isinstance(formula, int):
+        return formula
+    if isinstance(formula, str):
+        return dims[formula]
+    return _OPERATIONS[formula.op]([evaluate(arg, dims) for arg in formula.args])
+
+
+def describe(formula: Formula, nested: bool = False) -> str:
+    """The formula as a person would write it."""
+    if not isinstance(formula, Apply):
+        return str(formula)
+    if formula.op in ("min", "max", "not", "if"):
+        return f"{formula.op}({', '.join(map(describe, formula.args))})"
+    text = f" {formula.op} ".join(describe(arg, nested=True) for arg in formula.args).replace("+ -", "- ")
+    return f"({text})" if nested else text

@@ -1,0 +1,93 @@
+"""Model options, and their one text form, shared by query parameters, flags and the store."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, cast, get_args
+
+from planner.errors import InvalidOptions
+
+Precision = Literal["auto", "fp32", "tf32", "fp16"]
+LARGEST_DIMENSION = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Options:
+    """A dimension is named by its symbol in the file, or as `INPUT.AXIS`."""
+
+    max: dict[str, int] = field(default_factory=dict)
+    hot: tuple[dict[str, int], ...] = ()
+    precision: Precision = "auto"
+    fix: dict[str, tuple[int | float, ...]] = field(default_factory=dict)
+    """Values for inputs that become constants, in row-major order. One value fills the whole input."""
+    pad: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, pairs: Iterable[tuple[str, str]]) -> "Options":
+        """Read (option, text) pairs, such as `("max", "batch:8,length:128")`. Every option can repeat."""
+        bounds: dict[str, int] = {}
+        hot: list[dict[str, int]] = []
+        fix: dict[str, tuple[int | float, ...]] = {}
+        pad: list[str] = []
+        precision = "auto"
+        for option, text in pairs:
+            if option == "max":
+                bounds |= _sizes(option, text)
+            elif option == "hot":
+                hot.append(_sizes(option, text))
+            elif option == "fix":
+                fix |= _constants(text)
+            elif option == "pad":
+                pad += [name.strip() for name in text.split(",") if name.strip()]
+            elif option == "precision":
+                precision = text.strip().lower()
+                if precision not in get_args(Precision):
+                    raise InvalidOptions(f"precision is {text!r}; use one of {', '.join(get_args(Precision))}")
+            else:
+                raise InvalidOptions(f"{option!r} is not an option; the options are max, hot, precision, fix and pad")
+        return cls(bounds, tuple(hot), cast(Precision, precision), fix, tuple(dict.fromkeys(pad)))
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """The inverse of `parse`. Defaults are left out."""
+        pairs = [("max", f"{name}:{size}") for name, size in self.max.items()]
+        pairs += [("hot", ",".join(f"{name}:{size}" for name, size in dims.items())) for dims in self.hot]
+        pairs += [("precision", self.precision)] if self.precision != "auto" else []
+        pairs += [("fix", f"{name}:{','.join(map(repr, values))}") for name, values in self.fix.items()]
+        return pairs + [("pad", name) for name in self.pad]
+
+
+def _sizes(option: str, text: str) -> dict[str, int]:
+    sizes = {}
+    for item in text.split(","):
+        name, _, size = (part.strip() for part in item.rpartition(":"))
+        if not (name and size.isascii() and size.isdigit() and len(size) <= 10):
+            raise InvalidOptions(f"{option} holds {item!r}; write DIMENSION:SIZE, as in {option}=batch_size:8")
+        least = 1 if option == "max" else 0
+        if not least <= int(size) <= LARGEST_DIMENSION:
+            raise InvalidOptions(f"{option} gives {name} the size {size}; use {least} to {LARGEST_DIMENSION}")
+        sizes[name] = int(size)
+    return sizes
+
+
+def _constants(text: str) -> dict[str, tuple[int | float, ...]]:
+    """Read `sr:16000,shape:2,3,4`: an item without a name continues the input before it. Brackets are ignored."""
+    constants: dict[str, tuple[int | float, ...]] = {}
+    current = ""
+    for item in text.split(","):
+        name, _, value = item.rpartition(":")
+        if name.strip():
+            current = name.strip()
+            constants[current] = ()
+        if not current:
+            raise InvalidOptions(f"fix holds {item!r}; write INPUT:VALUE, as in fix=sr:16000 or fix=shape:2,3")
+        if value := value.strip(" []").lower():
+            constants[current] += (_number(current, value),)
+    return constants
+
+
+def _number(name: str, text: str) -> int | float:
+    if text in ("true", "false"):
+        return int(text == "true")
+    try:
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    except ValueError:
+        raise InvalidOptions(f"fix gives {name} the value {text!r}, which is not a number") from None

@@ -1,0 +1,199 @@
+"""The planner's result: plain data that says what to compile, where everything lives and what to launch.
+
+There are three regions. The *workspace* belongs to a lane and holds `aux` tensors, then `user` tensors. The
+*persistent* region belongs to a model and is shared by all its plans. The *prepare* region exists only while it loads.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from planner.formula import Formula, evaluate
+
+MemoryClass = Literal["user", "aux", "persistent", "prepare", "no_alloc", "alias"]
+Region = Literal["workspace", "persistent", "prepare"]
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A dimension that requests choose, from `low` to `high` inclusive."""
+
+    name: str
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of the model. Its bytes lie dense and row-major at the start of `tensor`."""
+
+    name: str
+    dtype: str
+    """NumPy's name for the type; `bfloat16` is the one from ml_dtypes."""
+    shape: tuple[Formula, ...]
+    tensor: str
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition on the symbols that their bounds do not express, such as a height that 32 divides."""
+
+    holds: Formula
+    message: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One tensor in the memory map, sized at the plan's bounds."""
+
+    name: str
+    memory: MemoryClass
+    dtype: str = ""
+    """The type as stored: NumPy's name, or `tfloat32` for float32 that has been rounded for tensor cores."""
+    shape: tuple[Formula, ...] = ()
+    offset: int = 0
+    """From the start of its class's memory. For an alias, from the start of `alias_of`."""
+    bytes: int = 0
+    first: int = 0
+    last: int = 0
+    """`first` and `last` are the positions, inclusive, in `Plan.kernels` between which the tensor holds its bytes."""
+    alias_of: str | None = None
+    """The tensor that owns the memory; never itself an alias."""
+    overwrites: str | None = None
+    """A tensor of the same offset and size that dies in kernel `first`, which reads each element before writing it."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """Source text with one entry point.
+
+    Its parameters are the kernel's `arguments`, then the variant's `scalars` as 32-bit integers. In OpenCL an argument
+    is a buffer and a 64-bit byte offset; in CUDA it is one pointer.
+    """
+
+    entry: str
+    source: str
+    group: tuple[int, int, int]
+    """The work-group size, which never changes."""
+    shared_bytes: int = 0
+    """Dynamic shared memory to launch with. Always 0 in OpenCL, where local arrays are static."""
+    hopper: bool = False
+    """Needs the `sm_90a` target. OpenCL sources hide those instructions in PTX comments that start with `//sm_90a `."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run a kernel. All variants of a kernel compute the same values, up to rounding."""
+
+    label: str
+    program: str
+    """A key of `ModelPlan.programs`. It is a digest of the program, so equal kernels share it across models."""
+    grid: tuple[Formula, Formula, Formula]
+    """Work-groups along each axis. If any is 0, the launch is skipped."""
+    scalars: tuple[Formula, ...] = ()
+
+
+@dataclass(frozen=True)
+class Argument:
+    tensor: str
+    writes: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Use `variant` while the kernel's size is at most `up_to`. `dims` is a typical shape in that range, for tuning."""
+
+    up_to: int
+    variant: int
+    dims: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One fused group, and so one launch."""
+
+    name: str
+    stage: Literal["prepare", "run"]
+    skeleton: str
+    ops: tuple[str, ...]
+    nodes: tuple[str, ...]
+    tiles: int
+    ends_because: str
+    arguments: tuple[Argument, ...]
+    internal: tuple[str, ...]
+    """The `no_alloc` values that link its components."""
+    variants: tuple[Variant, ...]
+    size: Formula = 0
+    choices: tuple[Choice, ...] = (Choice(0, 0),)
+    """The untuned defaults, by rising `up_to`. The last also serves every larger size."""
+    flops: Formula = 0
+    traffic: Formula = 0
+    """The fewest bytes that the kernel must read and write."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    """Before the kernel at position `before`, copy `bytes` from the weights file at `source` to the start of `tensor`.
+
+    A position past the last prepare kernel means the end of the stage.
+    """
+
+    tensor: str
+    source: int
+    bytes: int
+    before: int
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    aux: int
+    aux_lower_bound: int
+    """The most aux bytes live at one step."""
+    aux_unshared: int
+    """What the aux tensors would take if none shared an address."""
+    user: int
+    persistent: int
+    prepare: int
+
+    @property
+    def workspace(self) -> int:
+        return self.aux + self.user
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The model for every shape within its bounds, or, in a hot plan, for those that agree with `bound`.
+
+    `kernels` lists the prepare stage, then the run stage. The prepare kernels, the uploads and the places of
+    `persistent` and `prepare` tensors are the same in all plans of a model, so the stage runs once.
+    """
+
+    bound: dict[str, int]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    requirements: tuple[Requirement, ...]
+    kernels: tuple[Kernel, ...]
+    tensors: tuple[Placement, ...]
+    uploads: tuple[Upload, ...]
+    memory: MemoryUse
+    status: str | None = None
+    """A `user` tensor of one int32, to be zeroed before a run. A kernel that meets a bad index stores n > 0 there."""
+    faults: tuple[str, ...] = ()
+    """The message for status n is `faults[n - 1]`. The outputs of such a run mean nothing."""
+
+    @cached_property
+    def placements(self) -> dict[str, Placement]:
+        return {tensor.name: tensor for tensor in self.tensors}
+
+    def address(self, name: str) -> tuple[Region, int]:
+        """The region and byte offset of a tensor, through any alias."""
+        tensor, shift = self.placements[name], 0
+        if tensor.alias_of is not None:
+            tensor, shift = self.placements[tensor.alias_of], tensor.offset
+        if tensor.memory == "persistent" or tensor.memory == "prepare":
+            return tensor.memory, tensor.offset + shift
+        return "workspace", tensor.offset + shift + (self.memory.aux if tensor.memory == "user" else 0)
+
+    def output_shapes(self, dims: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+        return {port.name: tuple(evaluate(size, dims) for size in port.shape) for port in self.outputs}

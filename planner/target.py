@@ -1,0 +1,32 @@
+"""What the planner knows about a device. Drivers fill this in; the planner never touches the device itself."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device's shape and limits. The defaults describe a small AVX2 processor."""
+
+    kind: Literal["cpu", "gpu"] = "cpu"
+    dialect: Literal["opencl", "cuda"] = "opencl"
+    compute_units: int = 2
+    """Cores, or multiprocessors."""
+    vector_width: int = 8
+    """Floats in one vector register of a CPU: 4, 8 or 16."""
+    vector_registers: int = 16
+    """16 with SSE and AVX2, 32 with AVX-512 and NEON."""
+    max_group_size: int = 256
+    local_bytes: int = 32 * 1024
+    """Local memory that one work-group can really use, which on NVIDIA is more than OpenCL reports."""
+    max_argument_bytes: int = 1024
+    max_buffer_bytes: int = 1 << 31
+    """The largest single allocation, a multiple of 1024. No tensor crosses a multiple of it within its region."""
+    fp64: bool = True
+    capability: int = 0
+    """NVIDIA's compute capability, such as 90. At 0, kernels hold no vendor assembly."""
+
+    @property
+    def tensor_cores(self) -> bool:
+        """Whether the device has the `mma.sync` shapes and `cp.async` that the tensor-core kernels use."""
+        return self.capability >= 80
