@@ -1,0 +1,37 @@
+"""The runtime turns plans into answers: in this process through `Session`, or in workers through `Pool`."""
+
+from gpu_runtime.errors import (
+    BuildFailed,
+    DamagedPlan,
+    DeviceError,
+    NoDevice,
+    OverBudget,
+    Overloaded,
+    RuntimeFailure,
+    TimedOut,
+    Unavailable,
+    UnknownModel,
+)
+from gpu_runtime.pool.client import Client
+from gpu_runtime.pool.pool import Pool
+from gpu_runtime.records import Answer, DeviceReport, ModelStatus, PoolSettings, WorkerStatus
+
+__all__ = [
+    "Answer",
+    "BuildFailed",
+    "Client",
+    "DamagedPlan",
+    "DeviceError",
+    "DeviceReport",
+    "ModelStatus",
+    "NoDevice",
+    "OverBudget",
+    "Overloaded",
+    "Pool",
+    "PoolSettings",
+    "RuntimeFailure",
+    "TimedOut",
+    "Unavailable",
+    "UnknownModel",
+    "WorkerStatus",
+]

@@ -1,0 +1,50 @@
+"""What the runtime raises, beside the planner's `InvalidInput`. Every message can be shown to a client."""
+
+
+class RuntimeFailure(Exception):
+    """The base of the runtime's errors."""
+
+
+class NoDevice(RuntimeFailure):
+    """No working device matches what was asked for. The message says how to mend that."""
+
+
+class DeviceError(RuntimeFailure):
+    """The driver failed. Nothing on the device can be trusted afterwards."""
+
+
+class BuildFailed(RuntimeFailure):
+    """The device's compiler refused a kernel. The device itself is sound."""
+
+
+class DamagedPlan(RuntimeFailure):
+    """A model's folder is missing, cut short or unreadable. Planning the model again mends it."""
+
+
+class UnknownModel(RuntimeFailure):
+    """No model is loaded under this key (HTTP 404)."""
+
+
+class Unavailable(RuntimeFailure):
+    """The request did not run, and may be sent again after `retry_after` seconds (HTTP 503)."""
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Overloaded(Unavailable):
+    """A queue is full (HTTP 503)."""
+
+
+class TimedOut(RuntimeFailure):
+    """The request's timeout passed before its answer came (HTTP 504)."""
+
+
+class OverBudget(RuntimeFailure):
+    """The model cannot fit in a device's memory budget, even alone (HTTP 507)."""
+
+    def __init__(self, message: str, needed: int = 0, available: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
+        self.available = available

@@ -1,0 +1,1 @@
+"""The supervising side: the pool of workers, and the client that sends them requests."""
