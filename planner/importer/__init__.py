@@ -1,0 +1,1 @@
+"""Import: from an ONNX file to a graph of primitives with symbolic shapes."""

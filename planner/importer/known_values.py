@@ -1,0 +1,112 @@
+"""Values that are known at planning time: constants, shapes, and arithmetic on them.
+
+No operator has a second, symbolic implementation. An element of a shape tensor is its Map's body at constant indices.
+"""
+
+from dataclasses import replace
+from itertools import islice, product
+
+from planner.errors import UnsupportedModel
+from planner.ir import interpreter, scalar
+from planner.ir.expr import Expr, NotConstant, const, walk
+from planner.ir.graph import in_order, static_tensors
+from planner.ir.primitives import Constant, Copy, Input, Map, Reduce, Reshape, identity_of
+from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
+from planner.ir.scalar import Array
+from planner.ir.tensor import Tensor
+
+_LARGEST_FORMULA = 48
+"""Nodes in a body that is copied into its readers."""
+_MOST_ELEMENTS = 256
+"""In a tensor that is evaluated element by element."""
+FOLDING_BYTES = 1 << 28
+"""The largest intermediate that the interpreter may build while planning."""
+
+
+def is_formula(tensor: Tensor) -> bool:
+    """Whether the tensor is a short expression that reads no memory, such as a scalar, a range or a shape."""
+    op = tensor.op
+    if not isinstance(op, Map) or isinstance(op, Copy) or op.body.loads:
+        return False
+    return next(islice(walk([op.body]), _LARGEST_FORMULA, None), None) is None
+
+
+def absorb_formulas(tensor: Tensor) -> None:
+    """Rewrite the tensor so that it loads neither formulas nor single elements of constants."""
+    op = tensor.op.with_expressions(lambda expr: map_loads(expr, _absorbed))
+    tensor.op = Map(op.axes, op.body) if isinstance(op, Reshape) and op.body.op != "load" else op
+
+
+def _absorbed(load: Expr) -> Expr:
+    source, at = load.value, load.args[1:]
+    if is_formula(source):
+        return inline(load, source.op.axes, source.op.body)
+    if isinstance(source.op, Constant) and all(i.op == "const" for i in at):
+        inside = all(0 <= i.value < size for i, size in zip(at, source.op.array.shape, strict=True))
+        element = source.op.array[tuple(i.value for i in at)] if inside else 0
+        return branch(load.args[0], const(element, source.dtype), 0)
+    return load
+
+
+def interpreted_bytes(tensor: Tensor) -> int:
+    """A bound on the memory that the interpreter takes to compute a tensor from its sources."""
+    count = tensor.size.high
+    for axis in getattr(tensor.op, "over", ()):
+        count *= axis.extent.high
+    return 8 * count
+
+
+def array_of(tensor: Tensor) -> Array:
+    """The values of a tensor that depends on neither inputs nor symbols."""
+    if isinstance(tensor.op, Constant):
+        return tensor.op.array
+    ancestors = _planned_ancestors(tensor)
+    if tensor not in static_tensors(ancestors):
+        raise NotConstant(tensor.size)
+    if any(interpreted_bytes(t) > FOLDING_BYTES for t in ancestors if not isinstance(t.op, Constant)):
+        raise UnsupportedModel(f"{tensor.name!r} is needed at planning time, but is too large to compute there")
+    return interpreter.run([tensor])[0]
+
+
+def elements_of(tensor: Tensor) -> list[Expr]:
+    """A small tensor's values in row-major order, as constants or expressions of the symbols."""
+    ancestors = _planned_ancestors(tensor)
+    if int(tensor.size) > _MOST_ELEMENTS:
+        raise UnsupportedModel(f"{tensor.name!r} is used as a shape, but has {tensor.size} elements")
+    static = static_tensors(ancestors)
+    if tensor in static and not is_formula(tensor):
+        return [const(value, tensor.dtype) for value in array_of(tensor).reshape(-1)]
+    return [_resolved(tensor[at], static) for at in product(*(range(int(size)) for size in tensor.shape))]
+
+
+def _planned_ancestors(tensor: Tensor) -> list[Tensor]:
+    ancestors = in_order([tensor])
+    if inputs := [t.name for t in ancestors if isinstance(t.op, Input)]:
+        raise UnsupportedModel(
+            f"{tensor.name!r} decides a shape, so it must be known at planning time, but it depends on the values of "
+            f"input {inputs[0]!r}; if that input never changes, set it with the option fix={inputs[0]}:VALUE"
+        )
+    return ancestors
+
+
+def _resolved(expr: Expr, static: set[Tensor]) -> Expr:
+    def visit(load: Expr) -> Expr:
+        source, op = load.value, load.value.op
+        if isinstance(op, Map):
+            return inline(load, op.axes, op.body)
+        if isinstance(op, Reduce) and interpreted_bytes(source) <= 8 * _MOST_ELEMENTS:
+            total = identity_of(op.kind, op.body.dtype)
+            for at in product(*(map(const, range(int(axis.extent))) for axis in op.over)):
+                total = scalar.apply(op.kind, total, substitute(op.body, binding(op.over, at)))
+            return inline(load, op.axes, total)
+        if source not in static or any(i.op != "const" for i in load.args[1:]):
+            raise NotConstant(load)
+        known = replace(source, op=Constant(array_of(source)))
+        return branch(load.args[0], _absorbed(known[load.args[1:]]), 0)
+
+    def innermost(load: Expr) -> Expr:
+        return visit(load) if len(load.loads) == 1 else load
+
+    while expr.loads:
+        expr = map_loads(expr, innermost)
+    return expr

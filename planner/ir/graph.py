@@ -1,0 +1,98 @@
+"""The graph of tensors, and the questions that every pass asks of it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from planner.ir.expr import Expr
+from planner.ir.primitives import Concat, Computed, Copy, Input, Map
+from planner.ir.rewrite import inline, map_loads
+from planner.ir.tensor import Tensor
+
+
+@dataclass
+class Graph:
+    inputs: list[Tensor]
+    outputs: dict[str, Tensor]
+    requirements: dict[Expr, str] = field(default_factory=dict)
+    """Conditions on the symbols, each with what to tell a request that breaks it."""
+    named: list[Tensor] = field(default_factory=list)
+    """The tensors that nodes of the file produce, including those that passes have since bypassed."""
+
+    def tensors(self) -> list[Tensor]:
+        return in_order(self.outputs.values())
+
+    def consumers(self) -> dict[Tensor, list[Tensor]]:
+        """Each tensor's readers, in dependency order. An output counts as its own reader."""
+        readers: dict[Tensor, list[Tensor]] = {}
+        for tensor in self.tensors():
+            readers[tensor] = []
+            for source in tensor.sources:
+                readers[source].append(tensor)
+        for tensor in self.outputs.values():
+            readers[tensor].append(tensor)
+        return readers
+
+    def __str__(self) -> str:
+        lines = []
+        for tensor in self.tensors():
+            layout = "" if tensor.order is None else f" as {tensor.stored_as.value} in order {list(tensor.order)}"
+            lines.append(f"{tensor}{layout} = {type(tensor.op).__name__}{list(tensor.op.expressions) or ''}")
+        return "\n".join(lines)
+
+
+def in_order(roots: Iterable[Tensor], descend: Callable[[Tensor], bool] = lambda _: True) -> list[Tensor]:
+    """The roots and all that they depend on, sources first. The sources of what `descend` rejects are left out."""
+    ordered: list[Tensor] = []
+    seen: set[Tensor] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        tensor, ready = stack.pop()
+        if ready:
+            ordered.append(tensor)
+        elif tensor not in seen:
+            seen.add(tensor)
+            stack.append((tensor, True))
+            if descend(tensor):
+                stack += [(source, False) for source in reversed(tensor.sources)]
+    return ordered
+
+
+def static_tensors(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """Those of `tensors`, given sources first, that depend on neither an input nor a symbol."""
+    static: set[Tensor] = set()
+    for tensor in tensors:
+        op = tensor.op
+        inner = getattr(op, "over", ())
+        symbolic = any(e.symbols for e in (*tensor.shape, *op.expressions, *(axis.extent for axis in inner)))
+        if not isinstance(op, Input) and not symbolic and all(source in static for source in tensor.sources):
+            static.add(tensor)
+    return static
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether each element is one element of another tensor, or zero, at a place that no data decides."""
+    op = tensor.op
+    if not isinstance(op, Map) or isinstance(op, Copy | Concat):
+        return False
+    return op.body.op == "load" and len(op.body.loads) == 1 and op.body.value.dtype is tensor.dtype
+
+
+def expand(expr: Expr, wanted: Callable[[Tensor], bool], visited: list[Tensor] | None = None) -> Expr:
+    """Put the bodies of the wanted Maps in the place of their loads, until none is left, and list them in `visited`."""
+
+    def visit(load: Expr) -> Expr:
+        tensor = load.value
+        if not wanted(tensor):
+            return load
+        if visited is not None:
+            visited.append(tensor)
+        return inline(load, tensor.op.axes, tensor.op.body)
+
+    while any(wanted(load.value) for load in expr.loads):
+        expr = map_loads(expr, visit)
+    return expr
+
+
+def axes_of(tensor: Tensor) -> tuple[Expr, ...]:
+    assert isinstance(tensor.op, Computed)
+    return tensor.op.axes

@@ -1,0 +1,145 @@
+"""The primitives in NumPy. It folds constants, and tells a fault in an operator from a fault in a kernel."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from planner.errors import InvalidInput
+from planner.ir import scalar
+from planner.ir.expr import TRUE, Expr, walk
+from planner.ir.graph import in_order
+from planner.ir.index import value_at
+from planner.ir.primitives import PRODUCT, Attention, Computed, Constant, Contract, Map, Reduce, identity_of
+from planner.ir.scalar import Array
+from planner.ir.tensor import Tensor
+
+_REDUCERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def run(
+    outputs: Sequence[Tensor], given: Mapping[Tensor, Array] | None = None, dims: Mapping[str, int] | None = None
+) -> list[Array]:
+    values = dict(given or {})
+    pending = [tensor for tensor in in_order(outputs, lambda t: t not in values) if tensor not in values]
+    readers = Counter(outputs) + Counter(source for tensor in pending for source in tensor.sources)
+    with np.errstate(all="ignore"):
+        for tensor in pending:
+            values[tensor] = _evaluate(tensor, values, dims or {})
+            for source in tensor.sources:
+                readers[source] -= 1
+                if not readers[source]:
+                    del values[source]
+        return [values[tensor].astype(tensor.dtype.numpy, copy=False) for tensor in outputs]
+
+
+def _evaluate(tensor: Tensor, values: Mapping[Tensor, Array], dims: Mapping[str, int]) -> Array:
+    op = tensor.op
+    if isinstance(op, Constant):
+        return op.array
+    assert isinstance(op, Computed), f"{tensor} has no value"
+    match op:
+        case Map():
+            space = Space(op.axes, values, dims)
+            result = space.evaluate(op.body)
+        case Reduce():
+            space = Space(op.axes + op.over, values, dims)
+            body = np.broadcast_to(space.evaluate(op.body), space.shape)
+            start = identity_of(op.kind, op.body.dtype).value
+            result = _REDUCERS[op.kind].reduce(body, space.positions(op.over), body.dtype, keepdims=True, initial=start)
+        case Contract():
+            space = Space(op.axes + op.over, values, dims)
+            result = space.contract(space.evaluate(op.left), space.evaluate(op.right), op.over)
+        case Attention():
+            space = Space(op.axes + op.position + op.depth, values, dims)
+            result = _attention(op, space)
+        case _:
+            raise TypeError(f"unknown primitive {type(op).__name__}")
+    result = result.reshape(result.shape[: tensor.rank])
+    return np.broadcast_to(result, space.shape[: tensor.rank])
+
+
+def _attention(op: Attention, space: "Space") -> Array:
+    product = space.contract(space.evaluate(op.query), space.evaluate(op.key), op.depth)
+    score = space.evaluate(op.score, {PRODUCT: product})
+    along = space.positions(op.position)
+    weights = np.exp(score - score.max(along, keepdims=True, initial=-np.inf))
+    weights /= weights.sum(along, keepdims=True)
+    if op.zero_if_masked:
+        weights[np.isnan(weights)] = 0
+    return space.contract(weights, space.evaluate(op.value), op.position)
+
+
+class Space:
+    """Evaluates expressions over all values of some axes. Every result has one dimension for each, of size 1 or full."""
+
+    def __init__(self, axes: Sequence[Expr], values: Mapping[Tensor, Array], dims: Mapping[str, int]) -> None:
+        self.axes, self.values, self.dims = list(axes), values, dims
+        self.shape = tuple(value_at(axis.extent, dims) for axis in axes)
+
+    def positions(self, axes: Sequence[Expr]) -> tuple[int, ...]:
+        return tuple(self.axes.index(axis) for axis in axes)
+
+    def evaluate(self, expr: Expr, known: Mapping[Expr, Array] | None = None) -> Array:
+        done = dict(known or {})
+        for e in walk([expr]):
+            if e not in done:
+                value = np.asarray(self._node(e, [done[arg] for arg in e.args])).astype(e.dtype.numpy, copy=False)
+                done[e] = value if value.ndim else value.reshape((1,) * len(self.axes))
+        return done[expr]
+
+    def contract(self, left: Array, right: Array, over: Sequence[Expr]) -> Array:
+        summed = self.positions(over)
+        operands: list[Any] = []
+        for array in (left, right):
+            full = [self.shape[p] if p in summed else size for p, size in enumerate(array.shape)]
+            present = [p for p, size in enumerate(full) if size != 1]
+            operands += [np.broadcast_to(array, full).reshape([full[p] for p in present]), present]
+        kept = sorted({*operands[1], *operands[3]} - set(summed))
+        result: Array = np.einsum(*operands, kept, optimize=True)
+        return result.reshape([size if p in kept else 1 for p, size in enumerate(self.shape)])
+
+    def _node(self, e: Expr, args: list[Array]) -> Any:
+        match e.op:
+            case "const":
+                return np.asarray(e.value, e.dtype.numpy)
+            case "symbol":
+                return self.dims[e.value]
+            case "variable":
+                position = self.axes.index(e)
+                shape = [size if p == position else 1 for p, size in enumerate(self.shape)]
+                return np.arange(self.shape[position]).reshape(shape)
+            case "sum":
+                factors, offset = e.value
+                return sum((factor * arg for factor, arg in zip(factors, args, strict=True)), offset)
+            case "product":
+                return np.prod(np.broadcast_arrays(*args), axis=0)
+            case "cast" | "to_index":
+                return args[0]
+            case "narrow":
+                return args[0].astype(e.value.numpy)
+            case "checked":
+                guard, value, size = args
+                valid = (-size <= value) & (value < size)
+                if 0 not in self.shape and (guard & ~valid).any():
+                    raise InvalidInput(e.value)
+                return np.where(valid, value % np.maximum(size, 1), 0)
+            case "load":
+                return self._load(e, args[0], args[1:])
+        return scalar.FUNCTIONS[e.op](*args)
+
+    def _load(self, load: Expr, guard: Array, indices: list[Array]) -> Any:
+        array = self.values[load.value]
+        if array.size == 0:
+            return 0
+        moving = [at for at in load.args[1:] if at.op != "const"]
+        if load.args[0] is TRUE and all(at.op == "variable" for at in moving) and len(set(moving)) == len(moving):
+            # Plain indexing is a view, which spares copying whole weights.
+            cut = tuple(at.value if at.op == "const" else slice(value_at(at.extent, self.dims)) for at in load.args[1:])
+            positions = self.positions(moving)
+            view = np.asarray(array[cut]).transpose(np.argsort(positions))
+            return np.expand_dims(view, tuple(p for p in range(len(self.axes)) if p not in positions))
+        inside = tuple(np.clip(at, 0, size - 1) for at, size in zip(indices, array.shape, strict=True))
+        value = np.asarray(array[inside]).astype(load.dtype.numpy, copy=False)
+        return value if load.args[0] is TRUE else np.where(guard, value, np.zeros((), value.dtype))

@@ -1,0 +1,132 @@
+"""The few primitives onto which every operator is lowered.
+
+Each says what the element at `axes` is. A primitive's variables are its own: they mean nothing outside it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from planner.ir.dtypes import DType
+from planner.ir.expr import Expr, const, node
+
+Reduction = Literal["add", "mul", "min", "max"]
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    def _expression_fields(self) -> list[str]:
+        return [field.name for field in fields(self) if field.type is Expr]
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return tuple(getattr(self, name) for name in self._expression_fields())
+
+    def with_expressions(self, change: Callable[[Expr], Expr]) -> Self:
+        """A copy with every expression changed. The result must mean the same."""
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in self._expression_fields()}
+        return self if tuple(changed.values()) == self.expressions else replace(self, **changed)
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Primitive):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Primitive):
+    array: np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Computed(Primitive):
+    axes: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Computed):
+    """An expression of the indices: elementwise work, every layout operator, pad, gather, resize."""
+
+    body: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape(Map):
+    """A Map that keeps the row-major order of its one source."""
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Map):
+    """A Map that must be stored, because a kernel needs its source in another layout or type."""
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Map):
+    """A Map whose parts can instead be written straight into it."""
+
+    axis: int
+    starts: tuple[Expr, ...]
+    """Where each part starts along `axis`, and then where the last one ends."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Computed):
+    """`body`, combined over all values of `over`."""
+
+    over: tuple[Expr, ...]
+    kind: Reduction
+    body: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Contract(Computed):
+    """The float32 sum of `left * right` over `over`: matrix products, and convolution as an implicit one.
+
+    Put the axis that is contiguous in memory last in `over`.
+    """
+
+    over: tuple[Expr, ...]
+    left: Expr
+    right: Expr
+
+    @property
+    def batch(self) -> tuple[Expr, ...]:
+        return tuple(axis for axis in self.axes if axis in self.left.variables and axis in self.right.variables)
+
+    @property
+    def rows(self) -> tuple[Expr, ...]:
+        return tuple(axis for axis in self.axes if axis.op == "variable" and axis not in self.right.variables)
+
+    @property
+    def columns(self) -> tuple[Expr, ...]:
+        return tuple(axis for axis in self.axes if axis in self.right.variables and axis not in self.left.variables)
+
+
+PRODUCT = node("product_of_query_and_key", DType.F32)
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Computed):
+    """The sum over `position` of `softmax(score) * value`.
+
+    `score` is any expression of `PRODUCT`, which stands for the sum over `depth` of `query * key`. It holds the scale,
+    masks and biases exactly as the graph wrote them. `row` and `column` are two of `axes`; the rest are batch axes.
+    """
+
+    row: tuple[Expr, ...]
+    column: tuple[Expr, ...]
+    position: tuple[Expr, ...]
+    depth: tuple[Expr, ...]
+    query: Expr
+    key: Expr
+    value: Expr
+    score: Expr
+    zero_if_masked: bool
+    """Whether a row whose softmax is NaN gives zeros."""
+
+
+def identity_of(kind: Reduction, dtype: DType) -> Expr:
+    low, high = dtype.limits
+    return const({"add": 0, "mul": 1, "min": high, "max": low}[kind], dtype)
