@@ -1,5 +1,7 @@
 """The runtime turns plans into answers: in this process through `Session`, or in workers through `Pool`."""
 
+from gpu_runtime.drivers.base import Device
+from gpu_runtime.drivers.discovery import list_devices, open_device
 from gpu_runtime.errors import (
     BuildFailed,
     DamagedPlan,
@@ -15,12 +17,14 @@ from gpu_runtime.errors import (
 from gpu_runtime.pool.client import Client
 from gpu_runtime.pool.pool import Pool
 from gpu_runtime.records import Answer, DeviceReport, ModelStatus, PoolSettings, WorkerStatus
+from gpu_runtime.session import Session
 
 __all__ = [
     "Answer",
     "BuildFailed",
     "Client",
     "DamagedPlan",
+    "Device",
     "DeviceError",
     "DeviceReport",
     "ModelStatus",
@@ -30,8 +34,11 @@ __all__ = [
     "Pool",
     "PoolSettings",
     "RuntimeFailure",
+    "Session",
     "TimedOut",
     "Unavailable",
     "UnknownModel",
     "WorkerStatus",
+    "list_devices",
+    "open_device",
 ]

@@ -1,0 +1,153 @@
+"""What a driver provides. A failure of the device is a `DeviceError`; a refused kernel is a `BuildFailed`."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_runtime.cache import DiskCache, digest
+from gpu_runtime.drivers.programs import Compiler, Programs
+from planner import Target
+from planner.plan import Program
+
+Bytes = NDArray[np.uint8]
+
+# These three are opaque outside the driver that made them, and are freed when dropped.
+Executable = Any
+"""A program that is ready to launch."""
+Call = Any
+"""An executable with its tensor arguments set."""
+Recording = Any
+"""A list of launches in the form that is quickest to play."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    handle: Any
+    size: int
+    host: Bytes | None = None
+    """The very same memory, where the device is the host's own processor. Then nothing needs copying."""
+
+
+class Address(NamedTuple):
+    buffer: Buffer | None
+    """None for an empty tensor in an empty region."""
+    offset: int
+
+
+class Launch(NamedTuple):
+    call: Call
+    grid: tuple[int, ...]
+    """Work-groups along three axes, none of them 0."""
+    scalars: tuple[int, ...]
+
+
+class Queue(ABC):
+    """Work that runs in order. One thread uses it at a time; host arrays must stay untouched until `finish`."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, offset: int, source: Bytes) -> None: ...
+
+    @abstractmethod
+    def read(self, buffer: Buffer, offset: int, destination: Bytes) -> None: ...
+
+    @abstractmethod
+    def fill(self, buffer: Buffer, byte: int) -> None: ...
+
+    @abstractmethod
+    def bind(self, executable: Executable, addresses: Sequence[Address]) -> Call: ...
+
+    @abstractmethod
+    def record(self, launches: Sequence[Launch]) -> Recording: ...
+
+    @abstractmethod
+    def play(self, recording: Recording) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for everything queued."""
+
+    @abstractmethod
+    def time(self, recording: Recording) -> float:
+        """Play the recording at least once and wait. Returns the device's seconds for one play."""
+
+
+class Device(ABC):
+    """One device under one driver. Any thread may use it."""
+
+    driver: str
+
+    def __init__(
+        self, spec: str, name: str, version: str, target: Target, memory_bytes: int, compiler: Compiler, cache: Path
+    ) -> None:
+        """`version` holds whatever else makes a binary or a timing stale when it changes."""
+        self.spec = spec
+        self.name = name
+        self.target = target
+        self.memory_bytes = memory_bytes
+        folder = cache / "devices" / f"{self.driver}-{digest(name, version)[:12]}"
+        self.programs = Programs(compiler, self.load, DiskCache(folder / "binaries"))
+        self.measurements = DiskCache(folder / "measurements")
+        self.allocated_bytes = 0
+        self.peak_bytes = 0
+        self.allocations = 0
+        self._counting = threading.Lock()
+
+    @property
+    def compilations(self) -> int:
+        """Programs built so far, from source or from a cached binary."""
+        return self.programs.loaded
+
+    def allocate(self, size: int) -> Buffer:
+        buffer = self._allocate(size)
+        with self._counting:
+            self.allocations += 1
+            self.allocated_bytes += size
+            self.peak_bytes = max(self.peak_bytes, self.allocated_bytes)
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        """No queued work may use the buffer."""
+        with self._counting:
+            self.allocated_bytes -= buffer.size
+        self._free(buffer)
+        buffer.handle = buffer.host = None
+
+    @abstractmethod
+    def _allocate(self, size: int) -> Buffer: ...
+
+    @abstractmethod
+    def _free(self, buffer: Buffer) -> None: ...
+
+    @abstractmethod
+    def pinned(self, size: int) -> Bytes:
+        """Host memory that copies reach at full speed. It is freed when its last view is dropped."""
+
+    @abstractmethod
+    def load(self, program: Program, binary: bytes) -> Executable:
+        """Make ready what this device's compiler produced."""
+
+    @abstractmethod
+    def queue(self) -> Queue: ...
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A device that a driver lists. It may not work."""
+
+    spec: str
+    name: str
+    kind: str
+    memory_bytes: int
+    hardware: frozenset[str]
+    """Its UUID and PCI address, as far as known. Candidates that share one are the same card."""
+    integrated: bool
+    remedy: str
+    """What to try if it fails the test kernel."""
+    open: Callable[[Path], Device]
+    """Takes the cache folder."""

@@ -1,0 +1,107 @@
+"""Helper processes that compile kernels, one for each core.
+
+Threads would not do: OpenCL compilers hold a lock for the whole process. Helpers also keep the compiler's memory, and
+its crashes, away from the worker. They start on demand and leave when idle, or when their parent does.
+"""
+
+import queue
+import socket
+import subprocess
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+
+from gpu_runtime import host
+from gpu_runtime.errors import BuildFailed
+from planner.plan import Program
+
+_IDLE_SECONDS = 15.0
+_COMPILE_SECONDS = 600.0
+
+_jobs: queue.SimpleQueue[tuple[Callable[[Program], bytes], Program, Future[bytes]]] = queue.SimpleQueue()
+_lock = threading.Lock()
+_threads = 0
+_unfinished = 0
+
+
+def running() -> bool:
+    return _threads > 0
+
+
+def submit(compiler: Callable[[Program], bytes], program: Program) -> Future[bytes]:
+    """The future fails with `BuildFailed`."""
+    global _threads, _unfinished
+    future: Future[bytes] = Future()
+    with _lock:
+        _jobs.put((compiler, program, future))
+        _unfinished += 1
+        if _threads < min(_unfinished, host.cores()):
+            _threads += 1
+            threading.Thread(target=_tend, name="compile", daemon=True).start()
+    return future
+
+
+def _tend() -> None:
+    """Feed one helper until there is nothing left to do."""
+    global _threads, _unfinished
+    helper = _Helper()
+    while True:
+        try:
+            compiler, program, future = _jobs.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            with _lock:
+                if not _jobs.empty():
+                    continue
+                _threads -= 1
+            helper.stop()
+            return
+        result = helper.compile(compiler, program) if future.set_running_or_notify_cancel() else None
+        with _lock:
+            _unfinished -= 1
+        if isinstance(result, bytes):
+            future.set_result(result)
+        elif result is not None:
+            future.set_exception(result)
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def compile(self, compiler: Callable[[Program], bytes], program: Program) -> bytes | BuildFailed:
+        for _ in range(2):  # A helper can die for reasons that are not the kernel's.
+            try:
+                connection = self._connection()
+                connection.send((compiler, program))
+                if not connection.poll(_COMPILE_SECONDS):
+                    self.stop()
+                    return BuildFailed(f"kernel {program.entry} was still compiling after {_COMPILE_SECONDS:.0f} s")
+                result: bytes | BuildFailed = connection.recv()
+                return result
+            except (EOFError, OSError):
+                self.stop()
+        return BuildFailed(f"the compiler crashed on kernel {program.entry}")
+
+    def _connection(self) -> Connection:
+        if self._running is None:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                command, environment = host.python_command("gpu_runtime.drivers.compile_helper", theirs.fileno())
+                process = subprocess.Popen(
+                    command,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+                self._running = process, Connection(ours.detach())
+        return self._running[1]
+
+    def stop(self) -> None:
+        if self._running is not None:
+            (process, connection), self._running = self._running, None
+            connection.close()
+            process.kill()
+            process.wait()

@@ -1,0 +1,256 @@
+"""The CUDA driver. It plays a whole shape as one graph, at a fraction of OpenCL's cost for each launch."""
+
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu  # type: ignore[import-untyped]
+
+from gpu_runtime.drivers import nvrtc
+from gpu_runtime.drivers.base import Address, Buffer, Bytes, Candidate, Device, Launch, Queue
+from gpu_runtime.errors import BuildFailed, DeviceError, NoDevice
+from planner import Target
+from planner.plan import Program
+
+_REMEDY = "install NVIDIA's driver, version 580 or later; in a container, start it with --gpus all"
+_thread = threading.local()
+
+
+def _ok(result: tuple[Any, ...]) -> Any:
+    """The bindings return a status, then any values. This returns the last of them."""
+    if result[0] != cu.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"CUDA: {result[0].name}")
+    return result[-1]
+
+
+def _attribute(handle: Any, name: str) -> int:
+    return int(_ok(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)))
+
+
+def _name(handle: Any) -> str:
+    return bytes(_ok(cu.cuDeviceGetName(256, handle))).partition(b"\0")[0].decode().strip()
+
+
+def candidates() -> list[Candidate]:
+    try:
+        _ok(cu.cuInit(0))
+        return [_candidate(index) for index in range(_ok(cu.cuDeviceGetCount()))]
+    except (DeviceError, RuntimeError, OSError) as error:  # The bindings raise RuntimeError without NVIDIA's library.
+        reason = error if isinstance(error, DeviceError) else "NVIDIA's driver was not found"
+        raise NoDevice(f"CUDA lists no device ({reason}); if there is an NVIDIA GPU, {_REMEDY}") from None
+
+
+def _candidate(index: int) -> Candidate:
+    handle = _ok(cu.cuDeviceGet(index))
+    uuid = bytes(_ok(cu.cuDeviceGetUuid(handle)).bytes).hex()
+    pci = f"pci:{_attribute(handle, 'PCI_DOMAIN_ID')}:{_attribute(handle, 'PCI_BUS_ID')}"
+    return Candidate(
+        spec=f"cuda:{index}",
+        name=_name(handle),
+        kind="gpu",
+        memory_bytes=_ok(cu.cuDeviceTotalMem(handle)),
+        hardware=frozenset({f"uuid:{uuid}", pci}),
+        integrated=bool(_attribute(handle, "INTEGRATED")),
+        remedy=f"install the extra fuseline[cuda], and {_REMEDY}; older cards work through OpenCL",
+        open=functools.partial(CudaDevice, index),
+    )
+
+
+@dataclass(eq=False)
+class _Executable:
+    function: Any
+    group: tuple[int, int, int]
+    shared_bytes: int
+
+
+_Call = tuple[_Executable, tuple[int, ...]]
+"""An executable and its pointers."""
+
+
+@dataclass(eq=False)
+class _Graph:
+    handle: Any
+    launches: Sequence[Launch]
+    """Keeps the modules loaded."""
+
+
+class CudaDevice(Device):
+    driver = "cuda"
+
+    def __init__(self, index: int, cache: Path) -> None:
+        handle = _ok(cu.cuDeviceGet(index))
+        self._context = _ok(cu.cuDevicePrimaryCtxRetain(handle))
+        self.capturing = threading.RLock()
+        """Held during a stream capture, and by every call that may synchronise the context and so spoil one."""
+        attribute = functools.partial(_attribute, handle)
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        memory = int(_ok(cu.cuDeviceTotalMem(handle)))
+        target = Target(
+            kind="gpu",
+            dialect="cuda",
+            compute_units=attribute("MULTIPROCESSOR_COUNT"),
+            vector_width=4,
+            max_group_size=attribute("MAX_THREADS_PER_BLOCK"),
+            local_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            max_argument_bytes=4096,
+            max_buffer_bytes=1 << memory.bit_length(),
+            capability=capability,
+        )
+        try:
+            version = f"{_ok(cu.cuDriverGetVersion())} {nvrtc.version()} {target.compute_units}"
+        except (RuntimeError, OSError):
+            raise BuildFailed("the NVRTC library was not found") from None
+        compiler = nvrtc.CudaCompiler(nvrtc.architecture_of(capability))
+        super().__init__(f"cuda:{index}", _name(handle), version, target, memory, compiler, cache)
+
+    def enter(self) -> None:
+        """Make this device the calling thread's."""
+        if getattr(_thread, "context", None) is not self._context:
+            _ok(cu.cuCtxSetCurrent(self._context))
+            _thread.context = self._context
+
+    def release_with(self, owner: object, release: Callable[[Any], object], handle: Any) -> None:
+        """Call `release(handle)` once `owner` is dropped, on whichever thread that happens."""
+
+        def finalize() -> None:
+            with self.capturing:
+                cu.cuCtxPushCurrent(self._context)
+                release(handle)
+                cu.cuCtxPopCurrent()
+
+        weakref.finalize(owner, finalize).atexit = False
+
+    def _allocate(self, size: int) -> Buffer:
+        self.enter()
+        with self.capturing:
+            return Buffer(int(_ok(cu.cuMemAlloc(size))), size)
+
+    def _free(self, buffer: Buffer) -> None:
+        self.enter()
+        with self.capturing:
+            _ok(cu.cuMemFree(buffer.handle))
+
+    def pinned(self, size: int) -> Bytes:
+        self.enter()
+        with self.capturing:
+            pointer = int(_ok(cu.cuMemHostAlloc(size, 0)))
+        memory = (ctypes.c_uint8 * size).from_address(pointer)
+        self.release_with(memory, cu.cuMemFreeHost, pointer)
+        return np.frombuffer(memoryview(memory), np.uint8)
+
+    def load(self, program: Program, binary: bytes) -> _Executable:
+        self.enter()
+        attributes = cu.CUfunction_attribute
+        executable = _Executable(None, program.group, program.shared_bytes)
+        try:
+            with self.capturing:
+                module = _ok(cu.cuModuleLoadData(binary))
+                self.release_with(executable, cu.cuModuleUnload, module)
+                executable.function = function = _ok(cu.cuModuleGetFunction(module, program.entry.encode()))
+                if program.shared_bytes:
+                    most_shared = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    _ok(cu.cuFuncSetAttribute(function, most_shared, program.shared_bytes))
+                if "__cluster_dims__" in program.source:
+                    large_clusters = attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                    _ok(cu.cuFuncSetAttribute(function, large_clusters, 1))
+        except DeviceError as error:
+            raise BuildFailed(f"kernel {program.entry} does not load: {error}") from None
+        return executable
+
+    def queue(self) -> Queue:
+        return CudaQueue(self)
+
+
+class CudaQueue(Queue):
+    def __init__(self, device: CudaDevice) -> None:
+        device.enter()
+        self._device = device
+        self._stream = self._new_stream()
+        self._capture_stream = self._new_stream()
+        """Graphs are captured on a stream of their own, so that a failed capture leaves queued work alone."""
+        self._start, self._end = (_ok(cu.cuEventCreate(0)) for _ in range(2))
+        for event in (self._start, self._end):
+            device.release_with(self, cu.cuEventDestroy, event)
+
+    def _new_stream(self) -> Any:
+        stream = _ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        self._device.release_with(self, cu.cuStreamDestroy, stream)
+        return stream
+
+    def write(self, buffer: Buffer, offset: int, source: Bytes) -> None:
+        self._device.enter()
+        _ok(cu.cuMemcpyHtoDAsync(buffer.handle + offset, source.ctypes.data, source.size, self._stream))
+
+    def read(self, buffer: Buffer, offset: int, destination: Bytes) -> None:
+        self._device.enter()
+        _ok(cu.cuMemcpyDtoHAsync(destination.ctypes.data, buffer.handle + offset, destination.size, self._stream))
+
+    def fill(self, buffer: Buffer, byte: int) -> None:
+        self._device.enter()
+        _ok(cu.cuMemsetD8Async(buffer.handle, byte, buffer.size, self._stream))
+
+    def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _Call:
+        return executable, tuple(0 if buffer is None else buffer.handle + offset for buffer, offset in addresses)
+
+    def record(self, launches: Sequence[Launch]) -> _Graph | None:
+        if not launches:
+            return None
+        self._device.enter()
+        with self._device.capturing:
+            _ok(cu.cuStreamBeginCapture(self._capture_stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                self._launch_all(launches)
+            except BaseException:
+                status, partial = cu.cuStreamEndCapture(self._capture_stream)
+                if status == cu.CUresult.CUDA_SUCCESS:
+                    cu.cuGraphDestroy(partial)
+                raise
+            description = _ok(cu.cuStreamEndCapture(self._capture_stream))
+            try:
+                graph = _Graph(_ok(cu.cuGraphInstantiate(description, 0)), launches)
+            finally:
+                cu.cuGraphDestroy(description)
+        self._device.release_with(graph, cu.cuGraphExecDestroy, graph.handle)
+        _ok(cu.cuGraphUpload(graph.handle, self._stream))
+        return graph
+
+    def _launch_all(self, launches: Sequence[Launch]) -> None:
+        """From Hopper on, a kernel starts while the one before it ends, and waits inside: `griddepcontrol.wait`."""
+        dependent = cu.CUlaunchAttribute()
+        dependent.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        dependent.value.programmaticStreamSerializationAllowed = 1
+        config = cu.CUlaunchConfig()
+        config.hStream = self._capture_stream
+        for position, ((executable, pointers), grid, scalars) in enumerate(launches):
+            if position == 1 and self._device.target.capability >= 90:
+                config.attrs = [dependent]
+                config.numAttrs = 1
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
+            config.blockDimX, config.blockDimY, config.blockDimZ = executable.group
+            config.sharedMemBytes = executable.shared_bytes
+            types = (ctypes.c_void_p,) * len(pointers) + (ctypes.c_int,) * len(scalars)
+            _ok(cu.cuLaunchKernelEx(config, executable.function, (pointers + scalars, types), 0))
+
+    def play(self, recording: _Graph | None) -> None:
+        if recording is not None:
+            self._device.enter()
+            _ok(cu.cuGraphLaunch(recording.handle, self._stream))
+
+    def finish(self) -> None:
+        self._device.enter()
+        _ok(cu.cuStreamSynchronize(self._stream))
+
+    def time(self, recording: _Graph | None) -> float:
+        """A first play keeps the device busy while the timed one is queued, so the host's delay is not counted."""
+        self.play(recording)
+        _ok(cu.cuEventRecord(self._start, self._stream))
+        self.play(recording)
+        _ok(cu.cuEventRecord(self._end, self._stream))
+        self.finish()
+        return 1e-3 * float(_ok(cu.cuEventElapsedTime(self._start, self._end)))

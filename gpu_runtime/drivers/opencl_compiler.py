@@ -1,0 +1,82 @@
+"""OpenCL C to a device's binary, and the settings that must be in place before OpenCL starts."""
+
+import functools
+import os
+import re
+import warnings
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+from gpu_runtime import host
+from gpu_runtime.errors import BuildFailed
+from planner.plan import Program
+
+warnings.filterwarnings("ignore", category=cl.CompilerWarning)
+
+_OPTIONS = ["-w"]
+"""No fast-math flags: they break masks of -inf, and tests for NaN."""
+
+
+@functools.cache
+def all_devices() -> list[cl.Device]:
+    """A device's position here is the number in its spec."""
+    # Left alone, PoCL compiles a kernel again at its first launch, and once more for a large grid: during a request.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    # PoCL counts the machine's cores, whatever the container allows. The variable was renamed in version 4.
+    if not {"POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"} & os.environ.keys():
+        os.environ["POCL_MAX_PTHREAD_COUNT"] = os.environ["POCL_CPU_MAX_CU_COUNT"] = str(host.cores())
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return []
+    devices: list[cl.Device] = []
+    for platform in platforms:
+        try:
+            devices += platform.get_devices()
+        except cl.Error:
+            continue
+    return devices
+
+
+@functools.cache
+def context_of(index: int) -> cl.Context:
+    return cl.Context([all_devices()[index]])
+
+
+@dataclass(frozen=True)
+class OpenCLCompiler:
+    index: int
+
+    def __call__(self, program: Program) -> bytes:
+        try:
+            context = context_of(self.index)
+            binary = bytes(cl.Program(context, program.source).build(_OPTIONS).binaries[0])
+        except cl.Error as error:
+            raise _refusal(program, error) from None
+        if program.hopper:
+            binary = for_hopper(binary)
+        if "NVIDIA" in context.devices[0].platform.name:
+            # NVIDIA's binary is PTX. Assembling it here, in parallel, leaves the result in the driver's own cache.
+            from_binary(context, program, binary)
+        return binary
+
+
+def from_binary(context: cl.Context, program: Program, binary: bytes) -> cl.Program:
+    try:
+        built: cl.Program = cl.Program(context, context.devices, [binary]).build(_OPTIONS)
+    except cl.Error as error:
+        raise _refusal(program, error) from None
+    return built
+
+
+def for_hopper(ptx: bytes) -> bytes:
+    """Uncover the instructions that need `sm_90a`, a target that NVIDIA's OpenCL compiler cannot be asked for."""
+    ptx = re.sub(rb"(?m)^(\s*\.target\s+sm_90)\b", rb"\1a", ptx.replace(b"//sm_90a ", b""))
+    return re.sub(rb"(?m)^(\s*\.version\s+)[1-7]\.\d+", rb"\g<1>8.0", ptx)
+
+
+def _refusal(program: Program, error: Exception) -> BuildFailed:
+    """The compiler's log, without the paths of its temporary files and the options that pyopencl appends."""
+    text = re.sub(r"(?<![\w/])(/[\w.+@-]+){2,}", "<file>", str(error).partition("(options:")[0])
+    return BuildFailed(f"kernel {program.entry} does not build: {text.strip()[:4000]}")

@@ -1,0 +1,190 @@
+"""A lane: a queue, a workspace that all models share, and pinned memory to reach it through."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_runtime.drivers.base import Address, Buffer, Bytes, Call, Device, Launch, Recording
+from gpu_runtime.engine.memory import Region, dtype_of
+from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.schedule import Dims, Step, sample_dims
+from planner import InvalidInput, Plan
+from planner.formula import evaluate
+from planner.plan import Port
+
+KEPT_RUNS = 256
+"""Shapes whose recordings a lane keeps, over all its models."""
+
+
+class Window(NamedTuple):
+    """An input or output as the host sees it."""
+
+    array: NDArray[np.generic]
+    copy: tuple[Buffer, int, Bytes] | None
+    """The arguments of the copy to or from the device; None where no copy is needed."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Everything that a lane needs to run one shape of one plan."""
+
+    plan: Plan
+    inputs: dict[str, Window]
+    outputs: dict[str, Window]
+    status: Window | None
+    recording: Recording
+
+
+class Lane:
+    """Runs one batch at a time, for one thread at a time: fill `run(...).inputs`, `execute`, read the outputs."""
+
+    def __init__(self, device: Device, buffer_bytes: int | None = None) -> None:
+        self.device = device
+        self.queue = device.queue()
+        self._buffer_bytes = buffer_bytes or device.target.max_buffer_bytes
+        self.workspace = Region(device, self.queue, 0, self._buffer_bytes)
+        self._staging: Bytes = np.empty(0, np.uint8)
+        self._calls: dict[Model, dict[tuple[int, int, int], Call]] = {}
+        self._runs: OrderedDict[tuple[Model, int, tuple[int, ...]], Run] = OrderedDict()
+
+    def resize(self, workspace_bytes: int, staging_bytes: int) -> bool:
+        """Returns whether memory moved, in which case the lane has forgotten every model."""
+        moved = workspace_bytes != self.workspace.size
+        if moved:
+            self._forget_all()
+            self.workspace.free()
+            self.workspace = Region(self.device, self.queue, workspace_bytes, self._buffer_bytes)
+        if all(buffer.host is not None for buffer in self.workspace.buffers):
+            staging_bytes = 0
+        if staging_bytes != self._staging.size:
+            moved = True
+            self._forget_all()
+            self._staging = np.empty(0, np.uint8)
+            if staging_bytes:
+                self._staging = self.device.pinned(staging_bytes)
+                self._staging.fill(0)
+        return moved
+
+    def _forget_all(self) -> None:
+        self._calls.clear()
+        self._runs.clear()
+
+    def forget(self, model: Model) -> None:
+        self._calls.pop(model, None)
+        for key in [key for key in self._runs if key[0] is model]:
+            del self._runs[key]
+
+    def attach(self, model: Model) -> None:
+        """Do now what would slow the model's first requests: set arguments, and record the shapes that are known."""
+        for index, schedule in enumerate(model.schedules):
+            for position, winners in schedule.winners.items():
+                for variant in winners:
+                    self._call(model, index, position, variant)
+            if all(symbol.name in schedule.plan.bound for symbol in model.plan.symbols):
+                self.run(model, index, schedule.plan.bound)
+
+    def warm(self, model: Model) -> None:
+        """Launch every chosen variant once, on a small shape of zeros. Drivers put off work until a first launch."""
+        launched: set[str] = set()
+        for index, schedule in enumerate(model.schedules):
+            if (dims := sample_dims(model.plan, schedule.plan, 1)) is None:
+                continue
+            run = self.run(model, index, dims)
+            for window in run.inputs.values():
+                window.array.fill(0)
+            self.send(run)
+            for choice in range(max(map(len, schedule.winners.values()), default=0)):
+                steps = schedule.steps(dims, choice)
+                programs = {schedule.plan.kernels[step.position].variants[step.variant].program for step in steps}
+                if not programs <= launched:
+                    launched |= programs
+                    self.launch(model, index, steps)
+            self.queue.finish()
+
+    def run(self, model: Model, index: int, dims: Dims) -> Run:
+        """The run of the plan at `index` for a shape. Its windows overlap those of every other run."""
+        key = model, index, tuple([dims[symbol.name] for symbol in model.plan.symbols])
+        if (run := self._runs.get(key)) is not None:
+            self._runs.move_to_end(key)
+            return run
+        schedule = model.schedules[index]
+        plan = schedule.plan
+        run = self._runs[key] = Run(
+            plan,
+            {port.name: self._window(plan, port, dims) for port in plan.inputs},
+            {port.name: self._window(plan, port, dims) for port in plan.outputs},
+            None if plan.status is None else self._window(plan, Port("", "int32", (), plan.status), dims),
+            self.record(model, index, schedule.steps(dims)),
+        )
+        if len(self._runs) > KEPT_RUNS:
+            self._runs.popitem(last=False)
+        return run
+
+    def send(self, run: Run) -> None:
+        """Queue the copies of the inputs, and of a cleared status word."""
+        for window in run.inputs.values():
+            if window.copy:
+                self.queue.write(*window.copy)
+        if run.status is not None:
+            run.status.array.fill(0)
+            if run.status.copy:
+                self.queue.write(*run.status.copy)
+
+    def execute(self, run: Run, outputs: Iterable[str]) -> None:
+        """Run on what the input windows hold, and bring back the outputs named. Raises `InvalidInput`."""
+        queue = self.queue
+        self.send(run)
+        queue.play(run.recording)
+        for name in outputs:
+            if copy := run.outputs[name].copy:
+                queue.read(*copy)
+        if run.status is not None and run.status.copy:
+            queue.read(*run.status.copy)
+        queue.finish()
+        if run.status is not None and (fault := int(run.status.array.item())):
+            raise InvalidInput(run.plan.faults[fault - 1])
+
+    def record(self, model: Model, index: int, steps: Sequence[Step]) -> Recording:
+        launches = [Launch(self._call(model, index, s.position, s.variant), s.grid, s.scalars) for s in steps]
+        return self.queue.record(launches)
+
+    def launch(self, model: Model, index: int, steps: Sequence[Step]) -> None:
+        """Run some steps once, and wait."""
+        recording = self.record(model, index, steps)
+        self.queue.play(recording)
+        self.queue.finish()
+
+    def locate(self, model: Model, plan: Plan, tensor: str) -> Address:
+        region, offset = plan.address(tensor)
+        if region == "workspace":
+            return self.workspace.locate(offset)
+        assert region == "persistent" and model.persistent is not None
+        return model.persistent.locate(offset)
+
+    def _call(self, model: Model, index: int, position: int, variant: int) -> Call:
+        calls = self._calls.setdefault(model, {})
+        if (call := calls.get((index, position, variant))) is None:
+            plan = model.schedules[index].plan
+            kernel = plan.kernels[position]
+            addresses = [self.locate(model, plan, argument.tensor) for argument in kernel.arguments]
+            executable = model.executables[kernel.variants[variant].program]
+            call = calls[index, position, variant] = self.queue.bind(executable, addresses)
+        return call
+
+    def _window(self, plan: Plan, port: Port, dims: Dims) -> Window:
+        dtype, shape = dtype_of(port.dtype), [evaluate(size, dims) for size in port.shape]
+        size = math.prod(shape) * dtype.itemsize
+        if not size:
+            return Window(np.empty(shape, dtype), None)
+        region, start = plan.address(port.tensor)
+        buffer, offset = self.workspace.locate(start)
+        assert region == "workspace" and start >= plan.memory.aux and buffer, f"{port.name} is not in user memory"
+        if buffer.host is not None:
+            return Window(buffer.host[offset : offset + size].view(dtype).reshape(shape), None)
+        staged = self._staging[start - plan.memory.aux :][:size]
+        return Window(staged.view(dtype).reshape(shape), (buffer, offset, staged))

@@ -1,0 +1,47 @@
+"""Regions of device memory, and the types of the tensors in them."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+from gpu_runtime.drivers.base import Address, Buffer, Device, Queue
+
+
+class Region:
+    """Zeroed memory that a plan addresses by offset. It is several buffers where the device limits their size."""
+
+    def __init__(self, device: Device, queue: Queue, size: int, buffer_bytes: int) -> None:
+        self.size = size
+        self.buffers: list[Buffer] = []
+        self._device = device
+        self._buffer_bytes = buffer_bytes
+        try:
+            for start in range(0, size, buffer_bytes):
+                self.buffers.append(device.allocate(min(buffer_bytes, size - start)))
+            self.fill(queue, 0)  # Drivers allocate at first touch, which must not be left to a request.
+        except BaseException:
+            self.free()
+            raise
+
+    def locate(self, offset: int) -> Address:
+        if not self.buffers:
+            return Address(None, 0)
+        index = min(offset // self._buffer_bytes, len(self.buffers) - 1)  # An empty tensor can lie at the very end.
+        return Address(self.buffers[index], offset - index * self._buffer_bytes)
+
+    def fill(self, queue: Queue, byte: int) -> None:
+        for buffer in self.buffers:
+            queue.fill(buffer, byte)
+        queue.finish()
+
+    def free(self) -> None:
+        self.size = 0
+        while self.buffers:
+            self._device.free(self.buffers.pop())
+
+
+@functools.cache
+def dtype_of(name: str) -> np.dtype[np.generic]:
+    """The NumPy type for a type's name in a plan."""
+    return np.dtype("float32" if name == "tfloat32" else getattr(ml_dtypes, name, name))

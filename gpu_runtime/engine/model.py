@@ -1,0 +1,50 @@
+"""A model on a device: its executables, its weights, and a schedule for each plan."""
+
+from collections.abc import Callable, Iterable
+
+from gpu_runtime.drivers.base import Device, Executable, Queue
+from gpu_runtime.engine.memory import Region
+from gpu_runtime.engine.schedule import Schedule
+from gpu_runtime.engine.weights import Weights, prepare
+from gpu_runtime.errors import BuildFailed
+from planner import ModelPlan
+from planner.plan import Kernel
+
+
+class Model:
+    """Loading has three steps: `build`, `upload`, and then `Lane.warm` on each lane."""
+
+    def __init__(self, device: Device, plan: ModelPlan, force: Callable[[Kernel], int] | None = None) -> None:
+        if plan.target.dialect != device.target.dialect:
+            raise BuildFailed(f"the plan is written for {plan.target.dialect}, but the device is {device.spec}")
+        self.device = device
+        self.plan = plan
+        self.schedules = [Schedule(one, force) for one in plan.plans]
+        self.executables: dict[str, Executable] = {}
+        self.persistent: Region | None = None
+
+    @property
+    def staging_bytes(self) -> int:
+        return max(plan.memory.user for plan in self.plan.plans)
+
+    def build(self) -> None:
+        """Hold the executables that the prepare stage and the schedules now name, and no others."""
+        first = self.plan.plans[0]
+        keys = [key for schedule in self.schedules for key in schedule.programs()]
+        keys += [k.variants[k.choices[0].variant].program for k in first.kernels if k.stage == "prepare"]
+        self.executables = self._build(keys)
+
+    def _build(self, keys: Iterable[str]) -> dict[str, Executable]:
+        programs = {key: self.plan.programs[key] for key in keys}
+        # The longest first, so that no core is left with a long compilation at the end.
+        built = self.device.programs.build(sorted(programs.values(), key=lambda program: -len(program.source)))
+        return {key: built[program] for key, program in programs.items()}
+
+    def upload(self, queue: Queue, weights: Weights) -> None:
+        self.persistent = prepare(self.device, queue, self.plan, self.executables, weights)
+
+    def free(self) -> None:
+        """Give the weights' memory back. Every lane must have forgotten the model."""
+        if self.persistent is not None:
+            self.persistent.free()
+            self.persistent = None

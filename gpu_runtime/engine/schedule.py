@@ -1,0 +1,81 @@
+"""A plan's run stage as a function of the shape: which variant of each kernel, on what grid, with which scalars."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from planner import ModelPlan, Plan
+from planner.formula import evaluate
+from planner.plan import Kernel
+
+Dims = Mapping[str, int]
+
+
+class Step(NamedTuple):
+    position: int
+    """In `Plan.kernels`."""
+    variant: int
+    grid: tuple[int, ...]
+    scalars: tuple[int, ...]
+
+
+class Schedule:
+    def __init__(self, plan: Plan, force: Callable[[Kernel], int] | None = None) -> None:
+        self.plan = plan
+        self.winners = {
+            position: [choice.variant if force is None else force(kernel) for choice in kernel.choices]
+            for position, kernel in enumerate(plan.kernels)
+            if kernel.stage == "run"
+        }
+        """For each run kernel's position, the variant of each of its choices. The tuner changes these."""
+        # Repeated layers have the same formulas, which are then evaluated once for each shape.
+        families: dict[object, int] = {}
+        self._family = {}
+        for position in self.winners:
+            kernel = plan.kernels[position]
+            formulas = kernel.size, tuple(choice.up_to for choice in kernel.choices), kernel.variants
+            self._family[position] = families.setdefault(formulas, position)
+
+    def programs(self) -> Iterator[str]:
+        """The programs that some shape launches."""
+        for position, winners in self.winners.items():
+            yield from (self.plan.kernels[position].variants[variant].program for variant in winners)
+
+    def step(self, position: int, variant: int, dims: Dims) -> Step:
+        way = self.plan.kernels[position].variants[variant]
+        grid = tuple([evaluate(size, dims) for size in way.grid])
+        return Step(position, variant, grid, tuple([evaluate(scalar, dims) for scalar in way.scalars]))
+
+    def steps(self, dims: Dims, choice: int | None = None) -> list[Step]:
+        """The launches for a shape. `choice` takes that choice of each kernel, or its last, whatever the size."""
+        chosen: dict[int, int] = {}
+        known: dict[tuple[int, int], Step] = {}
+        steps = []
+        for position, winners in self.winners.items():
+            family = self._family[position]
+            if family not in chosen:
+                chosen[family] = self._choice(position, dims) if choice is None else min(choice, len(winners) - 1)
+            variant = winners[chosen[family]]
+            if (step := known.get((family, variant))) is None:
+                step = known[family, variant] = self.step(position, variant, dims)
+            if all(step.grid):
+                steps.append(Step(position, variant, step.grid, step.scalars))
+        return steps
+
+    def _choice(self, position: int, dims: Dims) -> int:
+        kernel = self.plan.kernels[position]
+        size = evaluate(kernel.size, dims)
+        return next((i for i, choice in enumerate(kernel.choices) if size <= choice.up_to), len(kernel.choices) - 1)
+
+
+def sample_dims(model: ModelPlan, plan: Plan, size: int, wanted: Dims | None = None) -> dict[str, int] | None:
+    """A shape that the plan can run: `wanted` as far as it goes, a batch of 1, and other symbols near `size`."""
+    batch = model.batching.symbol if model.batching else None
+    attempts = [(1, size), *((1, 1 << power) for power in range(size.bit_length(), 12)), (1, 1 << 31)]
+    for rows, other in (*attempts, (size, size), (1 << 31, 1 << 31)):
+        dims = {}
+        for symbol in model.symbols:
+            value = (wanted or {}).get(symbol.name, rows if symbol.name == batch else other)
+            dims[symbol.name] = plan.bound.get(symbol.name, min(symbol.high, max(symbol.low, value)))
+        if all(evaluate(requirement.holds, dims) for requirement in plan.requirements):
+            return dims
+    return None

@@ -1,0 +1,119 @@
+"""A test stand: one kernel of a plan, held at its place in a run, where it can be checked and timed on real data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_runtime.drivers.base import Buffer, Bytes, Launch, Recording
+from gpu_runtime.engine.lane import Lane, Run
+from gpu_runtime.engine.memory import dtype_of
+from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.schedule import Dims, Step
+from planner.formula import evaluate
+
+_SAMPLES = 8
+_SAMPLE_ELEMENTS = 8192
+_TIMED_SECONDS = 0.0005
+"""A timed recording repeats a kernel for about this long, within the counts below."""
+_FEWEST_LAUNCHES = 3
+_MOST_LAUNCHES = 24
+
+
+def fill_with_samples(run: Run) -> None:
+    """Inputs that look real to any model. Integers are mostly 1, which suits indices and masks alike."""
+    random = np.random.default_rng(0)
+    for window in run.inputs.values():
+        count = min(window.array.size, 100_003)
+        values = random.random(count) < 0.9 if window.array.dtype.kind in "biu" else random.standard_normal(count)
+        window.array[...] = np.resize(values.astype(window.array.dtype), window.array.shape)
+
+
+@dataclass(frozen=True)
+class _Result:
+    """A tensor that the kernel writes, with what it held before."""
+
+    buffer: Buffer
+    offset: int
+    dtype: np.dtype[np.generic]
+    before: Bytes
+
+
+class Stand:
+    """Made when every kernel before `positions[0]` has run. The other positions are the same kernel in later layers.
+
+    Whatever is tried here touches only that kernel's results, and `restore` puts those back, as it may work in place.
+    """
+
+    def __init__(self, lane: Lane, model: Model, index: int, dims: Dims, positions: Sequence[int]) -> None:
+        self._lane, self._model, self._index, self._positions = lane, model, index, positions
+        self._plan = plan = model.schedules[index].plan
+        self.kernel = plan.kernels[positions[0]]
+        self._results = []
+        for name in dict.fromkeys(argument.tensor for argument in self.kernel.arguments if argument.writes):
+            tensor = plan.placements[name]
+            owner = plan.placements[tensor.alias_of or name]
+            if owner.memory == "aux" and owner.first == owner.last:
+                continue  # Scratch, which each variant uses in its own way.
+            dtype = dtype_of(owner.dtype or "uint8")
+            size = owner.bytes
+            if owner.shape:
+                size = min(size, math.prod(evaluate(extent, dims) for extent in owner.shape) * dtype.itemsize)
+            buffer, offset = lane.locate(model, plan, owner.name)
+            if buffer is not None and size:
+                self._results.append(_Result(buffer, offset, dtype, np.empty(size, np.uint8)))
+                lane.queue.read(buffer, offset, self._results[-1].before)
+        lane.queue.finish()
+
+    def restore(self) -> None:
+        for result in self._results:
+            self._lane.queue.write(result.buffer, result.offset, result.before)
+        self._lane.queue.finish()
+
+    def outcome(self, step: Step) -> list[NDArray[np.generic]]:
+        """Run a variant from the original state. Returns each result, or its ends and some stretches between."""
+        self.restore()
+        self._lane.launch(self._model, self._index, [step])
+        outcomes = []
+        for result in self._results:
+            width, count = result.dtype.itemsize, result.before.size // result.dtype.itemsize
+            if count <= _SAMPLES * _SAMPLE_ELEMENTS:
+                starts, length = [0], count
+            else:
+                starts = [i * (count - _SAMPLE_ELEMENTS) // (_SAMPLES - 1) for i in range(_SAMPLES)]
+                length = _SAMPLE_ELEMENTS
+            samples = np.empty((len(starts), length * width), np.uint8)
+            for start, sample in zip(starts, samples, strict=True):
+                self._lane.queue.read(result.buffer, result.offset + start * width, sample)
+            outcomes.append(samples.reshape(-1).view(result.dtype))
+        self._lane.queue.finish()
+        return outcomes
+
+    def launches_to_time(self, step: Step) -> int:
+        """Enough to hide the cost of starting a recording, and to visit every layer's weights."""
+        seconds = self.time(self.repeated(step, 1), 1)
+        least = max(_FEWEST_LAUNCHES, len(self._positions))
+        return min(_MOST_LAUNCHES, max(least, round(_TIMED_SECONDS / max(seconds, 1e-7))))
+
+    def repeated(self, step: Step, count: int) -> Recording:
+        """Dependent launches that take each layer's weights in turn, so those are no warmer than in a real run."""
+        lane, model, plan = self._lane, self._model, self._plan
+        executable = model.executables[self.kernel.variants[step.variant].program]
+        calls = []
+        for position in self._positions[:count]:
+            names = []
+            for own, other in zip(self.kernel.arguments, plan.kernels[position].arguments, strict=True):
+                names.append(other.tensor if self._is_like_weight(own.tensor, other.tensor) else own.tensor)
+            calls.append(lane.queue.bind(executable, [lane.locate(model, plan, name) for name in names]))
+        return lane.queue.record([Launch(calls[i % len(calls)], step.grid, step.scalars) for i in range(count)])
+
+    def _is_like_weight(self, own: str, other: str) -> bool:
+        """Integer constants stay, since they may be indices."""
+        first, second = self._plan.placements[own], self._plan.placements[other]
+        is_weight = first.memory == second.memory == "persistent" and first.dtype not in ("int32", "int64")
+        return is_weight and (first.dtype, first.bytes) == (second.dtype, second.bytes)
+
+    def time(self, recording: Recording, count: int) -> float:
+        return self._lane.queue.time(recording) / count

@@ -1,0 +1,98 @@
+"""Where a model's original weights come from, and the prepare stage that turns them into persistent memory."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_runtime.drivers.base import Address, Bytes, Device, Executable, Launch, Queue
+from gpu_runtime.engine.memory import Region
+from gpu_runtime.errors import DamagedPlan
+from planner import ModelPlan
+from planner.formula import evaluate
+from planner.model_plan import WEIGHTS_FILE
+from planner.plan import Upload
+
+Weights = Callable[[int, int, Bytes], None]
+"""Given an `Upload.source` and a number of bytes to skip, fills an array."""
+
+_CHUNK_BYTES = 16 << 20
+
+
+def weights_in_memory(arrays: Mapping[int, NDArray[np.generic]]) -> Weights:
+    last: dict[int, Bytes] = {}
+
+    def read(source: int, skip: int, into: Bytes) -> None:
+        if source not in last:  # A weight may be a strided view, which should be made dense only once.
+            last.clear()
+            last[source] = np.ascontiguousarray(arrays[source]).reshape(-1).view(np.uint8)
+        into[:] = last[source][skip : skip + into.size]
+
+    return read
+
+
+def weights_in_folder(folder: Path) -> Weights:
+    def read(source: int, skip: int, into: Bytes) -> None:
+        try:
+            with (folder / WEIGHTS_FILE).open("rb") as file:
+                file.seek(source + skip)
+                complete = file.readinto(into.data) == into.size
+        except OSError as error:
+            raise DamagedPlan(f"the model's cached weights cannot be read: {error.strerror}") from None
+        if not complete:
+            raise DamagedPlan("the model's cached weights are cut short")
+
+    return read
+
+
+def prepare(
+    device: Device, queue: Queue, model: ModelPlan, executables: Mapping[str, Executable], weights: Weights
+) -> Region:
+    """Run the prepare stage and return the persistent region. Each weight goes up just before it is needed."""
+    plan = model.plans[0]
+    kernels = [kernel for kernel in plan.kernels if kernel.stage == "prepare"]
+    uploads: dict[int, list[Upload]] = defaultdict(list)
+    for upload in plan.uploads:
+        uploads[min(upload.before, len(kernels))].append(upload)
+    regions = {"persistent": Region(device, queue, plan.memory.persistent, model.target.max_buffer_bytes)}
+
+    def locate(tensor: str) -> Address:
+        region, offset = plan.address(tensor)
+        return regions[region].locate(offset)
+
+    try:
+        regions["prepare"] = Region(device, queue, plan.memory.prepare, model.target.max_buffer_bytes)
+        chunk = np.empty(min(_CHUNK_BYTES, max((upload.bytes for upload in plan.uploads), default=0)), np.uint8)
+        for position in range(len(kernels) + 1):
+            for upload in uploads[position]:
+                _upload(queue, weights, upload, locate(upload.tensor), chunk)
+            if position < len(kernels):
+                kernel = kernels[position]
+                variant = kernel.variants[kernel.choices[0].variant]
+                grid = tuple(evaluate(size, plan.bound) for size in variant.grid)
+                if all(grid):
+                    call = queue.bind(executables[variant.program], [locate(arg.tensor) for arg in kernel.arguments])
+                    scalars = tuple(evaluate(scalar, plan.bound) for scalar in variant.scalars)
+                    recording = queue.record([Launch(call, grid, scalars)])
+                    queue.play(recording)
+                    queue.finish()
+        return regions.pop("persistent")
+    finally:
+        for region in regions.values():
+            region.free()
+
+
+def _upload(queue: Queue, weights: Weights, upload: Upload, address: Address, chunk: Bytes) -> None:
+    buffer, offset = address
+    if buffer is None or not upload.bytes:
+        return
+    if buffer.host is not None:
+        weights(upload.source, 0, buffer.host[offset : offset + upload.bytes])
+        return
+    for start in range(0, upload.bytes, chunk.size):
+        piece = chunk[: upload.bytes - start]
+        weights(upload.source, start, piece)
+        queue.write(buffer, offset + start, piece)
+        queue.finish()

@@ -1,0 +1,37 @@
+"""The machine that this process runs on: its real limits, and how to start another Python process."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    """The cores that this process may use, under its affinity and its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _numbers("cpu.max")
+    return min(count, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else count
+
+
+def memory_bytes() -> int:
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_numbers("memory.max")])
+
+
+def _numbers(name: str) -> list[int]:
+    """The fields of a cgroup limit; none if there is no such limit."""
+    try:
+        return [int(field) for field in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def python_command(module: str, *arguments: object) -> tuple[list[str], dict[str, str]]:
+    """The command line and environment that run a module with this process's import path.
+
+    A forked child hangs in OpenCL, and `multiprocessing` would import the caller's main script again.
+    """
+    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    environment = {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)], environment

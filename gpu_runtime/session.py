@@ -1,0 +1,96 @@
+"""One model on one device, in this process: for tests, benchmarks and scripts."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_runtime.drivers.base import Device
+from gpu_runtime.engine.lane import Lane, Run
+from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.profiler import KernelTime, profile
+from gpu_runtime.engine.tuner import Trial, Tuner
+from gpu_runtime.engine.weights import weights_in_memory
+from gpu_runtime.inputs import bind_inputs
+from gpu_runtime.records import Tensors
+from planner import Compiled
+from planner.plan import Kernel
+
+
+class Session:
+    """Loads a model as a worker does, onto a lane of its own. Use it from one thread, and close it.
+
+    The plan may be for any target of the device's dialect that the device can run. `tune` times every variant, with no
+    time limit. `variant` overrides the choice among `Kernel.variants` for each run kernel, at all sizes.
+    """
+
+    def __init__(
+        self, compiled: Compiled, device: Device, *, tune: bool = False, variant: Callable[[Kernel], int] | None = None
+    ) -> None:
+        if tune and variant is not None:
+            raise ValueError("a session cannot both tune and force a variant")
+        self.trials: list[Trial] = []
+        """With `tune`, the time or failure of every variant."""
+        self._model = model = Model(device, compiled.plan, variant)
+        self._lane = lane = Lane(device, compiled.plan.target.max_buffer_bytes)
+        self._last: tuple[Run, int, dict[str, int]] | None = None
+        try:
+            tuner = Tuner(model, seconds=None) if tune else None
+            model.build()
+            model.upload(lane.queue, weights_in_memory(compiled.weights))
+            lane.resize(compiled.plan.workspace_bytes, model.staging_bytes)
+            if tuner is not None:
+                tuner.tune(lambda: nullcontext(lane))
+                self.trials = tuner.trials()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, inputs: Mapping[str, NDArray[np.generic]]) -> Tensors:
+        """All the outputs. Raises `InvalidInput`."""
+        if self._model.persistent is None:
+            raise ValueError("the session is closed")
+        arrays = {name: np.asarray(value) for name, value in inputs.items()}
+        dims = bind_inputs(self._model.plan, arrays)
+        index = self._model.plan.select(dims)
+        run = self._lane.run(self._model, index, dims)
+        for name, window in run.inputs.items():
+            window.array[...] = arrays[name]
+        self._last = run, index, dims
+        self._lane.execute(run, run.outputs)
+        return {name: window.array.copy() for name, window in run.outputs.items()}
+
+    def poison(self) -> None:
+        """Fill the workspace with 0xFF bytes, which are NaN or -1, to expose reads of what was never written."""
+        self._last = None
+        self._lane.workspace.fill(self._lane.queue, 0xFF)
+
+    def replay(self) -> None:
+        """Launch the last run's kernels again, on the inputs that are on the device, and wait."""
+        queue = self._lane.queue
+        queue.play(self._last_run()[0].recording)
+        queue.finish()
+
+    def profile(self) -> list[KernelTime]:
+        """The device's time for each kernel that the last run launched."""
+        _, index, dims = self._last_run()
+        return profile(self._lane, self._model, index, dims)
+
+    def close(self) -> None:
+        self._last = None
+        self._lane.resize(0, 0)
+        self._lane.forget(self._model)
+        self._model.free()
+
+    def _last_run(self) -> tuple[Run, int, dict[str, int]]:
+        if self._last is None:
+            raise ValueError("there are no inputs on the device; call run() first")
+        return self._last

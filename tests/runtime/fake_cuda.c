@@ -1,0 +1,115 @@
+/* A stand-in for NVIDIA's driver library, so that the CUDA driver's calls pass through the real bindings without a GPU.
+
+It describes one H100 whose memory is the host's. It checks each call's arguments and logs launches to $FAKE_CUDA_LOG.
+It cannot run a cubin, so the two kernels that the tests launch are written again here. */
+
+#include <dlfcn.h>
+#include <math.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct { char name[64]; int shared; } Function;
+typedef struct { int id, padding; int value[16]; } Attribute;
+typedef struct { Function *function; unsigned grid; float *x, *y; int n, dependent; } Node;
+typedef struct { int count; Node nodes[64]; } Graph;
+typedef struct { Graph *capture; } Stream;
+typedef struct { unsigned grid[3], block[3], shared; Stream *stream; Attribute *attributes; unsigned count; } Config;
+
+static __thread void *current, *pushed;
+#define REQUIRE(condition) if (!(condition)) return 1
+#define IN_CONTEXT if (!current) return 201
+
+static void note(const char *event, const char *name, int number) {
+    FILE *log = fopen(getenv("FAKE_CUDA_LOG"), "a");
+    fprintf(log, "%s %s %d\n", event, name, number);
+    fclose(log);
+}
+
+int cuInit(unsigned flags) { return 0; }
+int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+int cuDeviceGet(int *device, int index) { *device = index; return 0; }
+int cuDeviceGetName(char *name, int size, int device) { strncpy(name, "Fake H100", size); return 0; }
+int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, 0, 16); uuid[15] = 7; return 0; }
+int cuDeviceTotalMem(size_t *bytes, int device) { *bytes = 80ul << 30; return 0; }
+int cuDeviceGetAttribute(int *value, int which, int device) {
+    *value = which == 1 ? 1024 : which == 16 ? 132 : which == 75 ? 9 : which == 97 ? 227 * 1024 : 0;
+    return 0;
+}
+int cuDevicePrimaryCtxRetain(void **context, int device) { *context = (void *)1; return 0; }
+int cuCtxSetCurrent(void *context) { current = context; return 0; }
+int cuCtxPushCurrent(void *context) { pushed = current; current = context; return 0; }
+int cuCtxPopCurrent(void **context) { *context = current; current = pushed; return 0; }
+
+int cuMemAlloc(void **pointer, size_t size) { IN_CONTEXT; REQUIRE(size); *pointer = malloc(size); return 0; }
+int cuMemFree(void *pointer) { IN_CONTEXT; free(pointer); return 0; }
+int cuMemHostAlloc(void **pointer, size_t size, unsigned flags) { note("pin", "-", 0); return cuMemAlloc(pointer, size); }
+int cuMemFreeHost(void *pointer) { note("unpin", "-", 0); return cuMemFree(pointer); }
+int cuMemcpyHtoDAsync(void *to, void *from, size_t size, Stream *s) { REQUIRE(s); memcpy(to, from, size); return 0; }
+int cuMemcpyDtoHAsync(void *to, void *from, size_t size, Stream *s) { REQUIRE(s); memcpy(to, from, size); return 0; }
+int cuMemsetD8Async(void *to, unsigned char byte, size_t size, Stream *s) { REQUIRE(s); memset(to, byte, size); return 0; }
+
+int cuModuleLoadData(Function **module, const char *image) {
+    IN_CONTEXT;
+    REQUIRE(!memcmp(image, "\177ELF", 4));
+    *module = calloc(1, sizeof(Function));
+    return 0;
+}
+int cuModuleUnload(Function *module) { return cuMemFree(module); }
+int cuModuleGetFunction(Function **function, Function *module, const char *name) {
+    strcpy((*function = module)->name, name);
+    return 0;
+}
+int cuFuncSetAttribute(Function *function, int which, int value) {
+    REQUIRE(which == 14 || (which == 8 && value <= 227 * 1024));
+    if (which == 8) function->shared = value;
+    return 0;
+}
+
+int cuStreamCreate(Stream **s, unsigned flags) { IN_CONTEXT; REQUIRE(flags == 1); *s = calloc(1, sizeof **s); return 0; }
+int cuStreamDestroy(Stream *s) { return cuMemFree(s); }
+int cuStreamSynchronize(Stream *s) { REQUIRE(s && !s->capture); return 0; }
+int cuStreamBeginCapture(Stream *s, int mode) { REQUIRE(!s->capture); s->capture = calloc(1, sizeof(Graph)); return 0; }
+int cuStreamEndCapture(Stream *s, Graph **graph) { REQUIRE(s->capture); *graph = s->capture; s->capture = 0; return 0; }
+int cuEventCreate(void **event, unsigned flags) { return cuMemAlloc(event, 1); }
+int cuEventDestroy(void *event) { return cuMemFree(event); }
+int cuEventRecord(void *event, Stream *s) { REQUIRE(event && s); return 0; }
+int cuEventElapsedTime(float *ms, void *start, void *end) { REQUIRE(start != end); *ms = 0.25f; return 0; }
+
+int cuLaunchKernelEx(Config *config, Function *function, void **arguments, void **extra) {
+    REQUIRE(!extra && config->stream->capture && config->shared <= function->shared);
+    REQUIRE(config->grid[1] == 1 && config->grid[2] == 1 && config->block[0] * config->block[1] * config->block[2] == 1);
+    int in_place = !strcmp(function->name, "test");
+    int dependent = config->count == 1 && config->attributes[0].id == 6 && config->attributes[0].value[0] == 1;
+    Graph *graph = config->stream->capture;
+    graph->nodes[graph->count++] = (Node){
+        function, config->grid[0], *(float **)arguments[0], *(float **)arguments[1 - in_place],
+        *(int *)arguments[2 - in_place], dependent};
+    return 0;
+}
+int cuGraphDestroy(Graph *graph) { return cuMemFree(graph); }
+int cuGraphInstantiateWithFlags(Graph **ready, Graph *graph, uint64_t flags) {
+    note("instantiate", "-", 0);
+    *ready = memcpy(malloc(sizeof(Graph)), graph, sizeof(Graph));
+    return 0;
+}
+int cuGraphExecDestroy(Graph *graph) { note("destroy", "-", 0); return cuMemFree(graph); }
+int cuGraphUpload(Graph *graph, Stream *s) { REQUIRE(graph && s); return 0; }
+int cuGraphLaunch(Graph *graph, Stream *s) {
+    IN_CONTEXT;
+    for (Node *node = graph->nodes; node < graph->nodes + graph->count; node++) {
+        note("launch", node->function->name, node->dependent);
+        for (unsigned i = 0; i < node->grid; i++)
+            node->y[i] = (strcmp(node->function->name, "test") ? node->x[i] : sqrtf(node->x[i])) + node->n;
+    }
+    return 0;
+}
+
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status) {
+    Dl_info self;
+    dladdr(cuInit, &self);
+    *function = dlsym(dlopen(self.dli_fname, RTLD_NOW), name);
+    return 0;
+}

@@ -1,0 +1,89 @@
+import dataclasses
+
+import pytest
+
+from gpu_runtime import NoDevice, Session, list_devices, open_device
+from gpu_runtime.drivers import discovery, opencl, opencl_compiler, opencl_target
+from gpu_runtime.errors import BuildFailed
+from tests.runtime.plans import check_lookup, lookup, some_ids
+
+
+@pytest.fixture
+def lineup(cpu, monkeypatch):
+    """A broken GPU, a card that two drivers list, and another card. The processor stands in for all that work."""
+    real = next(candidate for candidate in opencl.candidates() if candidate.spec == cpu.spec)
+
+    def card(spec, hardware, works=True):
+        def open_(cache):
+            if not works:
+                raise BuildFailed("unknown target")
+            device = real.open(cache)
+            device.spec = spec
+            return device
+
+        return dataclasses.replace(real, spec=spec, kind="gpu", hardware=frozenset(hardware), open=open_, remedy="mend")
+
+    found = {
+        "cuda": [card("cuda:0", {"uuid:1", "pci:1"}, works=False), card("cuda:1", {"uuid:2", "pci:2"})],
+        "opencl": [real, card("opencl:8", {"pci:2"}), card("opencl:9", {"pci:1"})],
+    }
+    monkeypatch.setattr(discovery, "_candidates_of", found.get)
+
+
+@pytest.mark.parametrize(
+    ("spec", "chosen"),
+    [(None, "cuda:1"), ("gpu:0", "opencl:9"), ("gpu:1", "cuda:1"), ("opencl", "opencl:8"), ("OpenCL:9", "opencl:9")],
+)
+def test_the_best_device_that_works_is_chosen(lineup, cache, spec, chosen):
+    assert open_device(spec, cache).spec == chosen
+
+
+def test_the_list_says_what_fails_what_is_listed_twice_and_what_is_the_default(lineup, cache, cpu):
+    assert [(r.spec, r.problem, r.remedy, r.same_as, r.default) for r in list_devices(cache)] == [
+        ("cuda:0", "unknown target", "mend", None, False),
+        ("cuda:1", None, None, None, True),
+        ("opencl:8", None, None, "cuda:1", False),
+        ("opencl:9", None, None, None, False),
+        (cpu.spec, None, None, None, False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [("cuda:0", "fails the test kernel: unknown target; mend"), ("gpu:2", "found are: cuda:0"), ("tpu", "write cpu")],
+)
+def test_a_refusal_says_what_to_do(lineup, cache, spec, message):
+    with pytest.raises(NoDevice, match=message):
+        open_device(spec, cache)
+
+
+def test_a_device_that_computes_wrongly_is_refused(cpu, cache, monkeypatch):
+    monkeypatch.setitem(discovery._TEST_SOURCES, "opencl", discovery._TEST_SOURCES["opencl"].replace("+ sh", "- sh"))
+    with pytest.raises(NoDevice, match="wrong numbers"):
+        open_device(cpu.spec, cache)
+
+
+def test_binaries_come_from_disk_and_a_damaged_one_is_rebuilt(cpu, cache):
+    def compiled_by_a_fresh_device():
+        device = open_device(cpu.spec, cache)
+        with Session(lookup(device.target), device) as session:
+            check_lookup(session.run({"ids": some_ids(2, 3)}), some_ids(2, 3))
+        return device.programs.compiled
+
+    compiled_by_a_fresh_device()
+    assert compiled_by_a_fresh_device() == 0
+    damaged = [path for path in cache.glob("devices/*/binaries/*") if b"gather" in path.read_bytes()]
+    for path in damaged:
+        path.write_bytes(path.read_bytes()[:-100])
+    assert damaged and compiled_by_a_fresh_device() == 1
+
+
+def test_the_local_memory_trial_passes_where_the_array_fits(cpu):
+    assert opencl_target.local_array_works(opencl_compiler.all_devices()[int(cpu.spec.partition(":")[2])], 16 * 1024)
+
+
+@pytest.mark.parametrize(("version", "raised"), [("7.8", "8.0"), ("8.5", "8.5")])
+def test_ptx_is_rewritten_for_hopper(version, raised):
+    ptx = ".version {}\n.target sm_90{}, texmode_independent\n\t{}wgmma.fence.sync.aligned;\n"
+    rewritten = opencl_compiler.for_hopper(ptx.format(version, "", "//sm_90a ").encode())
+    assert rewritten.decode() == ptx.format(raised, "a", "")

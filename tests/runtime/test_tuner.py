@@ -1,0 +1,70 @@
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from gpu_runtime import Session
+from gpu_runtime.cache import DiskCache
+from gpu_runtime.engine.lane import Lane
+from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.stand import Stand
+from gpu_runtime.engine.tuner import Tuner, relative_error
+from gpu_runtime.engine.weights import weights_in_memory
+from tests.runtime.plans import check_lookup, lookup, some_ids
+
+
+@pytest.fixture(params=["cpu", "staged_cpu"])
+def device(request, tmp_path, monkeypatch):
+    device = request.getfixturevalue(request.param)
+    monkeypatch.setattr(device, "measurements", DiskCache(tmp_path))
+    return device
+
+
+def test_the_fastest_right_variant_wins_and_the_rest_are_explained(device):
+    compiled = lookup(device.target, variants=("slow", "wrong", "broken", "huge", "bump"))
+    with Session(compiled, device, tune=True) as session:
+        trials = {trial.variant: trial for trial in session.trials}
+        check_lookup(session.run({"ids": some_ids(3, 5)}), some_ids(3, 5))
+        assert session.profile()[1].variant == "bump"
+    assert [name for name, trial in trials.items() if trial.chosen] == ["bump"]
+    assert trials["slow"].default and trials["slow"].failure is None
+    assert "differs" in trials["wrong"].failure
+    assert "does not build" in trials["broken"].failure
+    assert "does not launch" in trials["huge"].failure
+
+
+def test_winners_come_back_from_disk_without_timing(device, monkeypatch):
+    compiled = lookup(device.target, variants=("slow", "bump"))
+    with Session(compiled, device, tune=True) as first:
+        pass
+    monkeypatch.delattr(Stand, "time")
+    with Session(compiled, device, tune=True) as second:
+        assert second.trials == first.trials
+
+
+def test_a_spent_budget_keeps_the_default_until_tuning_has_no_limit(device):
+    compiled = lookup(device.target, variants=("slow", "bump"))
+    model, lane = Model(device, compiled.plan), Lane(device)
+    tuner = Tuner(model, seconds=1e-9)
+    model.build()
+    model.upload(lane.queue, weights_in_memory(compiled.weights))
+    tuner.tune(lambda: nullcontext(lane))
+    model.free()
+    assert [(trial.chosen, trial.seconds) for trial in tuner.trials()] == [(True, None), (False, None)]
+    assert Tuner(Model(device, compiled.plan), seconds=10).trials() == tuner.trials()
+    with Session(compiled, device, tune=True) as session:
+        assert [trial.chosen for trial in session.trials] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([3, 4, np.nan, -np.inf], [3, 4, np.nan, -np.inf], 0),
+        ([3, 5], [3, 4], 0.2),
+        ([3, np.nan], [3, 4], np.inf),
+        ([3, 4], [3, np.inf], np.inf),
+        ([1], [0], np.inf),
+    ],
+)
+def test_relative_error(actual, expected, error):
+    assert relative_error(np.array(actual, np.float32), np.array(expected, np.float32)) == pytest.approx(error)
