@@ -1,0 +1,85 @@
+"""A plan as JSON, with every formula worked out at the bounds. The other two forms are drawn from this one."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from planner.formula import describe, evaluate
+from planner.model_plan import ModelPlan
+from planner.plan import Kernel, Placement, Plan, Port
+
+Json = dict[str, Any]
+
+
+def plan_json(model: ModelPlan) -> Json:
+    """The general plan at its bounds, or the first hot plan if there is none, with a summary of each hot plan."""
+    return {
+        "precision": model.precision,
+        "target": asdict(model.target),
+        "bounds": {symbol.name: symbol.high for symbol in model.symbols},
+        "inputs": [_port(port) for port in model.inputs],
+        "outputs": [_port(port) for port in model.outputs],
+        "batching": model.batching.symbol if model.batching else None,
+        "notes": list(model.notes),
+        "general": model.general is not None,
+        **one_plan(model, model.plans[0]),
+        "hot": [
+            {
+                "dims": dict(plan.bound),
+                "run_kernels": sum(kernel.stage == "run" for kernel in plan.kernels),
+                "memory": asdict(plan.memory),
+            }
+            for plan in model.hot
+        ],
+    }
+
+
+def one_plan(model: ModelPlan, plan: Plan) -> Json:
+    dims = {symbol.name: symbol.high for symbol in model.symbols} | plan.bound
+    return {
+        "dims": dims,
+        "requirements": [requirement.message for requirement in plan.requirements],
+        "kernels": [_kernel(kernel, dims) for kernel in plan.kernels],
+        "tensors": [_tensor(tensor, dims) for tensor in plan.tensors],
+        "memory": asdict(plan.memory),
+    }
+
+
+def _port(port: Port) -> Json:
+    shape = [size if isinstance(size, int) else describe(size) for size in port.shape]
+    return {"name": port.name, "dtype": port.dtype, "shape": shape}
+
+
+def _kernel(kernel: Kernel, dims: Mapping[str, int]) -> Json:
+    size = evaluate(kernel.size, dims)
+    choice = next((choice for choice in kernel.choices if size <= choice.up_to), kernel.choices[-1])
+    variant = kernel.variants[choice.variant]
+    return {
+        "name": kernel.name,
+        "stage": kernel.stage,
+        "ops": list(kernel.ops),
+        "nodes": list(kernel.nodes),
+        "tiles": kernel.tiles,
+        "ends_because": kernel.ends_because,
+        "skeleton": kernel.skeleton,
+        "variant": variant.label,
+        "program": variant.program,
+        "reads": [argument.tensor for argument in kernel.arguments if not argument.writes],
+        "writes": [argument.tensor for argument in kernel.arguments if argument.writes],
+        "internal": list(kernel.internal),
+        "flops": evaluate(kernel.flops, dims),
+        "traffic": evaluate(kernel.traffic, dims),
+    }
+
+
+def _tensor(tensor: Placement, dims: Mapping[str, int]) -> Json:
+    entry: Json = {"name": tensor.name, "memory": tensor.memory}
+    if tensor.dtype:
+        entry |= {"dtype": tensor.dtype, "shape": [evaluate(size, dims) for size in tensor.shape]}
+    if tensor.memory == "alias":
+        entry |= {"alias_of": tensor.alias_of} | ({"alias_offset": tensor.offset} if tensor.offset else {})
+    elif tensor.memory != "no_alloc":
+        entry |= {"offset": tensor.offset, "bytes": tensor.bytes, "first": tensor.first, "last": tensor.last}
+    if tensor.overwrites is not None:
+        entry["overwrites"] = tensor.overwrites
+    return entry

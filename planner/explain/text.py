@@ -1,0 +1,72 @@
+"""A plan as text for a terminal."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+from planner.explain import wording
+from planner.explain.data import Json, plan_json
+from planner.model_plan import ModelPlan
+
+WRAP = 48
+
+
+def plan_text(model: ModelPlan, source: bool = False) -> str:
+    """The groups, why each ended, and memory by class. With `source`, also each distinct kernel's code."""
+    plan = plan_json(model)
+    lines = [f"{wording.title(plan, plan['general'])}; {wording.device(plan)}", ""]
+    lines += _table([(side[:-1], p["name"], wording.shape(p)) for side in ("inputs", "outputs") for p in plan[side]])
+    lines += [f"  Note: {note}" for note in plan["notes"]] + [f"  Requires: {text}" for text in plan["requirements"]]
+    lines += _kernels(plan)
+    lines += ["", "Memory"]
+    lines += _table(
+        [(what, wording.size(n), f"{n:,}", remark) for what, n, remark in wording.memory_rows(plan)], (1, 2)
+    )
+    lines += [f"  {wording.savings(plan)}"]
+    if plan["hot"]:
+        rows = [
+            (wording.dims(hot["dims"]), str(hot["run_kernels"]), *(f"{hot['memory'][n]:,}" for n in ("aux", "user")))
+            for hot in plan["hot"]
+        ]
+        lines += ["", "Hot plans", *_table([("shape", "run kernels", "aux", "user"), *rows], (1, 2, 3))]
+    text = "\n".join(map(_printable, lines)) + "\n"
+    return text + ("".join(_sources(model, plan)) if source else "")
+
+
+def _kernels(plan: Json) -> Iterator[str]:
+    run, prepare = wording.stage(plan, "run"), wording.stage(plan, "prepare")
+    rows: list[Sequence[str]] = [("kernel", "skeleton", "operators", "tiles", "ends because")]
+    for kernel in run:
+        operators = textwrap.wrap(" ".join(wording.ops(kernel["ops"])), WRAP)
+        reason = textwrap.wrap(kernel["ends_because"], WRAP + 12)
+        rows += zip_longest(
+            [kernel["name"]], [kernel["skeleton"]], operators, [str(kernel["tiles"])], reason, fillvalue=""
+        )
+    yield from ("", f"Run kernels: {len(run)} ({len({kernel['program'] for kernel in run})} distinct)")
+    yield from _table(rows, (3,)) if run else ()
+    if prepare:
+        kinds = Counter(" ".join(wording.ops(kernel["ops"])) or kernel["skeleton"] for kernel in prepare)
+        yield from ("", f"Prepare kernels, run once at load: {len(prepare)}")
+        yield from _table([(str(count), kind) for kind, count in kinds.most_common()], (0,))
+
+
+def _sources(model: ModelPlan, plan: Json) -> Iterator[str]:
+    users: dict[str, list[str]] = {}
+    for kernel in plan["kernels"]:
+        users.setdefault(kernel["program"], []).append(kernel["name"])
+    for program, names in users.items():
+        yield f"\n// ---- {', '.join(names)} ----\n{model.programs[program].source.rstrip()}\n"
+
+
+def _table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "".join(f"  {cell:{'>' if i in numeric else '<'}{widths[i]}}" for i, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]
+
+
+def _printable(line: str) -> str:
+    """Names come from the model, and must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)

@@ -1,0 +1,74 @@
+"""The phrases that the text and the page share."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+from planner.explain.data import Json
+
+_CLASSES = {
+    "aux": "values between kernels, in one arena for each lane",
+    "user": "inputs and outputs, in each lane",
+    "persistent": "weights, once for each device",
+    "prepare": "weights being rearranged, only while the model loads",
+}
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.{2 if count < 10 else 1}f} {unit}"
+
+
+def dims(values: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def shape(tensor: Json) -> str:
+    return f"{tensor['dtype']}[{', '.join(map(str, tensor['shape']))}]" if "dtype" in tensor else ""
+
+
+def ops(names: Sequence[str]) -> list[str]:
+    """The operators in order, with each run of one operator counted."""
+    runs = [(name, len(list(run))) for name, run in groupby(names)]
+    return [name if count == 1 else f"{name}*{count}" for name, count in runs]
+
+
+def device(summary: Json) -> str:
+    target = summary["target"]
+    dialect = {"opencl": "OpenCL", "cuda": "CUDA"}[target["dialect"]]
+    return f"{summary['precision']} on a {target['kind'].upper()} through {dialect}"
+
+
+def title(plan: Json, general: bool) -> str:
+    if not plan["dims"]:
+        return "Plan"
+    return f"General plan, up to {dims(plan['dims'])}" if general else f"Hot plan at {dims(plan['dims'])}"
+
+
+def stage(plan: Json, name: str) -> list[Json]:
+    return [kernel for kernel in plan["kernels"] if kernel["stage"] == name]
+
+
+def memory_rows(plan: Json) -> list[tuple[str, int, str]]:
+    """(what, bytes, remark) for each class, with the arena set beside its lower bound and its unshared total."""
+    memory = plan["memory"]
+    rows = [(name, memory[name], remark) for name, remark in _CLASSES.items()]
+    excess = memory["aux"] / memory["aux_lower_bound"] - 1 if memory["aux_lower_bound"] else 0
+    verdict = f"the arena is {excess:.1%} above it" if excess else "the arena meets it"
+    rows[1:1] = [
+        ("  lower bound", memory["aux_lower_bound"], f"the most that is live at one step; {verdict}"),
+        ("  unshared", memory["aux_unshared"], "if no two values shared an address"),
+    ]
+    return rows
+
+
+def savings(plan: Json) -> str:
+    classes = Counter(tensor["memory"] for tensor in plan["tensors"])
+    in_place = sum("overwrites" in tensor for tensor in plan["tensors"])
+    return (
+        f"Values that need no memory of their own: {classes['no_alloc']} inside kernels (no_alloc), "
+        f"{classes['alias']} as aliases, {in_place} written in place."
+    )
