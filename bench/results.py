@@ -1,0 +1,77 @@
+"""What the model benchmarks measure, and the tables that they print."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from bench.models import TITLES, TOLERANCES
+
+
+class Case(NamedTuple):
+    model: str
+    batch: int
+    precision: str
+    engine: str
+
+
+@dataclass
+class Result:
+    case: Case
+    ms: float | None = None
+    error: float | None = None
+    failure: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def right(self) -> bool:
+        return self.error is not None and self.error <= TOLERANCES[self.case.precision]
+
+    def __str__(self) -> str:
+        head = "{:12} batch {:<3} {} {:11}".format(*self.case)
+        if self.ms is None:
+            return f"{head} FAILED: {self.failure}"
+        line = f"{head} {self.ms:9.3f} ms  error {self.error:.1e}{'' if self.right else '  WRONG'}"
+        return line + (f"  then FAILED: {self.failure}" if self.failure else "")
+
+
+def median_ms(call: Callable[[], object], seconds: float = 0.25, least: int = 5) -> float:
+    """The median time of a call on the host's clock, after a warm-up a third as long."""
+    for span, count in ((seconds / 3, 1), (seconds, least)):
+        samples: list[float] = []
+        stop = time.perf_counter() + span
+        while (started := time.perf_counter()) < stop or len(samples) < count:
+            call()
+            samples.append(time.perf_counter() - started)
+    return 1e3 * statistics.median(samples)
+
+
+def comparison(results: Sequence[Result], precision: str, above: str, below: str) -> Iterator[str]:
+    """A Markdown table of one engine's time over another's. A wrong answer gets no ratio, and spoils the mean."""
+    found = {result.case: result for result in results}
+    pairs = [case for case in found if case[2:] == (precision, below) and case._replace(engine=above) in found]
+    if not pairs:
+        return
+    batches = sorted({case.batch for case in pairs})
+    yield from ("", f"{precision}: {above} ÷ {below}, times in ms", "")
+    yield "| Model |" + "".join(f" Batch {batch}: {above} | {below} | Ratio |" for batch in batches)
+    yield "|---|" + "---:|" * 3 * len(batches)
+    ratios: dict[int, list[float | None]] = {batch: [] for batch in batches}
+    for model in (name for name in TITLES if any(case.model == name for case in pairs)):
+        row = f"| {TITLES[model]} |"
+        for batch in batches:
+            first, second = (found.get(Case(model, batch, precision, engine)) for engine in (above, below))
+            sound = first and second and first.right and second.right
+            ratio = first.ms / second.ms if sound and first and second and first.ms and second.ms else None
+            ratios[batch].append(ratio)
+            row += f" {_cell(first)} | {_cell(second)} | {f'{ratio:.2f}' if ratio else ''} |"
+        yield row
+    means = (f"**{statistics.geometric_mean(filter(None, r)):.2f}**" if all(r) else "none" for r in ratios.values())
+    yield "| Geometric mean |" + "".join(f" | | {mean} |" for mean in means)
+
+
+def _cell(result: Result | None) -> str:
+    if result is None or result.ms is None:
+        return "failed" if result else ""
+    return f"{result.ms:.3f}" + ("" if result.right else " (wrong)")
