@@ -1,0 +1,63 @@
+"""Use a server as a newcomer would: upload a model, call it, and open each page.
+
+    python scripts/smoke.py [URL]
+
+Without a URL, this starts the `fuseline` that is installed beside this Python. FUSELINE_ADMIN_KEY is sent if it is set.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+import numpy as np
+import onnx
+from demo import generate_classifier
+
+
+def exercise(url: str, folder: Path) -> None:
+    generate_classifier(folder / "model.onnx")
+    w1, b1, w2 = map(onnx.numpy_helper.to_array, onnx.load(folder / "model.onnx").graph.initializer)
+    features = np.linspace(-1, 1, 12).reshape(3, 4)
+    scores = np.exp(np.maximum(features @ w1 + b1, 0) @ w2)
+
+    key = os.environ.get("FUSELINE_ADMIN_KEY")
+    with httpx.Client(base_url=url, timeout=120, auth=("", key) if key else None, trust_env=False) as client:
+
+        def call(method: str, path: str, content: bytes | None = None, json: object = None) -> httpx.Response:
+            response = client.request(method, path, content=content, json=json)
+            if not response.is_success:
+                sys.exit(f"{method} {path} gave {response.status_code}: {response.text}")
+            return response
+
+        call("PUT", "/api/models/smoke-test?precision=fp32", (folder / "model.onnx").read_bytes())
+        tensor = {"name": "features", "datatype": "FP32", "shape": [3, 4], "data": features.tolist()}
+        answer = call("POST", "/v2/models/smoke-test/infer", json={"inputs": [tensor]}).json()["outputs"][0]
+        np.testing.assert_allclose(answer["data"], (scores / scores.sum(1, keepdims=True)).ravel(), rtol=1e-4)
+        for page in ("/", "/docs", "/metrics", "/api/models/smoke-test/plan?format=html"):
+            call("GET", page)
+        call("DELETE", "/api/models/smoke-test")
+    print(f"The server at {url} took a model and answered correctly.")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if len(sys.argv) > 1:
+            exercise(sys.argv[1], folder)
+            return
+        command = [str(Path(sys.executable).with_name("fuseline")), "serve", "--port=0", "--grpc-port=0"]
+        command += [f"--store={folder / 'store'}", f"--cache={folder / 'cache'}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=folder) as server:
+            try:
+                ready = server.stdout and re.search(r"ready at (\S+)", server.stdout.readline())
+                exercise(ready[1] if ready else sys.exit("the server did not start"), folder)
+            finally:
+                server.terminate()
+
+
+if __name__ == "__main__":
+    main()
