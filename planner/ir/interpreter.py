@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from planner.errors import InvalidInput
-from planner.ir import scalar
-from planner.ir.expr import TRUE, Expr, walk
+from planner.ir import primitives, scalar
+from planner.ir.expr import TRUE, ZERO, Expr, walk
 from planner.ir.graph import in_order
 from planner.ir.index import value_at
 from planner.ir.primitives import PRODUCT, Attention, Computed, Constant, Contract, Map, Reduce, identity_of
@@ -39,6 +39,8 @@ def _evaluate(tensor: Tensor, values: Mapping[Tensor, Array], dims: Mapping[str,
     if isinstance(op, Constant):
         return op.array
     assert isinstance(op, Computed), f"{tensor} has no value"
+    if isinstance(op, primitives.Sequential):
+        return _sequential(op, values, dims)
     match op:
         case Map():
             space = Space(op.axes, values, dims)
@@ -71,6 +73,46 @@ def _attention(op: Attention, space: "Space") -> Array:
     return space.contract(weights, space.evaluate(op.value), op.position)
 
 
+def _sequential(op: primitives.Sequential, values: Mapping[Tensor, Array], dims: Mapping[str, int]) -> Array:
+    space = Space(op.axes, values, dims)
+    if isinstance(op, primitives.Scan):
+        return _REDUCERS[op.kind].accumulate(space.full(op.body), op.axis, op.body.dtype.numpy)
+    if isinstance(op, primitives.Recurrence):
+        return _recurrence(op, space)
+    assert isinstance(op, primitives.Scatter | primitives.Sort)
+    lines = Space((*op.axes[: op.axis], *op.over, *op.axes[op.axis + 1 :]), values, dims)
+    if isinstance(op, primitives.Sort):
+        keys, count = lines.full(op.key), np.arange(space.shape[op.axis])
+        if not op.descending:
+            return np.argsort(keys, op.axis, kind="stable").take(count, op.axis)
+        backwards = np.argsort(np.flip(keys, op.axis), op.axis, kind="stable")
+        return (lines.shape[op.axis] - 1 - backwards).take(-1 - count, op.axis)
+    result, target, update = space.full(op.base).copy(), lines.full(op.target), lines.full(op.update)
+    kept = target >= 0
+    at = tuple(target[kept] if axis == op.axis else where for axis, where in enumerate(np.nonzero(kept)))
+    if op.kind is None:
+        result[at] = update[kept]
+    else:
+        _REDUCERS[op.kind].at(result, at, update[kept])
+    return result
+
+
+def _recurrence(op: primitives.Recurrence, space: "Space") -> Array:
+    time, dtype = op.axes[0], op.step.dtype
+    one_time = Space((ZERO, *op.axes[1:], *op.over), space.values, space.dims)
+    shape = (*one_time.shape[:-2], 1, 1)
+    states = [np.broadcast_to(one_time.evaluate(op.initial), shape)]
+    for now in range(1, space.shape[0]):
+        known = {time: np.full((1,) * len(shape), now)}
+        slots = np.split(states[-1], shape[-4], -4)
+        gates = (one_time.evaluate(op.weight, known) * slots[0].swapaxes(-3, -1)).sum(-1, keepdims=True)
+        gates = np.broadcast_to(gates, (*gates.shape[:-2], one_time.shape[-2], 1))
+        known |= {primitives.carried("state", s, dtype): slot for s, slot in enumerate(slots)}
+        known |= {primitives.carried("gate", g, dtype): gates[..., g : g + 1, :] for g in range(gates.shape[-2])}
+        states.append(np.broadcast_to(one_time.evaluate(op.step, known), shape))
+    return np.concatenate(states)[..., 0, 0]
+
+
 class Space:
     """Evaluates expressions over all values of some axes. Every result has one dimension for each, of size 1 or full."""
 
@@ -88,6 +130,9 @@ class Space:
                 value = np.asarray(self._node(e, [done[arg] for arg in e.args])).astype(e.dtype.numpy, copy=False)
                 done[e] = value if value.ndim else value.reshape((1,) * len(self.axes))
         return done[expr]
+
+    def full(self, expr: Expr) -> Array:
+        return np.broadcast_to(self.evaluate(expr), self.shape)
 
     def contract(self, left: Array, right: Array, over: Sequence[Expr]) -> Array:
         summed = self.positions(over)
@@ -134,7 +179,7 @@ class Space:
         if array.size == 0:
             return 0
         moving = [at for at in load.args[1:] if at.op != "const"]
-        if load.args[0] is TRUE and all(at.op == "variable" for at in moving) and len(set(moving)) == len(moving):
+        if load.args[0] is TRUE and all(at in self.axes for at in moving) and len(set(moving)) == len(moving):
             # Plain indexing is a view, which spares copying whole weights.
             cut = tuple(at.value if at.op == "const" else slice(value_at(at.extent, self.dims)) for at in load.args[1:])
             positions = self.positions(moving)

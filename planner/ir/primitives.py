@@ -127,6 +127,67 @@ class Attention(Computed):
     """Whether a row whose softmax is NaN gives zeros."""
 
 
+@dataclass(frozen=True, eq=False)
+class Sequential(Computed):
+    """The elements along `axis` depend on one another, so it is a kernel of its own and its result is always stored."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Sequential):
+    """`body`, combined over all positions along `axis` up to and including the element's own."""
+
+    kind: Reduction
+    body: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Sequential):
+    """`base`, after `update` has been put at position `target` along `axis`, for each value of `over` in turn.
+
+    `target` and `update` do not depend on `axes[axis]`. A target of -1 drops the update.
+    """
+
+    over: tuple[Expr]
+    kind: Reduction | None
+    """How an update is combined with what is there. None replaces it."""
+    base: Expr
+    target: Expr
+    update: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Sort(Sequential):
+    """The values of `over` in the order of their `key`, as far as `axis` has room. Ties keep their order.
+
+    `key` does not depend on `axes[axis]`. NaN is greater than every number.
+    """
+
+    over: tuple[Expr]
+    descending: bool
+    key: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence(Sequential):
+    """A recurrent layer's states. `axes` are time (which is `axis`), any batch axes, slot and unit.
+
+    At time 0 the state is `initial`, and at each later time it is `step`. `over` is a gate and a unit. In `step`,
+    `carried("state", s)` stands for slot s of the same unit one time earlier, and `carried("gate", g)` for the sum over
+    the units of `weight` at gate g times slot 0 one time earlier.
+    """
+
+    over: tuple[Expr, Expr]
+    initial: Expr
+    weight: Expr
+    step: Expr
+
+
+def carried(what: Literal["state", "gate"], number: int, dtype: DType) -> Expr:
+    return node(f"carried_{what}", dtype, (), number)
+
+
 def identity_of(kind: Reduction, dtype: DType) -> Expr:
     low, high = dtype.limits
     return const({"add": 0, "mul": 1, "min": high, "max": low}[kind], dtype)
