@@ -42,7 +42,8 @@ class Session:
             model.upload(lane.queue, weights_in_memory(compiled.weights))
             lane.resize(compiled.plan.workspace_bytes, model.staging_bytes)
             if tuner is not None:
-                tuner.tune(lambda: nullcontext(lane))
+                tuner.compile()
+                tuner.measure(lambda: nullcontext(lane))
                 self.trials = tuner.trials()
         except BaseException:
             self.close()

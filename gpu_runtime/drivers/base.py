@@ -1,4 +1,7 @@
-"""What a driver provides. A failure of the device is a `DeviceError`; a refused kernel is a `BuildFailed`."""
+"""What a driver provides. A failure of the device is a `DeviceError`.
+
+A refused kernel is a `BuildFailed`, and a refused allocation an `OverBudget`. The device stays sound after those.
+"""
 
 import threading
 from abc import ABC, abstractmethod
@@ -16,6 +19,8 @@ from planner import Target
 from planner.plan import Program
 
 Bytes = NDArray[np.uint8]
+
+OUT_OF_MEMORY = "the device is out of memory; if other programs use it too, lower the memory budget"
 
 # These three are opaque outside the driver that made them, and are freed when dropped.
 Executable = Any
@@ -81,6 +86,8 @@ class Device(ABC):
     """One device under one driver. Any thread may use it."""
 
     driver: str
+    shares_memory = False
+    """Whether new buffers are host memory, used in place."""
 
     def __init__(
         self, spec: str, name: str, version: str, target: Target, memory_bytes: int, compiler: Compiler, cache: Path

@@ -13,8 +13,8 @@ import numpy as np
 from cuda.bindings import driver as cu  # type: ignore[import-untyped]
 
 from gpu_runtime.drivers import nvrtc
-from gpu_runtime.drivers.base import Address, Buffer, Bytes, Candidate, Device, Launch, Queue
-from gpu_runtime.errors import BuildFailed, DeviceError, NoDevice
+from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Candidate, Device, Launch, Queue
+from gpu_runtime.errors import BuildFailed, DeviceError, NoDevice, OverBudget
 from planner import Target
 from planner.plan import Program
 
@@ -25,6 +25,8 @@ _thread = threading.local()
 def _ok(result: tuple[Any, ...]) -> Any:
     """The bindings return a status, then any values. This returns the last of them."""
     if result[0] != cu.CUresult.CUDA_SUCCESS:
+        if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise OverBudget(OUT_OF_MEMORY)
         raise DeviceError(f"CUDA: {result[0].name}")
     return result[-1]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_runtime.cache import default_folder
 from gpu_runtime.drivers.base import Address, Candidate, Device, Launch
-from gpu_runtime.errors import BuildFailed, DeviceError, NoDevice
+from gpu_runtime.errors import DeviceError, NoDevice, RuntimeFailure
 from gpu_runtime.records import DeviceReport
 from planner.plan import Program
 
@@ -52,7 +52,7 @@ def open_device(spec: str | None = None, cache: Path | None = None) -> Device:
     for candidate in matches:
         try:
             device = _tested(candidate, cache or default_folder())
-        except (BuildFailed, DeviceError) as error:
+        except RuntimeFailure as error:
             problems.append(f"{candidate.spec} ({candidate.name}) fails the test kernel: {error}; {candidate.remedy}")
             continue
         for problem in problems:
@@ -73,7 +73,7 @@ def list_devices(cache: Path | None = None) -> list[DeviceReport]:
         problem = None
         try:
             _tested(candidate, cache or default_folder())
-        except (BuildFailed, DeviceError) as error:
+        except RuntimeFailure as error:
             problem = str(error)
         report = DeviceReport(
             spec=candidate.spec,

@@ -15,9 +15,9 @@ import pyopencl as cl
 
 from gpu_runtime import host
 from gpu_runtime.drivers import opencl_target
-from gpu_runtime.drivers.base import Address, Buffer, Bytes, Candidate, Device, Launch, Queue
+from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Candidate, Device, Launch, Queue
 from gpu_runtime.drivers.opencl_compiler import OpenCLCompiler, all_devices, context_of, from_binary
-from gpu_runtime.errors import DeviceError, NoDevice
+from gpu_runtime.errors import DeviceError, NoDevice, OverBudget
 from planner.plan import Program
 
 P = ParamSpec("P")
@@ -60,7 +60,9 @@ def _checked(function: Callable[P, R]) -> Callable[P, R]:
     def call(*arguments: P.args, **keywords: P.kwargs) -> R:
         try:
             return function(*arguments, **keywords)
-        except (cl.Error, OSError) as error:
+        except (cl.MemoryError, OSError) as error:
+            raise OverBudget(OUT_OF_MEMORY) from error
+        except cl.Error as error:
             raise DeviceError(f"OpenCL: {error}") from error
 
     return call

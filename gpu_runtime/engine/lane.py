@@ -13,6 +13,7 @@ from gpu_runtime.drivers.base import Address, Buffer, Bytes, Call, Device, Launc
 from gpu_runtime.engine.memory import Region, dtype_of
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.schedule import Dims, Step, sample_dims
+from gpu_runtime.errors import DeviceError, OverBudget
 from planner import InvalidInput, Plan
 from planner.formula import evaluate
 from planner.plan import Port
@@ -53,7 +54,21 @@ class Lane:
         self._runs: OrderedDict[tuple[Model, int, tuple[int, ...]], Run] = OrderedDict()
 
     def resize(self, workspace_bytes: int, staging_bytes: int) -> bool:
-        """Returns whether memory moved, in which case the lane has forgotten every model."""
+        """Returns whether memory moved, in which case the lane has forgotten every model.
+
+        If the device refuses, the lane goes back to its old size before `OverBudget` is raised.
+        """
+        before = self.workspace.size, self._staging.size
+        try:
+            return self._resize(workspace_bytes, staging_bytes)
+        except OverBudget:
+            try:
+                self._resize(*before)
+            except OverBudget as error:
+                raise DeviceError("a lane lost its workspace to another program") from error
+            raise
+
+    def _resize(self, workspace_bytes: int, staging_bytes: int) -> bool:
         moved = workspace_bytes != self.workspace.size
         if moved:
             self._forget_all()

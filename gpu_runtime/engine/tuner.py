@@ -82,7 +82,7 @@ class _Contest:
 
 
 class Tuner:
-    """Making a tuner applies the results that are on disk. `tune` finds the rest.
+    """Making a tuner applies the results that are on disk. `compile` and then `measure` find the rest.
 
     `seconds` bounds the time that takes. With a bound, results that an earlier bound cut short are taken as they are,
     so that a restart is quick. Without one, they are completed.
@@ -90,7 +90,9 @@ class Tuner:
 
     def __init__(self, model: Model, seconds: float | None) -> None:
         self._model = model
-        self._seconds = seconds
+        self._seconds = math.inf if seconds is None else seconds
+        self._failures: dict[str, str] = {}
+        """By program, why it has no executable."""
         self._store = model.device.measurements
         self._contests = _contests(model)
         for contest in self._contests:
@@ -99,22 +101,33 @@ class Tuner:
                 if seconds is not None or _OUT_OF_TIME not in results:
                     self._settle(contest, results)
 
-    def tune(self, borrow: Callable[[], AbstractContextManager[Lane]]) -> None:
-        """The model's weights must be on the device. A lane is borrowed for each shape, but not while compiling."""
-        contests = [contest for contest in self._contests if not contest.results]
-        if not contests:
-            return
-        start, budget = time.monotonic(), self._seconds or math.inf
-        contests.sort(key=lambda contest: (not self._model.schedules[contest.index].plan.bound, -contest.weight))
-        failures = self._build(contests, start + _BUILD_SHARE * budget)
-        deadline = max(start + budget, time.monotonic() + (1 - _BUILD_SHARE) * budget)
+    def compile(self) -> None:
+        """Add the candidates to the model's executables, those that matter most first. Call it after `Model.build`."""
+        model, start = self._model, time.monotonic()
+        programs = {w.program: model.plan.programs[w.program] for c in self._open() for w in c.kernel.variants}
+        built = model.device.programs.attempt(programs.values(), start + _BUILD_SHARE * self._seconds)
+        for key, program in programs.items():
+            result = built.get(program)
+            if result is None:
+                self._failures[key] = _OUT_OF_TIME
+            elif isinstance(result, BuildFailed):
+                self._failures[key] = str(result)
+            elif (fault := self._store.read(digest("fault", key))) is not None:
+                self._failures[key] = fault.decode()
+            else:
+                model.executables[key] = result
+        self._seconds -= min(time.monotonic() - start, _BUILD_SHARE * self._seconds)
+
+    def measure(self, borrow: Callable[[], AbstractContextManager[Lane]]) -> None:
+        """The model's weights must be on the device. A lane is borrowed for each shape."""
+        contests, deadline = self._open(), time.monotonic() + self._seconds
         by_shape = defaultdict(list)
         for contest in contests:
             by_shape[contest.index, tuple(contest.dims.items())].append(contest)
         for group in by_shape.values():
             with borrow() as lane:
                 try:
-                    self._walk(lane, group, failures, deadline)
+                    self._walk(lane, group, deadline)
                 finally:
                     lane.forget(self._model)
         self._model.build()
@@ -140,25 +153,12 @@ class Tuner:
         for position in contest.positions:
             self._model.schedules[contest.index].winners[position][contest.choice] = contest.winner
 
-    def _build(self, contests: list[_Contest], deadline: float) -> dict[str, str]:
-        """Add the candidates to the model's executables. Returns the reason for each that is missing."""
-        model = self._model
-        programs = {way.program: model.plan.programs[way.program] for c in contests for way in c.kernel.variants}
-        built = model.device.programs.attempt(programs.values(), deadline)
-        failures = {}
-        for key, program in programs.items():
-            result = built.get(program)
-            if result is None:
-                failures[key] = _OUT_OF_TIME
-            elif isinstance(result, BuildFailed):
-                failures[key] = str(result)
-            elif (fault := self._store.read(digest("fault", key))) is not None:
-                failures[key] = fault.decode()
-            else:
-                model.executables[key] = result
-        return failures
+    def _open(self) -> list[_Contest]:
+        """The undecided contests: those of hot plans first, then the heaviest."""
+        contests = [contest for contest in self._contests if not contest.results]
+        return sorted(contests, key=lambda c: (not self._model.schedules[c.index].plan.bound, -c.weight))
 
-    def _walk(self, lane: Lane, contests: list[_Contest], failures: dict[str, str], deadline: float) -> None:
+    def _walk(self, lane: Lane, contests: list[_Contest], deadline: float) -> None:
         """Run the plan on sample inputs, stopping at the first instance of each contested kernel."""
         model, index, dims = self._model, contests[0].index, contests[0].dims
         steps = model.schedules[index].steps(dims)
@@ -177,7 +177,7 @@ class Tuner:
                 lane.launch(model, index, [step for step in steps if reached <= step.position < contest.positions[0]])
                 reached = contest.positions[0]
                 stand = Stand(lane, model, index, dims, contest.positions)
-                results = self._hold(lane, stand, contest, failures)
+                results = self._hold(lane, stand, contest)
                 stand.restore()
             for way, result in zip(contest.kernel.variants, results, strict=True):
                 if isinstance(result, str) and result != _OUT_OF_TIME:
@@ -185,7 +185,7 @@ class Tuner:
             self._store.write(contest.key, json.dumps(results).encode())
             self._settle(contest, results)
 
-    def _hold(self, lane: Lane, stand: Stand, contest: _Contest, failures: dict[str, str]) -> list[float | str]:
+    def _hold(self, lane: Lane, stand: Stand, contest: _Contest) -> list[float | str]:
         """Check each variant against the default, then time them in turns, so that drifting clocks favour none."""
         expected = stand.outcome(contest.steps[contest.default])
         count = stand.launches_to_time(contest.steps[contest.default])
@@ -194,7 +194,7 @@ class Tuner:
         for step, way in zip(contest.steps, contest.kernel.variants, strict=True):
             problem = None
             if step.variant != contest.default:
-                problem = failures.get(way.program) or self._check(lane, stand, step, expected)
+                problem = self._failures.get(way.program) or self._check(lane, stand, step, expected)
             if problem is None:
                 recordings[step.variant], seconds[step.variant] = stand.repeated(step, count), math.inf
             else:

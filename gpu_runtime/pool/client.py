@@ -1,30 +1,53 @@
 """The client sends requests from any process straight to the workers, with tensors in shared memory."""
 
+import asyncio
+import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpu_runtime.errors import TimedOut, Unavailable
+from gpu_runtime.inputs import bind_inputs
+from gpu_runtime.link.board import Board
+from gpu_runtime.link.layout import layout_of
+from gpu_runtime.link.messages import socket_path
+from gpu_runtime.pool import padding, splitting
+from gpu_runtime.pool.blocklist import Blocklist
+from gpu_runtime.pool.channel import Channel, Order, WorkerLost
 from gpu_runtime.records import Answer
-from planner import ModelPlan
+from planner import InvalidInput, ModelPlan
+
+Inputs = Mapping[str, NDArray[np.generic]]
+
+_KEPT_ORDERS = 4096
+_PATIENCE_SECONDS = 60.0
+"""How long a request whose worker died waits, in all, for another."""
 
 
 class Client:
     """One for each process, used from one event loop. It connects on first use, and again after a worker dies."""
 
     def __init__(self, address: str) -> None:
-        self.address = address
+        self._folder = Path(address)
+        self._board = Board(self._folder)
+        self._blocklist = Blocklist(self._folder, self._board)
+        self._channels: list[Channel | None] = [None] * len(self._board.rows)
+        self._connecting = asyncio.Lock()
+        self._orders: dict[object, Order] = {}
+        self._closed = False
 
     @property
     def ready(self) -> bool:
         """Whether some worker can take requests now. It costs a read of shared memory."""
-        raise NotImplementedError
+        return any(row.ready for row in self._board.rows)
 
     async def infer(
         self,
         key: str,
         plan: ModelPlan,
-        inputs: Mapping[str, NDArray[np.generic]],
+        inputs: Inputs,
         *,
         outputs: Sequence[str] | None = None,
         priority: int = 0,
@@ -32,15 +55,91 @@ class Client:
     ) -> Answer:
         """Run the model that the pool holds under `key`. Cancelling the call drops the work.
 
-        `plan` is that model's, for any target; pass the same object each time. `inputs` must have the ports' types.
-        `outputs` defaults to all. `priority` 1 is the most urgent, and 0 comes after all others. `timeout` is in
-        seconds. Raises `InvalidInput`, `UnknownModel`, `Unavailable` or `TimedOut`.
+        `plan` is that model's, for any target. `inputs` must have the ports' types. `outputs` defaults to all.
+        `priority` 1 is the most urgent, and 0 comes after all others. `timeout` is in seconds.
+        Raises `InvalidInput`, `UnknownModel`, `Unavailable`, `TimedOut` or `DamagedPlan`.
         """
-        raise NotImplementedError
+        if timeout is not None:
+            try:
+                async with asyncio.timeout(timeout):
+                    return await self.infer(key, plan, inputs, outputs=outputs, priority=priority)
+            except TimeoutError:
+                raise TimedOut(f"the request was not answered within its timeout of {timeout:g} s") from None
+        since = time.monotonic_ns()
+        wanted = tuple(outputs or ())
+        signature = key, wanted, *[(name, array.shape, array.dtype) for name, array in inputs.items()]
+        if (order := self._orders.get(signature)) is None:
+            dims, names = bind_inputs(plan, inputs), _output_names(plan, wanted)
+            if splitting.is_needed(plan, dims, inputs):
+                return await splitting.run(
+                    plan,
+                    dims,
+                    inputs,
+                    names,
+                    lambda part: self.infer(key, plan, part, outputs=names, priority=priority),
+                )
+            if len(self._orders) >= _KEPT_ORDERS:
+                self._orders.clear()
+            sizes = tuple(dims[symbol.name] for symbol in plan.symbols)
+            order = self._orders[signature] = Order(str(key), sizes, names, layout_of(plan, dims, names))
+        if self._board.refusing:
+            self._blocklist.check(key, inputs)
+        return await self._deliver(order, inputs, max(0, int(priority)), since)
 
-    async def check_padding(self, key: str, plan: ModelPlan, inputs: Mapping[str, NDArray[np.generic]]) -> None:
+    async def check_padding(self, key: str, plan: ModelPlan, inputs: Inputs) -> None:
         """Raise `InvalidOptions` if padding these inputs along a symbol in `plan.pad` changes the outputs."""
-        raise NotImplementedError
+        await padding.check(plan, inputs, lambda tensors: self.infer(key, plan, tensors))
 
     async def close(self) -> None:
-        raise NotImplementedError
+        self._closed = True
+        for channel in self._channels:
+            if channel is not None:
+                channel.close()
+        await asyncio.sleep(0)
+
+    async def _deliver(self, order: Order, inputs: Inputs, priority: int, since: int) -> Answer:
+        """A request that was running when its worker died is run once more, alone. One that only waited is resent."""
+        alone, deadline = False, None
+        while not self._closed:
+            number = self._least_loaded()
+            if number is not None:
+                try:
+                    channel = self._channels[number]
+                    if channel is None or not channel.open:
+                        channel = await self._connect(number)
+                    return await channel.run(order, inputs, priority, alone, since)
+                except WorkerLost as loss:
+                    if loss.started and alone:
+                        raise self._blocklist.add(order.key, inputs) from None
+                    alone = alone or loss.started
+                    deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
+            if deadline is None or time.monotonic() > deadline or not self._folder.exists():
+                break
+            await asyncio.sleep(0.02)
+        raise Unavailable("no worker is running at the moment; try again shortly")
+
+    def _least_loaded(self) -> int | None:
+        """A worker's own count lags behind what has been sent to it, so this client's is added."""
+        best, least = None, 0
+        for number, row in enumerate(self._board.rows):
+            if row.ready:
+                channel = self._channels[number]
+                load = row.load + (len(channel.pending) if channel else 0)
+                if best is None or load < least:
+                    best, least = number, load
+        return best
+
+    async def _connect(self, number: int) -> Channel:
+        async with self._connecting:
+            channel = self._channels[number]
+            if channel is None or not channel.open:
+                limit = max(4 * self._board.queue_bytes, 1 << 30)
+                channel = self._channels[number] = await Channel.connect(socket_path(self._folder, number), limit)
+            return channel
+
+
+def _output_names(plan: ModelPlan, wanted: Sequence[str]) -> tuple[str, ...]:
+    known = [port.name for port in plan.outputs]
+    if unknown := [name for name in wanted if name not in known]:
+        raise InvalidInput(f"the model has no output {unknown[0]!r}; its outputs are {known}")
+    return tuple(dict.fromkeys(map(str, wanted or known)))

@@ -48,7 +48,8 @@ def test_a_spent_budget_keeps_the_default_until_tuning_has_no_limit(device):
     tuner = Tuner(model, seconds=1e-9)
     model.build()
     model.upload(lane.queue, weights_in_memory(compiled.weights))
-    tuner.tune(lambda: nullcontext(lane))
+    tuner.compile()
+    tuner.measure(lambda: nullcontext(lane))
     model.free()
     assert [(trial.chosen, trial.seconds) for trial in tuner.trials()] == [(True, None), (False, None)]
     assert Tuner(Model(device, compiled.plan), seconds=10).trials() == tuner.trials()

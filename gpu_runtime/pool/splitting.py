@@ -1,0 +1,75 @@
+"""A request over the batch bound runs in parts, whose outputs are joined again."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_runtime.link.layout import layout_of
+from gpu_runtime.records import Answer, Tensors
+from planner import InvalidInput, ModelPlan
+
+_PARTS_IN_FLIGHT = 4
+"""Enough to keep the lanes busy, and few enough to leave the queue to other requests."""
+_LARGEST_ANSWER = 2 << 30
+
+
+def _bound(plan: ModelPlan) -> int:
+    assert plan.batching is not None
+    return next(symbol.high for symbol in plan.symbols if symbol.name == plan.batching.symbol)
+
+
+def is_needed(plan: ModelPlan, dims: Mapping[str, int], inputs: Mapping[str, NDArray[np.generic]]) -> bool:
+    """Empty inputs are not split, as they can claim any number of rows at no cost."""
+    if plan.batching is None or dims[plan.batching.symbol] <= _bound(plan):
+        return False
+    return any(array.size for array in inputs.values())
+
+
+async def run(
+    plan: ModelPlan,
+    dims: dict[str, int],
+    inputs: Mapping[str, NDArray[np.generic]],
+    outputs: Sequence[str],
+    infer: Callable[[Tensors], Awaitable[Answer]],
+) -> Answer:
+    batching = plan.batching
+    assert batching is not None
+    rows, bound = dims[batching.symbol], _bound(plan)
+    slots = layout_of(plan, {**dims, batching.symbol: bound}, outputs).outputs
+    shapes = [
+        tuple(rows if axis == batching.output_axes[slot.name] else size for axis, size in enumerate(slot.shape))
+        for slot in slots
+    ]
+    size = sum(math.prod(shape) * slot.dtype.itemsize for slot, shape in zip(slots, shapes, strict=True))
+    if size > _LARGEST_ANSWER:
+        raise InvalidInput(f"the outputs would take {size} bytes, over the limit of {_LARGEST_ANSWER}; send fewer rows")
+    joined = {slot.name: np.empty(shape, slot.dtype) for slot, shape in zip(slots, shapes, strict=True)}
+    total = Answer(joined, 0, 0, 0, 0, rows, bound, 0)
+    starts = iter(range(0, rows, bound))
+
+    async def work() -> None:
+        for start in starts:
+            part = slice(start, start + bound)
+            answer = await infer({name: _rows(inputs[name], axis, part) for name, axis in batching.input_axes.items()})
+            for name, output in answer.outputs.items():
+                _rows(joined[name], batching.output_axes[name], part)[...] = output
+            total.queue_ns += answer.queue_ns if start == 0 else 0
+            total.input_ns += answer.input_ns
+            total.compute_ns += answer.compute_ns
+            total.output_ns += answer.output_ns
+            total.executions += answer.executions
+
+    tasks = [asyncio.create_task(work()) for _ in range(_PARTS_IN_FLIGHT)]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return total
+
+
+def _rows(array: NDArray[np.generic], axis: int, part: slice) -> NDArray[np.generic]:
+    return array[(slice(None),) * axis + (part,)]

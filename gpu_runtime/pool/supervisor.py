@@ -1,0 +1,217 @@
+"""One device's worker, as the pool sees it: started, watched, and replaced with its models when it dies."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import signal
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from gpu_runtime.errors import NoDevice, RuntimeFailure, Unavailable
+from gpu_runtime.link.board import Activity, Row
+from gpu_runtime.link.messages import Assignment, Identity, Orders
+from gpu_runtime.pool.process import WorkerDied, WorkerProcess
+from gpu_runtime.records import WorkerStatus
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 180.0
+_PATIENCE_SECONDS = 60.0
+"""How long a load waits for a replacement."""
+_LOAD_ALLOWANCE = 5
+"""A step of loading may take this many times `hang_seconds`."""
+_DRAIN_SECONDS = 30.0
+_LONGEST_BACKOFF = 30.0
+
+
+class WorkerDown(Unavailable):
+    """There was no worker to load a model."""
+
+
+class Supervisor:
+    def __init__(self, orders: Orders, row: Row, blame: Callable[[Activity], None]) -> None:
+        self.assignments: dict[str, Assignment] = {}
+        self.identity: Identity
+        self._orders = orders
+        self._row = row
+        self._blame = blame
+        self._process: WorkerProcess
+        self._state: Literal["starting", "ready", "restarting", "stopped"] = "starting"
+        self._equipped = False
+        self._restarts = 0
+        self._last_status = WorkerStatus(None, "", "", "starting")
+        self._hung: list[Activity] | None = None
+        self._keeper: asyncio.Task[None] | None = None
+
+    @property
+    def up(self) -> bool:
+        return self._equipped and not self._process.gone.is_set()
+
+    async def start(self) -> None:
+        """Raises `NoDevice`."""
+        try:
+            self.identity = await self._spawn()
+            await self._equip(set())
+        except (WorkerDied, TimeoutError):
+            raise NoDevice("the worker died or hung as it opened its device; run `fuseline devices`") from None
+        self._orders = dataclasses.replace(self._orders, spec=self.identity.spec)
+        await self.status()
+        self._keeper = asyncio.create_task(self._keep())
+
+    async def stop(self) -> None:
+        was_up, self._state = self.up, "stopped"
+        self._equipped = False
+        if self._keeper is not None:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper])
+        if hasattr(self, "_process"):
+            if was_up:
+                with contextlib.suppress(WorkerDied, TimeoutError):
+                    await asyncio.wait_for(self._process.call("drain"), _DRAIN_SECONDS)
+            await self._process.kill()
+        self._row.clear()
+
+    async def load(self, assignment: Assignment, wait: bool) -> None:
+        """A load that the worker does not survive is tried once more. `wait` is whether to wait for a first worker."""
+        for attempt in range(2):
+            deadline = time.monotonic() + (_PATIENCE_SECONDS if wait or attempt else 0)
+            while not self.up:
+                if time.monotonic() >= deadline or self._state == "stopped":
+                    raise WorkerDown("no worker is running; try again shortly")
+                await asyncio.sleep(0.02)
+            with contextlib.suppress(WorkerDied):
+                self.assignments[assignment.key] = await self._process.call("load", assignment)
+                await self.status()
+                return
+        raise Unavailable("the worker died twice while it loaded the model; the server's log says why")
+
+    def unload(self, key: str) -> asyncio.Future[None]:
+        """The worker is told at once, whether or not the result is awaited."""
+        self.assignments.pop(key, None)
+        return self._tell("unload", key)
+
+    def assign(self, assignment: Assignment) -> None:
+        self.assignments[assignment.key] = assignment
+        self._tell("assign", assignment)
+
+    def _tell(self, method: str, argument: object) -> asyncio.Future[None]:
+        """A worker that is not up learns everything from `assignments` before it is."""
+        told: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def settle(_: object) -> None:
+            if not told.done():
+                told.set_result(None)
+
+        if self.up:
+            self._process.call(method, argument).add_done_callback(settle)
+        else:
+            settle(None)
+        return told
+
+    async def status(self) -> WorkerStatus:
+        if self.up:
+            with contextlib.suppress(WorkerDied, TimeoutError):
+                await asyncio.wait_for(self._ask_status(), 1.0)
+        status = dataclasses.replace(self._last_status, restarts=self._restarts)
+        if self.up:
+            return status
+        state = "restarting" if self._state == "ready" else self._state
+        return dataclasses.replace(
+            status, pid=None, state=state, allocated_bytes=0, persistent_bytes=0, workspace_bytes=0, queued=0, models={}
+        )
+
+    def _ask_status(self) -> asyncio.Future[WorkerStatus]:
+        def keep(call: asyncio.Future[WorkerStatus]) -> None:
+            if self._equipped and not call.cancelled() and call.exception() is None:
+                self._last_status = call.result()
+
+        call = self._process.call("status")
+        call.add_done_callback(keep)
+        return call
+
+    async def _spawn(self) -> Identity:
+        self._process, self._hung = WorkerProcess(), None
+        await self._process.connect()
+        identity: Identity = await asyncio.wait_for(self._process.call("start", self._orders), _START_SECONDS)
+        return identity
+
+    async def _equip(self, resident: set[str]) -> None:
+        """Give a new worker its models. It takes requests only afterwards, so that a crash here has one suspect."""
+        process = self._process
+        given: dict[str, Assignment] = {}
+        while given != self.assignments:
+            for key in given.keys() - self.assignments.keys():
+                del given[key]
+                await process.call("unload", key)
+            for key, assignment in list(self.assignments.items()):
+                if given.get(key) != assignment:
+                    given[key] = assignment
+                    await process.call("assign", assignment)
+                    if key in resident and assignment.isolated_until < time.monotonic():
+                        await self._reload(assignment)
+        serving = process.call("serve")
+        self._equipped = True
+        await serving
+        self._state = "ready"
+
+    async def _reload(self, assignment: Assignment) -> None:
+        try:
+            await self._process.call("load", assignment)
+        except RuntimeFailure as refusal:
+            log.warning("cannot load model %s again: %s", assignment.key, refusal)
+
+    async def _keep(self) -> None:
+        failures = 0
+        await self._watch()
+        while True:
+            self._state = "restarting"
+            self._equipped = False
+            await self._bury()
+            resident = {key for key, model in self._last_status.models.items() if model.state != "evicted"}
+            await asyncio.sleep(min(_LONGEST_BACKOFF, 0.1 * (2**failures - 1)))
+            self._restarts += 1
+            failures = min(failures + 1, 10)
+            try:
+                if await self._spawn() != self.identity:
+                    raise NoDevice("the device is no longer the one that the models were planned for")
+            except (WorkerDied, TimeoutError, NoDevice, OSError) as error:
+                log.error("cannot replace the worker on %s: %r", self.identity.spec, error)
+                continue
+            watching = asyncio.create_task(self._watch())
+            try:
+                with contextlib.suppress(WorkerDied):
+                    await self._equip(resident)
+                    failures = 0
+                await watching
+            finally:
+                watching.cancel()
+
+    async def _watch(self) -> None:
+        """Returns when the worker has died, or is to be killed for hanging."""
+        process, limit = self._process, self._orders.settings.hang_seconds
+        ping, asked = self._ask_status(), time.monotonic()
+        while not process.gone.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.gone.wait(), min(1.0, limit / 4))
+            if ping.done() and ping.exception() is None:
+                ping, asked = self._ask_status(), time.monotonic()
+            stuck = [a for a in self._row.activities() if a.seconds > limit * (_LOAD_ALLOWANCE if a.loading else 1)]
+            if stuck or time.monotonic() - asked > limit:
+                self._hung = stuck
+                return
+
+    async def _bury(self) -> None:
+        self._row.ready = False
+        code = await self._process.kill()
+        suspects = self._row.activities() if self._hung is None else self._hung
+        self._row.clear()
+        cause = "hung" if self._hung is not None else f"ended with status {code}"
+        log.error("the worker on %s %s, and is being replaced", self.identity.spec, cause)
+        loads = [activity for activity in suspects if activity.loading]
+        if self._hung is None and code == -signal.SIGKILL:
+            suspects = loads  # Killed from outside. Only a load can have caused that, by running out of memory.
+        suspects = loads or suspects
+        if len({activity.tag for activity in suspects}) == 1:
+            self._blame(suspects[0])

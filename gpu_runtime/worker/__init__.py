@@ -1,0 +1,1 @@
+"""A worker is a process that owns one device: it queues requests, batches them onto lanes, and manages memory."""

@@ -1,0 +1,116 @@
+"""Merging waiting requests into a batch, and running one."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpu_runtime.engine.lane import Lane
+from gpu_runtime.engine.model import Model
+from gpu_runtime.link.layout import Layout, Slot
+from gpu_runtime.link.messages import DONE, Message, failure
+from gpu_runtime.worker.queues import Request, Sender
+from planner import InvalidInput, ModelPlan
+
+_PASSED_OVER = 256
+"""How many requests that do not fit a batch are looked past."""
+_FREE_PADDING = 512
+"""A batch may hold as many padded positions as real ones, and this many more."""
+
+
+class Member(NamedTuple):
+    request: Request
+    layout: Layout
+
+
+def gather(plan: ModelPlan, waiting: Iterable[Member]) -> list[Member]:
+    """The first request, and those behind it that can share its batch."""
+    others = iter(waiting)
+    batch = [next(others)]
+    if plan.batching is None or batch[0].request.alone:
+        return batch
+    symbol, first = plan.batching.symbol, batch[0].layout
+    bound = next(one.high for one in plan.symbols if one.name == symbol)
+    padded = [name for name in plan.pad if name != symbol and first.dims[name]]
+    fixed = [name for name in first.dims if name != symbol and name not in padded]
+    rows, longest, passed_over = first.rows, [first.dims[name] for name in padded], 0
+    real = rows * math.prod(longest)
+    for member in others:
+        if rows >= bound or passed_over >= _PASSED_OVER:
+            break
+        layout = member.layout
+        fits = not member.request.alone and rows + layout.rows <= bound
+        fits = fits and (layout is first or all(layout.dims[name] == first.dims[name] for name in fixed))
+        if fits and padded:
+            lengths = [layout.dims[name] for name in padded]
+            stretched, own = list(map(max, longest, lengths)), layout.rows * math.prod(lengths)
+            fits = all(lengths) and (rows + layout.rows) * math.prod(stretched) <= 2 * (real + own) + _FREE_PADDING
+            if fits:
+                longest, real = stretched, real + own
+        if fits:
+            batch.append(member)
+            rows += layout.rows
+        else:
+            passed_over += 1
+    return batch
+
+
+def run(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tuple[Sender, Message]]:
+    """Leave each request's outputs in its block, and return the replies. Raises only what the device does."""
+    try:
+        return _run_together(lane, model, batch)
+    except InvalidInput as error:
+        if len(batch) == 1:
+            return [(batch[0].request.sender, failure(batch[0].request.id, error))]
+    # Some request holds a bad index, or the model has no plan for the merged shape. Halving finds out which.
+    return run(lane, model, batch[: len(batch) // 2]) + run(lane, model, batch[len(batch) // 2 :])
+
+
+def _run_together(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tuple[Sender, Message]]:
+    start = time.monotonic_ns()
+    plan, dims, rows = model.plan, batch[0].layout.dims, batch[0].layout.rows
+    input_axes = output_axes = None
+    ragged = False
+    if plan.batching is not None and len(batch) > 1:
+        input_axes, output_axes = plan.batching.input_axes, plan.batching.output_axes
+        rows = sum(layout.rows for _, layout in batch)
+        dims = dict(dims)
+        for name in plan.pad:
+            lengths = {layout.dims[name] for _, layout in batch}
+            dims[name], ragged = max(lengths), ragged or len(lengths) > 1
+        dims[plan.batching.symbol] = rows
+    shaped = lane.run(model, plan.select(dims), dims)
+    if ragged:
+        for window in shaped.inputs.values():
+            window.array.fill(0)
+    firsts = list(itertools.accumulate((layout.rows for _, layout in batch), initial=0))
+    for (request, layout), row in zip(batch, firsts, strict=False):
+        memory, base = request.sender.memory, request.offset
+        memory[base] = 1
+        for slot in layout.inputs:
+            tensor = np.ndarray(slot.shape, slot.dtype, memory, base + slot.offset)
+            shaped.inputs[slot.name].array[_part(slot, input_axes, row, ragged)] = tensor
+    staged = time.monotonic_ns()
+    lane.execute(shaped, {name for request, _ in batch for name in request.outputs})
+    computed = time.monotonic_ns()
+    answered: dict[Sender, list[int]] = {}
+    for (request, layout), row in zip(batch, firsts, strict=False):
+        for slot in layout.outputs:
+            tensor = np.ndarray(slot.shape, slot.dtype, request.sender.memory, request.offset + slot.offset)
+            tensor[...] = shaped.outputs[slot.name].array[_part(slot, output_axes, row, ragged)]
+        answered.setdefault(request.sender, []).append(request.id)
+    figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, rows
+    return [(sender, (DONE, ids, i == 0, *figures)) for i, (sender, ids) in enumerate(answered.items())]
+
+
+def _part(slot: Slot, axes: dict[str, int] | None, row: int, ragged: bool) -> tuple[slice, ...]:
+    """Where one request's tensor lies in the batch's: at its rows, and at the start of every padded axis."""
+    if axes is None:
+        return ()
+    axis = axes[slot.name]
+    if axis == 0 and not ragged:
+        return (slice(row, row + slot.shape[0]),)
+    return tuple(slice(row, row + size) if i == axis else slice(size) for i, size in enumerate(slot.shape))

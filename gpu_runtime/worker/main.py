@@ -1,0 +1,199 @@
+"""A worker's main program. Its one argument is a socket to the pool; when that closes, the worker leaves."""
+
+import contextlib
+import gc
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gpu_runtime.drivers import simulated_faults
+from gpu_runtime.drivers.discovery import open_device
+from gpu_runtime.engine.lane import Lane
+from gpu_runtime.errors import DeviceError, NoDevice
+from gpu_runtime.link.board import Board
+from gpu_runtime.link.messages import Assignment, Identity, Orders, socket_path
+from gpu_runtime.records import ModelStatus, WorkerStatus
+from gpu_runtime.worker import peers
+from gpu_runtime.worker.queues import Served
+from gpu_runtime.worker.residency import REFUSALS, Residency
+from gpu_runtime.worker.scheduler import Scheduler, isolation_of
+
+log = logging.getLogger("gpu_runtime.worker")
+
+_FAULT = 70
+"""The exit status after a device error, or any other surprise. The pool starts a fresh worker."""
+
+
+class Worker:
+    """The public methods are what the pool calls."""
+
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+        self._row = Board(orders.folder).rows[orders.number]
+        self._device = device = open_device(orders.spec, orders.settings.cache)
+        simulated_faults.install_if_asked(device)
+        self._scheduler = Scheduler([Lane(device) for _ in range(orders.settings.lanes)], orders.settings, self._row)
+        self._residency = Residency(device, self._scheduler, orders.settings, self._row)
+        for _ in self._scheduler.lanes:
+            _spawn("lane", self._scheduler.serve_forever)
+        _spawn("restore", self._residency.restore_forever)
+
+    def identity(self) -> Identity:
+        return Identity(self._device.spec, self._device.name, self._device.driver, self._device.target)
+
+    def serve(self) -> None:
+        path = socket_path(self._orders.folder, self._orders.number)
+        Path(path).unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(path)
+        listener.listen(256)
+        _spawn("accept", peers.accept_forever, listener, self._scheduler)
+        self._row.ready = True
+
+    def assign(self, assignment: Assignment) -> None:
+        """Serve a model without loading it yet, or change its isolation."""
+        served = self._register(assignment)
+        served.accepting = True
+        if (isolation := isolation_of(served)) is not None:
+            self._scheduler.fail_waiting(served, isolation)
+
+    def load(self, assignment: Assignment) -> Assignment:
+        """Returns the assignment with its bytes filled in."""
+        served = self._register(assignment)
+        self._residency.load(served)
+        gc.freeze()  # A plan is many objects. Hidden from the collector, they cause no pause during requests.
+        return served.assignment
+
+    def unload(self, key: str) -> None:
+        if key in self._scheduler.models:
+            self._residency.unload(self._scheduler.models[key])
+
+    def drain(self) -> None:
+        self._row.ready = False
+        with self._scheduler.lock:
+            self._scheduler.changed.wait_for(lambda: not self._row.load)
+
+    def status(self) -> WorkerStatus:
+        device, scheduler = self._device, self._scheduler
+        with scheduler.lock:
+            models = {key: _status_of(served) for key, served in scheduler.models.items()}
+            weights = [served.model.persistent for served in scheduler.models.values() if served.model]
+        return WorkerStatus(
+            pid=os.getpid(),
+            device=device.name,
+            driver=device.driver,
+            state="ready",
+            spec=device.spec,
+            allocated_bytes=device.allocated_bytes,
+            allocations=device.allocations,
+            compilations=device.compilations,
+            peak_bytes=device.peak_bytes,
+            budget_bytes=self._residency.budget,
+            persistent_bytes=sum(region.size for region in weights if region),
+            workspace_bytes=sum(lane.workspace.size for lane in scheduler.lanes),
+            lanes=len(scheduler.lanes),
+            queued=sum(model.queued for model in models.values()),
+            evictions=self._residency.evictions,
+            models=models,
+        )
+
+    def _register(self, assignment: Assignment) -> Served:
+        with self._scheduler.lock:
+            served = self._scheduler.models.setdefault(assignment.key, Served(assignment))
+            served.assignment = assignment
+        return served
+
+
+def _status_of(served: Served) -> ModelStatus:
+    state = "resident" if served.state == "draining" else served.state
+    sizes = served.assignment.persistent_bytes, served.assignment.workspace_bytes
+    return ModelStatus("isolated" if isolation_of(served) else state, *sizes, served.queued)
+
+
+def _spawn(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _give_up(error: BaseException | None) -> NoReturn:
+    log.error("the worker is giving up: %s", error, exc_info=None if isinstance(error, DeviceError) else error)
+    os._exit(_FAULT)
+
+
+class _Control(logging.Handler):
+    """The connection to the pool, which also carries the log."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._latest: dict[str, threading.Thread] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.reply(0, (record.name, record.levelno, self.format(record)))
+
+    def reply(self, number: int, result: object) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._connection.send((number, result))
+
+    def run(self, worker: Worker) -> None:
+        """Slow calls get threads. Those about one model run in the order in which they came."""
+        while True:
+            number, method, arguments = self._connection.recv()
+            call = getattr(worker, method)
+            if method in ("load", "unload", "drain"):
+                key = getattr(arguments[0], "key", arguments[0]) if arguments else ""
+                self._latest = {name: thread for name, thread in self._latest.items() if thread.is_alive()}
+                self._latest[key] = _spawn(method, self._answer, number, call, arguments, self._latest.get(key))
+            else:
+                self._answer(number, call, arguments, None)
+
+    def _answer(self, number: int, call: Callable[..., object], arguments: Any, after: threading.Thread | None) -> None:
+        if after is not None:
+            after.join()
+        try:
+            result = call(*arguments)
+        except REFUSALS as refusal:
+            result = refusal
+        self.reply(number, result)
+
+
+def main() -> None:
+    # A signal to the whole service is the supervisor's to handle: it drains first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.setswitchinterval(0.0005)  # A lane whose batch has ended should not wait 5 ms for the interpreter.
+    threading.excepthook = lambda hook: _give_up(hook.exc_value)
+    connection = Connection(int(sys.argv[1]))
+    control = _Control(connection)
+    logging.getLogger().addHandler(control)
+    number, _, (orders,) = connection.recv()
+    logging.getLogger("gpu_runtime").setLevel(orders.log_level)
+    try:
+        try:
+            worker = Worker(orders)
+        except NoDevice as error:
+            control.reply(number, error)
+            os._exit(1)
+        control.reply(number, worker.identity())
+        control.run(worker)
+    except (EOFError, ConnectionError):
+        with contextlib.suppress(OSError):
+            Board(orders.folder).rows[orders.number].clear()
+        shutil.rmtree(orders.folder, ignore_errors=True)  # The pool is closing, or can no longer do this itself.
+        os._exit(0)
+    except Exception as error:
+        _give_up(error)
+
+
+if __name__ == "__main__":
+    main()

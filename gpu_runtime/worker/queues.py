@@ -1,0 +1,124 @@
+"""A model's waiting requests. The scheduler's lock guards everything here."""
+
+import mmap
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from gpu_runtime.engine.model import Model
+from gpu_runtime.link.board import tag_of
+from gpu_runtime.link.layout import Layout, layout_of
+from gpu_runtime.link.messages import Assignment, Message
+
+_KEPT_LAYOUTS = 4096
+_LAST = float("inf")
+
+
+class Sender(Protocol):
+    """The client that a request came from."""
+
+    memory: mmap.mmap
+    waiting: dict[int, tuple["Served", "Request"]]
+
+    def send(self, message: Message) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    sender: Sender
+    id: int
+    sizes: tuple[int, ...]
+    outputs: tuple[str, ...]
+    offset: int
+    bytes: int
+    priority: int
+    alone: bool
+    """It was running when a worker died, so it gets the device to itself."""
+
+
+class Line:
+    """Requests by priority, then by arrival."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.bytes = 0
+        self._levels: dict[int, dict[Request, None]] = {}
+
+    def __iter__(self) -> Iterator[Request]:
+        for priority in sorted(self._levels, key=lambda priority: priority or _LAST):
+            yield from self._levels[priority]
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._levels.get(request.priority, ())
+
+    def add(self, request: Request) -> None:
+        self._levels.setdefault(request.priority, {})[request] = None
+        self.count += 1
+        self.bytes += request.bytes
+
+    def remove(self, request: Request) -> None:
+        level = self._levels[request.priority]
+        del level[request]
+        if not level:
+            del self._levels[request.priority]
+        self.count -= 1
+        self.bytes -= request.bytes
+
+
+@dataclass(eq=False)
+class Served:
+    """A model in a worker."""
+
+    assignment: Assignment
+    model: Model | None = None
+    """None until the plan has been read. Eviction keeps it, with its executables."""
+    state: Literal["evicted", "loading", "resident", "draining"] = "evicted"
+    """A draining model finishes `runnable` and is then evicted."""
+    accepting: bool = False
+    runnable: Line = field(default_factory=Line)
+    held: Line = field(default_factory=Line)
+    """Requests that wait for the model to be resident."""
+    running: int = 0
+    device_seconds: float = 0.0
+    """Its use of the lanes, on a clock that does not let it save up while it is idle."""
+    last_seconds: float = 1e-3
+    """Of its latest batch."""
+    last_used: float = 0.0
+    stays_until: float = 0.0
+    """While busy, it is not drained before this time, so that a return from eviction pays for itself."""
+    seconds: dict[tuple[int, ...], float] = field(default_factory=dict)
+    """How long a lone request of these sizes took, the last time."""
+    loading: threading.Lock = field(default_factory=threading.Lock)
+    """Held by the one thread that loads or unloads it."""
+    _layouts: dict[object, Layout] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.tag = tag_of(self.assignment.key)
+
+    @property
+    def queued(self) -> int:
+        return self.runnable.count + self.held.count
+
+    @property
+    def idle(self) -> bool:
+        return not (self.running or self.queued)
+
+    def note(self, sizes: tuple[int, ...] | None, seconds: float) -> None:
+        """A batch has run. `sizes` are those of its request, if it had only one."""
+        self.last_seconds = seconds
+        if sizes is not None:
+            if len(self.seconds) >= _KEPT_LAYOUTS:
+                self.seconds.clear()
+            self.seconds[sizes] = seconds
+
+    def layout(self, request: Request) -> Layout:
+        key = request.sizes, request.outputs
+        if (layout := self._layouts.get(key)) is None:
+            assert self.model is not None
+            if len(self._layouts) >= _KEPT_LAYOUTS:
+                self._layouts.clear()
+            plan = self.model.plan
+            dims = {symbol.name: size for symbol, size in zip(plan.symbols, request.sizes, strict=True)}
+            layout = self._layouts[key] = layout_of(plan, dims, request.outputs)
+        return layout

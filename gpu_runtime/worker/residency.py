@@ -1,0 +1,222 @@
+"""Which models are on the device: admission by planned bytes, eviction, and return on demand.
+
+    device memory = Σ persistent + lanes * the largest workspace
+
+A model's `prepare` bytes are also needed while it loads, but before the lanes grow for it.
+"""
+
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from gpu_runtime.drivers.base import Device
+from gpu_runtime.engine.lane import Lane
+from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.tuner import Tuner
+from gpu_runtime.engine.weights import weights_in_folder
+from gpu_runtime.errors import BuildFailed, DamagedPlan, OverBudget
+from gpu_runtime.link.board import Row
+from gpu_runtime.link.messages import Assignment, stamp_of
+from gpu_runtime.records import PoolSettings
+from gpu_runtime.worker.queues import Served
+from gpu_runtime.worker.scheduler import Scheduler
+from planner import ModelPlan
+
+log = logging.getLogger(__name__)
+
+REFUSALS = (OverBudget, BuildFailed, DamagedPlan)
+"""The ways for a load to fail that leave the worker sound."""
+
+_TUNING_SECONDS = 15.0
+_SHORTEST_STAY = 0.05
+
+
+class Residency:
+    def __init__(self, device: Device, scheduler: Scheduler, settings: PoolSettings, row: Row) -> None:
+        share = 0.9 if device.target.kind == "gpu" else 0.5
+        self.budget = int(share * device.memory_bytes) if settings.memory_budget is None else settings.memory_budget
+        self.evictions = 0
+        self._device = device
+        self._scheduler = scheduler
+        self._row = row
+        self._tune = device.target.kind == "gpu" if settings.tune is None else settings.tune
+        self._queue = device.queue()
+        self._resident: dict[Served, Model] = {}
+        self._memory = threading.Lock()
+        """Held while device memory changes hands. Compilation happens outside it."""
+
+    def load(self, served: Served) -> None:
+        """Make the model resident and warm. Raises one of `REFUSALS`."""
+        with served.loading:
+            if served.state != "evicted" or self._scheduler.models.get(served.assignment.key) is not served:
+                return
+            served.state = "loading"
+            try:
+                model, tuner = (served.model, None) if served.model else self._build(served)
+                with self._memory:
+                    self._bring_in(served, model, tuner)
+            except REFUSALS:
+                self._mark_evicted(served)
+                raise
+
+    def unload(self, served: Served) -> None:
+        scheduler = self._scheduler
+        with scheduler.lock:
+            served.accepting = False
+            scheduler.changed.wait_for(lambda: served.idle)
+        with served.loading, self._memory:
+            with scheduler.lock:
+                del scheduler.models[served.assignment.key]
+            if served in self._resident:
+                self._remove(served)
+                self._fit_lanes(list(self._resident.values()))
+
+    def restore_forever(self) -> None:
+        """The body of a thread, which brings back evicted models that have requests, the longest unused first."""
+        scheduler = self._scheduler
+        while True:
+            with scheduler.lock:
+                while not (wanted := [s for s in scheduler.models.values() if s.state == "evicted" and s.held.count]):
+                    scheduler.wanted.wait()
+                served = min(wanted, key=lambda served: served.last_used)
+                del wanted
+            try:
+                self.load(served)
+            except REFUSALS as error:
+                log.warning("cannot bring back model %s: %s", served.assignment.key, error)
+                scheduler.fail_waiting(served, error)
+            del served  # It may be unloaded while this thread waits.
+
+    def _build(self, served: Served) -> tuple[Model, Tuner | None]:
+        plan = _read_plan(served.assignment)
+        model = Model(self._device, plan)
+        if (needed := self._peak([], model)) > self.budget:
+            raise OverBudget(
+                f"the model needs {needed} bytes on {self._device.name} ({plan.persistent_bytes} of weights, and "
+                f"{len(self._scheduler.lanes)} lanes of {plan.workspace_bytes}), but {self.budget} are available; "
+                "lower its max bounds, use fewer lanes, or raise the memory budget",
+                needed,
+                self.budget,
+            )
+        served.assignment = dataclasses.replace(
+            served.assignment, persistent_bytes=plan.persistent_bytes, workspace_bytes=plan.workspace_bytes
+        )
+        tuner = Tuner(model, _TUNING_SECONDS) if self._tune else None
+        model.build()
+        if tuner is not None:
+            tuner.compile()
+        return model, tuner
+
+    def _bring_in(self, served: Served, model: Model, tuner: Tuner | None) -> None:
+        _check_unchanged(served.assignment)
+        self._make_room(model)
+        start, others = time.monotonic(), list(self._resident.values())
+        first = model.plan.plans[0].memory
+        if self._device.allocated_bytes + first.persistent + first.prepare > self.budget:
+            self._fit_lanes(others)
+        try:
+            with self._watched(served):
+                model.upload(self._queue, weights_in_folder(served.assignment.folder))
+            _check_unchanged(served.assignment)
+            self._fit_lanes([*others, model])
+            if tuner is not None:
+                tuner.measure(lambda: self._borrow(served, 0))
+            for post in range(len(self._scheduler.lanes)):
+                with self._borrow(served, post) as lane:
+                    lane.attach(model)
+                    if post == 0 and served.model is None:
+                        lane.warm(model)
+        except REFUSALS:
+            self._release(model)
+            self._fit_lanes(others)
+            raise
+        now = time.monotonic()
+        served.stays_until = now + (_SHORTEST_STAY if served.model is None else max(_SHORTEST_STAY, now - start))
+        served.model = self._resident[served] = model
+        self._scheduler.open(served)
+
+    def _peak(self, others: Sequence[Model], model: Model) -> int:
+        """The most bytes in use while `model` loads beside `others`, and afterwards."""
+        lanes = len(self._scheduler.lanes)
+        before = lanes * max((other.plan.workspace_bytes for other in others), default=0)
+        weights = sum(one.plan.persistent_bytes for one in (*others, model))
+        return weights + max(before + model.plan.plans[0].memory.prepare, lanes * model.plan.workspace_bytes)
+
+    def _make_room(self, model: Model) -> None:
+        while self._peak(list(self._resident.values()), model) > self.budget:
+            victim = self._drain_one()
+            self._remove(victim)
+            self.evictions += 1
+            log.info("evicted model %s", victim.assignment.key)
+
+    def _drain_one(self) -> Served:
+        """The idle model used longest ago. If all stay busy, one holds back new requests until it is idle."""
+        scheduler = self._scheduler
+        with scheduler.lock:
+            while not (idle := [served for served in self._resident if served.idle]):
+                oldest = min(self._resident, key=lambda served: served.stays_until)
+                if (left := oldest.stays_until - time.monotonic()) <= 0:
+                    idle = [oldest]
+                    break
+                scheduler.changed.wait(left)
+            victim = min(idle, key=lambda served: served.last_used)
+            victim.state = "draining"
+            scheduler.changed.wait_for(lambda: not (victim.running or victim.runnable.count))
+        return victim
+
+    def _remove(self, served: Served) -> None:
+        self._release(self._resident.pop(served))
+        self._mark_evicted(served)
+
+    def _mark_evicted(self, served: Served) -> None:
+        with self._scheduler.lock:
+            served.state = "evicted"
+            self._scheduler.wanted.notify()
+
+    def _release(self, model: Model) -> None:
+        for post in range(len(self._scheduler.lanes)):
+            with self._scheduler.borrow(post) as lane:
+                lane.forget(model)
+        model.free()
+
+    def _fit_lanes(self, models: Sequence[Model]) -> None:
+        """Size each lane for the largest of these models, one lane at a time, so that the others keep serving."""
+        workspace = max((model.plan.workspace_bytes for model in models), default=0)
+        staging = max((model.staging_bytes for model in models), default=0)
+        for post in range(len(self._scheduler.lanes)):
+            with self._scheduler.borrow(post) as lane:
+                if lane.resize(workspace, staging):
+                    for model in self._resident.values():
+                        lane.attach(model)
+
+    @contextmanager
+    def _watched(self, served: Served) -> Iterator[None]:
+        """Tell the pool whom to blame if this hangs or crashes. Any exception but a refusal leaves the mark."""
+        self._row.begin(self._row.loading_post, served.tag)
+        try:
+            yield
+        except REFUSALS:
+            self._row.end(self._row.loading_post)
+            raise
+        self._row.end(self._row.loading_post)
+
+    @contextmanager
+    def _borrow(self, served: Served, post: int) -> Iterator[Lane]:
+        with self._scheduler.borrow(post) as lane, self._watched(served):
+            yield lane
+
+
+def _check_unchanged(assignment: Assignment) -> None:
+    if stamp_of(assignment.folder) != assignment.stamp:
+        raise DamagedPlan("the model's cached plan has changed since it was loaded")
+
+
+def _read_plan(assignment: Assignment) -> ModelPlan:
+    _check_unchanged(assignment)
+    try:
+        return ModelPlan.read(assignment.folder)
+    except (OSError, ValueError):
+        raise DamagedPlan("the model's cached plan cannot be read") from None
