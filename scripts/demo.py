@@ -22,9 +22,9 @@ def download_minilm(path: Path) -> None:
     url = f"{os.environ.get('HF_ENDPOINT', 'https://huggingface.co')}/{MINILM}/resolve/main/onnx/model.onnx"
     print(f"==> Downloading {MINILM} (90 MB)", flush=True)
     draft = path.with_suffix(".part")
-    with httpx.stream("GET", url, follow_redirects=True, timeout=httpx.Timeout(120, connect=10)) as response:
-        with draft.open("wb") as file:
-            file.writelines(response.raise_for_status().iter_bytes())
+    timeout = httpx.Timeout(120, connect=10)
+    with httpx.stream("GET", url, follow_redirects=True, timeout=timeout) as response, draft.open("wb") as file:
+        file.writelines(response.raise_for_status().iter_bytes())
     onnx.checker.check_model(draft)
     draft.replace(path)
 

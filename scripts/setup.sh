@@ -53,11 +53,11 @@ install_packages() {
         --python "$venv/bin/python" "$@"
 }
 
-# ensure_device [SPEC]: install PoCL unless such a device passes a test kernel.
+# ensure_device SPEC: install PoCL unless such a device passes a test kernel.
 ensure_device() {
-    local probe=("$venv/bin/python" -c "import sys, gpu_runtime; gpu_runtime.open_device(sys.argv[1])" "${1:-auto}")
+    local probe=("$venv/bin/python" -c "import sys, gpu_runtime; gpu_runtime.open_device(sys.argv[1])" "$1")
     "${probe[@]}" 2>/dev/null && return
-    apt_install "No ${1:+$1 }device works through OpenCL; PoCL runs kernels on the CPU" pocl-opencl-icd
+    apt_install "No suitable OpenCL device works, and PoCL provides one on the CPU" pocl-opencl-icd
     "${probe[@]}" 2>/dev/null && return
     "$venv/bin/fuseline" devices >&2
     fail "PoCL is installed, but its device does not work."

@@ -32,13 +32,27 @@ log = logging.getLogger(__name__)
 
 
 def open_store(location: str | Path) -> "Store":
-    """Open a directory, creating it if need be, and clear away what unfinished uploads left."""
-    store = Store(Directory(Path(location), ("versions", "files")))
+    """Open `s3://BUCKET/PREFIX`, or a directory, which is made if absent. Clear away what unfinished uploads left."""
+    store = Store(_backend(str(location)))
     try:
         store.sweep()
     except StoreError as error:
         log.warning("unfinished uploads were not cleared away: %s", error)
     return store
+
+
+def _backend(location: str) -> Backend:
+    if "://" not in location:
+        return Directory(Path(location).expanduser(), ("versions", "files"))
+    if not location.startswith("s3://"):
+        raise StoreError(
+            f"the store cannot be at {location.partition('://')[0]}://; use a folder or s3://BUCKET/PREFIX"
+        )
+    try:
+        from service.store.s3 import Bucket
+    except ImportError:
+        raise StoreError("a store on S3 needs the extra fuseline[s3]; in a checkout, run pip install '.[s3]'") from None
+    return Bucket(location)
 
 
 class Store:

@@ -1,11 +1,27 @@
+import shutil
+import uuid
+
 import pytest
 
+from bench.local_s3 import BUCKET, local_s3
 from service.store import open_store
 
 
-@pytest.fixture
-def location(tmp_path):
-    return tmp_path / "store"
+@pytest.fixture(scope="session")
+def s3_variables(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS is not installed")
+    with local_s3(tmp_path_factory.mktemp("s3")) as variables:
+        yield variables
+
+
+@pytest.fixture(params=["directory", "s3"])
+def location(request, tmp_path, monkeypatch):
+    if request.param == "directory":
+        return tmp_path / "store"
+    for name, value in request.getfixturevalue("s3_variables").items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
 
 
 @pytest.fixture

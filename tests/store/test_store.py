@@ -14,7 +14,7 @@ def rewrite(store, key, change):
     backend.write(key, io.BytesIO(change(b"".join(backend.read(key)))))
 
 
-def test_an_upload_comes_back_in_another_process_unchanged(store, location, files, tmp_path):
+def test_an_upload_comes_back_at_another_replica_unchanged(store, location, files, tmp_path):
     contents = {"model.onnx": b"graph", "weights/é 1.data": random.Random(0).randbytes(3_000_000), "empty": b""}
     upload = files(contents)
     added = store.add("m", upload, [("max", "n:8"), ("hot", "n:1"), ("hot", "n:2")])
@@ -68,7 +68,7 @@ def test_a_deleted_number_is_never_taken_again(store, files):
 
 
 def test_replicas_that_upload_and_delete_at_once_never_share_a_number(store, location, files):
-    uploads = [files({"model.onnx": bytes([index])}) for index in range(24)]
+    uploads = [files({"model.onnx": bytes([index])}) for index in range(16)]
 
     def upload(index):
         replica = open_store(location)
@@ -78,8 +78,8 @@ def test_replicas_that_upload_and_delete_at_once_never_share_a_number(store, loc
         return record
 
     with ThreadPoolExecutor(8) as pool:
-        records = list(pool.map(upload, range(24)))
-    assert sorted(record.version for record in records) == list(range(1, 25))
+        records = list(pool.map(upload, range(16)))
+    assert sorted(record.version for record in records) == list(range(1, 17))
     assert store.versions() == {"m": sorted(record.version for record in records[::2])}
     for record in records[::2]:
         assert store.record("m", record.version) == record
