@@ -21,7 +21,7 @@ from gpu_runtime.errors import DeviceError, NoDevice
 from gpu_runtime.link.board import Board
 from gpu_runtime.link.messages import Assignment, Identity, Orders, socket_path
 from gpu_runtime.records import ModelStatus, WorkerStatus
-from gpu_runtime.worker import peers
+from gpu_runtime.worker.peers import Readers, spawn
 from gpu_runtime.worker.queues import Served
 from gpu_runtime.worker.residency import REFUSALS, Residency
 from gpu_runtime.worker.scheduler import Scheduler, isolation_of
@@ -43,8 +43,8 @@ class Worker:
         self._scheduler = Scheduler([Lane(device) for _ in range(orders.settings.lanes)], orders.settings, self._row)
         self._residency = Residency(device, self._scheduler, orders.settings, self._row)
         for _ in self._scheduler.lanes:
-            _spawn("lane", self._scheduler.serve_forever)
-        _spawn("restore", self._residency.restore_forever)
+            spawn("lane", self._scheduler.serve_forever)
+        spawn("restore", self._residency.restore_forever)
 
     def identity(self) -> Identity:
         return Identity(self._device.spec, self._device.name, self._device.driver, self._device.target)
@@ -55,7 +55,7 @@ class Worker:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(path)
         listener.listen(256)
-        _spawn("accept", peers.accept_forever, listener, self._scheduler)
+        spawn("accept", Readers(self._scheduler).accept_forever, listener)
         self._row.ready = True
 
     def assign(self, assignment: Assignment) -> None:
@@ -118,12 +118,6 @@ def _status_of(served: Served) -> ModelStatus:
     return ModelStatus("isolated" if isolation_of(served) else state, *sizes, served.queued)
 
 
-def _spawn(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
-    thread.start()
-    return thread
-
-
 def _give_up(error: BaseException | None) -> NoReturn:
     log.error("the worker is giving up: %s", error, exc_info=None if isinstance(error, DeviceError) else error)
     os._exit(_FAULT)
@@ -153,7 +147,7 @@ class _Control(logging.Handler):
             if method in ("load", "unload", "drain"):
                 key = getattr(arguments[0], "key", arguments[0]) if arguments else ""
                 self._latest = {name: thread for name, thread in self._latest.items() if thread.is_alive()}
-                self._latest[key] = _spawn(method, self._answer, number, call, arguments, self._latest.get(key))
+                self._latest[key] = spawn(method, self._answer, number, call, arguments, self._latest.get(key))
             else:
                 self._answer(number, call, arguments, None)
 

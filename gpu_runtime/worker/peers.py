@@ -5,10 +5,16 @@ import mmap
 import os
 import socket
 import threading
+import time
+from collections.abc import Callable
 
 from gpu_runtime.link.messages import Decoder, Message, encode
 from gpu_runtime.worker.queues import Request, Served
 from gpu_runtime.worker.scheduler import Scheduler
+
+_RELIEF_SECONDS = 0.01
+_VIGIL_SECONDS = 1.0
+"""The relief thread stays awake this long, so that a request seldom has to wake it."""
 
 
 class Peer:
@@ -18,6 +24,13 @@ class Peer:
         self._connection = connection
         self._backlog = bytearray()
         self._sending = threading.Lock()
+
+    def receive(self) -> bytes:
+        """Empty once the client has gone."""
+        try:
+            return self._connection.recv(1 << 16)
+        except OSError:
+            return b""
 
     def send(self, message: Message) -> None:
         """Never waits: a client that has stopped reading must not hold up a lane."""
@@ -31,7 +44,7 @@ class Peer:
                 except OSError:
                     return
                 if data:
-                    threading.Thread(target=self._flush, name="flush", daemon=True).start()
+                    spawn("flush", self._flush)
             self._backlog += data
 
     def _flush(self) -> None:
@@ -49,28 +62,59 @@ class Peer:
             self._connection.close()
 
 
-def accept_forever(listener: socket.socket, scheduler: Scheduler) -> None:
-    while True:
-        threading.Thread(target=_read, args=(listener.accept()[0], scheduler), name="client", daemon=True).start()
+class Readers:
+    """A reader runs a quick batch itself. Should that take long after all, a new reader takes over its connection."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._away: dict[object, tuple[Peer, Decoder]] = {}
+        """Connections whose reader is running a batch. Whoever removes an entry reads on."""
+        self._busy = threading.Event()
+        spawn("relief", self._relieve_forever)
+
+    def accept_forever(self, listener: socket.socket) -> None:
+        while True:
+            spawn("client", self._greet, listener.accept()[0])
+
+    def _greet(self, connection: socket.socket) -> None:
+        """A client's first byte carries the descriptor of its shared memory."""
+        try:
+            (descriptor,) = socket.recv_fds(connection, 1, 1)[1]
+        except (OSError, ValueError):
+            connection.close()
+            return
+        peer = Peer(connection, mmap.mmap(descriptor, 0))
+        os.close(descriptor)
+        self._read(peer, Decoder())
+
+    def _read(self, peer: Peer, decoder: Decoder) -> None:
+        while data := peer.receive():
+            if (job := self._scheduler.receive(peer, decoder.feed(data))) is not None:
+                absence = object()
+                self._away[absence] = peer, decoder
+                if not self._busy.is_set():
+                    self._busy.set()
+                self._scheduler.perform(job)
+                if self._away.pop(absence, None) is None:
+                    return
+                del job  # Its model may be unloaded while this thread waits.
+        self._scheduler.abandon(peer)
+        peer.close()
+
+    def _relieve_forever(self) -> None:
+        while self._busy.wait():
+            for _ in range(round(_VIGIL_SECONDS / _RELIEF_SECONDS)):
+                absences = list(self._away)
+                time.sleep(_RELIEF_SECONDS)
+                for absence in absences:
+                    if (connection := self._away.pop(absence, None)) is not None:
+                        spawn("client", self._read, *connection)
+            self._busy.clear()
+            if self._away:
+                self._busy.set()
 
 
-def _read(connection: socket.socket, scheduler: Scheduler) -> None:
-    """A client's first byte carries the descriptor of its shared memory."""
-    try:
-        (descriptor,) = socket.recv_fds(connection, 1, 1)[1]
-    except (OSError, ValueError):
-        connection.close()
-        return
-    peer, decoder = Peer(connection, mmap.mmap(descriptor, 0)), Decoder()
-    os.close(descriptor)
-    while data := _receive(connection):
-        scheduler.receive(peer, decoder.feed(data))
-    scheduler.abandon(peer)
-    peer.close()
-
-
-def _receive(connection: socket.socket) -> bytes:
-    try:
-        return connection.recv(1 << 16)
-    except OSError:
-        return b""
+def spawn(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread

@@ -21,7 +21,7 @@ _QUICK_SECONDS = 0.0003
 """A batch expected to take less runs on the thread that received it: waking another would cost a good part of that."""
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     post: int
     """The lane's number."""
     served: Served
@@ -49,8 +49,8 @@ class Scheduler:
         self._exclusive = False
         self._clock = 0.0
 
-    def receive(self, sender: Sender, messages: list[Message]) -> None:
-        """Take in all that a client has sent so far, and start what can start."""
+    def receive(self, sender: Sender, messages: list[Message]) -> Job | None:
+        """Take in all that a client has sent so far. A job that is returned is the caller's to `perform`."""
         job = None
         with self.lock:
             for message in messages:
@@ -61,10 +61,7 @@ class Scheduler:
             if len(self._active) == 1 and len(messages) == 1 and self._is_quick(next(iter(self._active))):
                 job = self._next_job()
             self._wake()
-        if job is not None:
-            self._perform(job)
-            with self.lock:
-                self._wake()
+        return job
 
     def abandon(self, sender: Sender) -> None:
         with self.lock:
@@ -78,7 +75,8 @@ class Scheduler:
                 while (job := self._next_job()) is None:
                     self._work.wait()
                 self._wake()
-            self._perform(job)
+            self.perform(job, again=True)
+            del job  # Its model may be unloaded while this thread waits.
 
     @contextmanager
     def borrow(self, post: int) -> Iterator[Lane]:
@@ -157,7 +155,7 @@ class Scheduler:
         if self._active and self._free:
             self._work.notify()
 
-    def _next_job(self) -> _Job | None:
+    def _next_job(self) -> Job | None:
         """The model that has had the least of the device goes next. A free lane never waits for a fuller batch."""
         posts = [post for post in self._free if post != self._reserved]
         if not (self._active and posts) or self._exclusive:
@@ -178,9 +176,10 @@ class Scheduler:
         served.running += 1
         self._clock = max(self._clock, served.device_seconds)
         served.device_seconds += served.last_seconds
-        return _Job(post, served, batch, served.last_seconds)
+        return Job(post, served, batch, served.last_seconds)
 
-    def _perform(self, job: _Job) -> None:
+    def perform(self, job: Job, again: bool = False) -> None:
+        """`again` says that this thread will look for the next job itself."""
         post, served, batch, estimate = job
         assert served.model is not None
         start = time.monotonic()
@@ -200,6 +199,8 @@ class Scheduler:
             self._row.load -= len(batch)
             self._free.append(post)
             self.changed.notify_all()
+            if not again:
+                self._wake()
 
 
 def isolation_of(served: Served) -> Unavailable | None:

@@ -1,6 +1,10 @@
+import asyncio
+import inspect
+
 import pytest
 
 from gpu_runtime import open_device
+from tests.runtime.rig import Rig
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +23,35 @@ def staged_cpu(cache):
     device = open_device("cpu", cache)
     device.shares_memory = False
     return device
+
+
+@pytest.fixture(scope="module")
+def runner():
+    """One event loop for a module, so that its tests can share a pool. Workers simulate faults when asked."""
+    with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
+        patch.setenv("FUSELINE_SIMULATE_FAULTS", "1")
+        yield runner
+
+
+@pytest.fixture(scope="module")
+def shared_rig(runner, tmp_path_factory, cache):
+    """Starts rigs that last for the module."""
+    rigs = []
+
+    def start(**settings):
+        rigs.append(runner.run(Rig(tmp_path_factory.mktemp("models"), cache, **settings).__aenter__()))
+        return rigs[-1]
+
+    yield start
+    for rig in rigs:
+        runner.run(rig.__aexit__())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs `async def` tests on the module's loop."""
+    if not (inspect.iscoroutinefunction(pyfuncitem.obj) and "runner" in pyfuncitem.funcargs):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    pyfuncitem.funcargs["runner"].run(asyncio.wait_for(pyfuncitem.obj(**arguments), 120))
+    return True
