@@ -1,5 +1,6 @@
 """The runtime turns plans into answers: in this process through `Session`, or in workers through `Pool`."""
 
+from gpu_runtime.bench import benchmark
 from gpu_runtime.drivers.base import Device
 from gpu_runtime.drivers.discovery import list_devices, open_device
 from gpu_runtime.errors import (
@@ -39,6 +40,7 @@ __all__ = [
     "Unavailable",
     "UnknownModel",
     "WorkerStatus",
+    "benchmark",
     "list_devices",
     "open_device",
 ]

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from gpu_runtime.drivers.base import Address, Buffer, Bytes, Call, Device, Launch, Recording
 from gpu_runtime.engine.memory import Region, dtype_of
 from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.schedule import Dims, Step, sample_dims
+from gpu_runtime.engine.samples import sample_dims, sample_inputs
+from gpu_runtime.engine.schedule import Dims, Step
 from gpu_runtime.errors import DeviceError, OverBudget
 from planner import InvalidInput, Plan
 from planner.formula import evaluate
@@ -104,22 +105,18 @@ class Lane:
                 self.run(model, index, schedule.plan.bound)
 
     def warm(self, model: Model) -> None:
-        """Launch every chosen variant once, on a small shape of zeros. Drivers put off work until a first launch."""
+        """Launch every chosen variant once, on the smallest shape. Drivers put off work until a first launch."""
         launched: set[str] = set()
         for index, schedule in enumerate(model.schedules):
             if (dims := sample_dims(model.plan, schedule.plan, 1)) is None:
                 continue
-            run = self.run(model, index, dims)
-            for window in run.inputs.values():
-                window.array.fill(0)
-            self.send(run)
+            self.send_samples(model, index, dims)
             for choice in range(max(map(len, schedule.winners.values()), default=0)):
                 steps = schedule.steps(dims, choice)
                 programs = {schedule.plan.kernels[step.position].variants[step.variant].program for step in steps}
                 if not programs <= launched:
                     launched |= programs
                     self.launch(model, index, steps)
-            self.queue.finish()
 
     def run(self, model: Model, index: int, dims: Dims) -> Run:
         """The run of the plan at `index` for a shape. Its windows overlap those of every other run."""
@@ -149,6 +146,13 @@ class Lane:
             run.status.array.fill(0)
             if run.status.copy:
                 self.queue.write(*run.status.copy)
+
+    def send_samples(self, model: Model, index: int, dims: Dims) -> None:
+        run = self.run(model, index, dims)
+        for name, values in sample_inputs(run.plan, dims).items():
+            run.inputs[name].array[...] = values
+        self.send(run)
+        self.queue.finish()
 
     def execute(self, run: Run, outputs: Iterable[str]) -> None:
         """Run on what the input windows hold, and bring back the outputs named. Raises `InvalidInput`."""

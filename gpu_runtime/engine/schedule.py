@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from planner import ModelPlan, Plan
+from planner import Plan
 from planner.formula import evaluate
 from planner.plan import Kernel
 
@@ -65,17 +65,3 @@ class Schedule:
         kernel = self.plan.kernels[position]
         size = evaluate(kernel.size, dims)
         return next((i for i, choice in enumerate(kernel.choices) if size <= choice.up_to), len(kernel.choices) - 1)
-
-
-def sample_dims(model: ModelPlan, plan: Plan, size: int, wanted: Dims | None = None) -> dict[str, int] | None:
-    """A shape that the plan can run: `wanted` as far as it goes, a batch of 1, and other symbols near `size`."""
-    batch = model.batching.symbol if model.batching else None
-    attempts = [(1, size), *((1, 1 << power) for power in range(size.bit_length(), 12)), (1, 1 << 31)]
-    for rows, other in (*attempts, (size, size), (1 << 31, 1 << 31)):
-        dims = {}
-        for symbol in model.symbols:
-            value = (wanted or {}).get(symbol.name, rows if symbol.name == batch else other)
-            dims[symbol.name] = plan.bound.get(symbol.name, min(symbol.high, max(symbol.low, value)))
-        if all(evaluate(requirement.holds, dims) for requirement in plan.requirements):
-            return dims
-    return None

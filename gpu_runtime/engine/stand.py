@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime.drivers.base import Buffer, Bytes, Launch, Recording
-from gpu_runtime.engine.lane import Lane, Run
+from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.memory import dtype_of
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.schedule import Dims, Step
@@ -20,15 +20,6 @@ _TIMED_SECONDS = 0.0005
 """A timed recording repeats a kernel for about this long, within the counts below."""
 _FEWEST_LAUNCHES = 3
 _MOST_LAUNCHES = 24
-
-
-def fill_with_samples(run: Run) -> None:
-    """Inputs that look real to any model. Integers are mostly 1, which suits indices and masks alike."""
-    random = np.random.default_rng(0)
-    for window in run.inputs.values():
-        count = min(window.array.size, 100_003)
-        values = random.random(count) < 0.9 if window.array.dtype.kind in "biu" else random.standard_normal(count)
-        window.array[...] = np.resize(values.astype(window.array.dtype), window.array.shape)
 
 
 @dataclass(frozen=True)

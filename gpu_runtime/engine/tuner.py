@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 from gpu_runtime.cache import digest
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.schedule import Step, sample_dims
-from gpu_runtime.engine.stand import Stand, fill_with_samples
+from gpu_runtime.engine.samples import sample_dims
+from gpu_runtime.engine.schedule import Step
+from gpu_runtime.engine.stand import Stand
 from gpu_runtime.errors import BuildFailed, DeviceError
 from planner.formula import evaluate
 from planner.plan import Kernel
 
 log = logging.getLogger(__name__)
 
-_TYPICAL_SIZE = 128
 _ROUNDS = 7
 _HOPELESS = 1.5
 """A variant this many times slower than the best is not timed again."""
@@ -164,9 +164,7 @@ class Tuner:
         steps = model.schedules[index].steps(dims)
         if time.monotonic() < deadline:
             lane.workspace.fill(lane.queue, 0xFF)  # No variant may pass on results that an earlier run left behind.
-            run = lane.run(model, index, dims)
-            fill_with_samples(run)
-            lane.send(run)
+            lane.send_samples(model, index, dims)
         reached = 0
         for contest in sorted(contests, key=lambda contest: contest.positions[0]):
             if (stored := self._store.read(contest.key)) is not None and _OUT_OF_TIME.encode() not in stored:
@@ -249,7 +247,7 @@ def _contests(model: Model) -> list[_Contest]:
             kernel = schedule.plan.kernels[position]
             for number, choice in enumerate(kernel.choices if len(kernel.variants) > 1 else ()):
                 if (wanted := tuple(choice.dims.items())) not in shapes:
-                    shapes[wanted] = sample_dims(model.plan, schedule.plan, _TYPICAL_SIZE, choice.dims)
+                    shapes[wanted] = sample_dims(model.plan, schedule.plan, wanted=choice.dims)
                 if (dims := shapes[wanted]) is None:
                     continue
                 same = index, number, choice.variant, wanted, kernel.variants

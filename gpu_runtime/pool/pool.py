@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
+from gpu_runtime.errors import Unavailable
 from gpu_runtime.link.board import Activity, Board, tag_of
 from gpu_runtime.link.messages import Assignment, Orders, stamp_of
 from gpu_runtime.pool.supervisor import Supervisor, WorkerDown
@@ -116,6 +117,16 @@ class Pool:
     async def status(self) -> list[WorkerStatus]:
         """One record for each device. A worker that does not answer within a second gives its last known figures."""
         return list(await asyncio.gather(*(worker.status() for worker in self._workers)))
+
+    async def profile(self, key: str) -> tuple[dict[str, int], dict[str, float]]:
+        """A typical shape, and the seconds of each kernel of the model's first plan there, by name.
+
+        It occupies one lane of the first worker that is up. Raises `UnknownModel`, `Unavailable` or `DamagedPlan`.
+        """
+        for worker in self._workers:
+            if worker.up:
+                return await worker.profile(key)
+        raise Unavailable("no worker is running; try again shortly")
 
     def _blame(self, activity: Activity) -> None:
         """A worker died while it was doing this, and nothing for any other model."""

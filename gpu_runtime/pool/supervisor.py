@@ -87,6 +87,13 @@ class Supervisor:
                 return
         raise Unavailable("the worker died twice while it loaded the model; the server's log says why")
 
+    async def profile(self, key: str) -> tuple[dict[str, int], dict[str, float]]:
+        try:
+            times: tuple[dict[str, int], dict[str, float]] = await self._process.call("profile", key)
+        except WorkerDied:
+            raise Unavailable("the worker died while it timed the model") from None
+        return times
+
     def unload(self, key: str) -> asyncio.Future[None]:
         """The worker is told at once, whether or not the result is awaited."""
         self.assignments.pop(key, None)

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from gpu_runtime.drivers import simulated_faults
 from gpu_runtime.drivers.discovery import open_device
 from gpu_runtime.engine.lane import Lane
-from gpu_runtime.errors import DeviceError, NoDevice
+from gpu_runtime.errors import DeviceError, NoDevice, Unavailable, UnknownModel
 from gpu_runtime.link.board import Board
 from gpu_runtime.link.messages import Assignment, Identity, Orders, socket_path
 from gpu_runtime.records import ModelStatus, WorkerStatus
@@ -75,6 +75,13 @@ class Worker:
     def unload(self, key: str) -> None:
         if key in self._scheduler.models:
             self._residency.unload(self._scheduler.models[key])
+
+    def profile(self, key: str) -> tuple[dict[str, int], dict[str, float]]:
+        if (served := self._scheduler.models.get(key)) is None:
+            raise UnknownModel("the model is not loaded")
+        if (isolation := isolation_of(served)) is not None:
+            raise isolation
+        return self._residency.profile(served)
 
     def drain(self) -> None:
         self._row.ready = False
@@ -144,7 +151,7 @@ class _Control(logging.Handler):
         while True:
             number, method, arguments = self._connection.recv()
             call = getattr(worker, method)
-            if method in ("load", "unload", "drain"):
+            if method in ("load", "unload", "profile", "drain"):
                 key = getattr(arguments[0], "key", arguments[0]) if arguments else ""
                 self._latest = {name: thread for name, thread in self._latest.items() if thread.is_alive()}
                 self._latest[key] = spawn(method, self._answer, number, call, arguments, self._latest.get(key))
@@ -156,7 +163,7 @@ class _Control(logging.Handler):
             after.join()
         try:
             result = call(*arguments)
-        except REFUSALS as refusal:
+        except (*REFUSALS, UnknownModel, Unavailable) as refusal:
             result = refusal
         self.reply(number, result)
 

@@ -15,9 +15,11 @@ from contextlib import contextmanager
 from gpu_runtime.drivers.base import Device
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.profiler import profile
+from gpu_runtime.engine.samples import sample_dims
 from gpu_runtime.engine.tuner import Tuner
 from gpu_runtime.engine.weights import weights_in_folder
-from gpu_runtime.errors import BuildFailed, DamagedPlan, OverBudget
+from gpu_runtime.errors import BuildFailed, DamagedPlan, OverBudget, UnknownModel
 from gpu_runtime.link.board import Row
 from gpu_runtime.link.messages import Assignment, stamp_of
 from gpu_runtime.records import PoolSettings
@@ -73,6 +75,19 @@ class Residency:
             if served in self._resident:
                 self._remove(served)
                 self._fit_lanes(list(self._resident.values()))
+
+    def profile(self, served: Served) -> tuple[dict[str, int], dict[str, float]]:
+        """A typical shape of the model's first plan, and each kernel's seconds there. It takes one lane meanwhile."""
+        while served.accepting:
+            self.load(served)
+            with self._memory:
+                if (model := self._resident.get(served)) is not None:
+                    if (dims := sample_dims(model.plan, model.plan.plans[0])) is None:
+                        return {}, {}
+                    with self._borrow(served, 0) as lane:
+                        lane.send_samples(model, 0, dims)
+                        return dims, {kernel.name: kernel.seconds for kernel in profile(lane, model, 0, dims)}
+        raise UnknownModel("the model is not loaded")
 
     def restore_forever(self) -> None:
         """The body of a thread, which brings back evicted models that have requests, the longest unused first."""

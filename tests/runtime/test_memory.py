@@ -68,6 +68,17 @@ async def test_the_least_recently_used_idle_model_goes_and_returns_on_demand(rig
     assert (await rig.status()).compilations == compilations
 
 
+async def test_a_served_model_can_be_profiled_even_when_evicted(rig):
+    for seed, key in enumerate("abc"):
+        await rig.load(key, seed, ENTRIES)
+    dims, seconds = await rig.pool.profile("a")
+    assert dims == {"batch": 1, "length": 16}
+    assert list(seconds) == ["gather", "bump", "finish"] and min(seconds.values()) > 0
+    await rig.ask("a")
+    with pytest.raises(UnknownModel):
+        await rig.pool.profile("absent")
+
+
 async def test_five_busy_models_with_room_for_two(rig):
     keys = [f"m{seed}" for seed in range(5)]
     for seed, key in enumerate(keys):

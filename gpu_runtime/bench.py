@@ -1,0 +1,64 @@
+"""The figures behind `fuseline bench`: a model's time at its hot shapes, each kernel's, and the device's limits."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from gpu_runtime.drivers.base import Device
+from gpu_runtime.engine.limits import measure_limits
+from gpu_runtime.engine.profiler import KernelTime
+from gpu_runtime.engine.samples import sample_dims, sample_inputs
+from gpu_runtime.session import Session
+from planner import Compiled
+
+_SECONDS = 1.0
+_FEWEST_RUNS = 5
+
+
+def benchmark(compiled: Compiled, device: Device, *, tune: bool | None = None) -> dict[str, Any]:
+    """Plain data, ready for JSON. A model without hot shapes is timed at one typical shape.
+
+    `median_ms` runs from launch to completion, with the inputs on the device. `with_copies_ms` also moves the inputs
+    there and all outputs back. `tune` defaults to true on GPUs.
+    """
+    model = compiled.plan
+    limits = measure_limits(device, model.precision)
+    runs = []
+    with Session(compiled, device, tune=device.target.kind == "gpu" if tune is None else tune) as session:
+        for plan in model.hot or model.plans:
+            if (dims := sample_dims(model, plan)) is None:
+                continue
+            inputs = sample_inputs(plan, dims)
+            with_copies = _median_ms(functools.partial(session.run, inputs))
+            run = {"dims": dims, "median_ms": _median_ms(session.replay), "with_copies_ms": with_copies}
+            runs.append({**run, "kernels": [_describe(kernel) for kernel in session.profile()]})
+    about = {"device": device.name, "driver": device.driver, "precision": model.precision}
+    return {**about, "limits": dataclasses.asdict(limits), "runs": runs}
+
+
+def _median_ms(action: Callable[[], object]) -> float:
+    action()
+    times: list[float] = []
+    end = time.perf_counter() + _SECONDS
+    while (start := time.perf_counter()) < end or len(times) < _FEWEST_RUNS:
+        action()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
+
+
+def _describe(kernel: KernelTime) -> dict[str, Any]:
+    seconds = max(kernel.seconds, 1e-9)
+    return {
+        "name": kernel.name,
+        "skeleton": kernel.skeleton,
+        "ops": list(kernel.ops),
+        "variant": kernel.variant,
+        "ms": 1e3 * kernel.seconds,
+        "flops": kernel.flops,
+        "bytes": kernel.bytes,
+        "flops_per_s": kernel.flops / seconds,
+        "bytes_per_s": kernel.bytes / seconds,
+    }

@@ -1,0 +1,39 @@
+"""Shapes and inputs for when there is no request: warming, tuning and timing."""
+
+import math
+
+import numpy as np
+
+from gpu_runtime.engine.memory import dtype_of
+from gpu_runtime.engine.schedule import Dims
+from gpu_runtime.records import Tensors
+from planner import ModelPlan, Plan
+from planner.formula import evaluate
+
+_DISTINCT_VALUES = 100_003
+
+
+def sample_dims(model: ModelPlan, plan: Plan, size: int = 128, wanted: Dims | None = None) -> dict[str, int] | None:
+    """A shape that the plan can run: `wanted` as far as it goes, a batch of 1, and other symbols near `size`."""
+    batch = model.batching.symbol if model.batching else None
+    attempts = [(1, size), *((1, 1 << power) for power in range(size.bit_length(), 12)), (1, 1 << 31)]
+    for rows, other in (*attempts, (size, size), (1 << 31, 1 << 31)):
+        dims = {}
+        for symbol in model.symbols:
+            value = (wanted or {}).get(symbol.name, rows if symbol.name == batch else other)
+            dims[symbol.name] = plan.bound.get(symbol.name, min(symbol.high, max(symbol.low, value)))
+        if all(evaluate(requirement.holds, dims) for requirement in plan.requirements):
+            return dims
+    return None
+
+
+def sample_inputs(plan: Plan, dims: Dims) -> Tensors:
+    """Inputs that look real to any model. Integers are mostly 1, which suits indices and masks alike."""
+    random = np.random.default_rng(0)
+    inputs = {}
+    for port in plan.inputs:
+        dtype, shape = dtype_of(port.dtype), [evaluate(size, dims) for size in port.shape]
+        count = min(math.prod(shape), _DISTINCT_VALUES)
+        values = random.random(count) < 0.9 if dtype.kind in "biu" else random.standard_normal(count)
+        inputs[port.name] = np.resize(values.astype(dtype), shape)
+    return inputs

@@ -1,0 +1,23 @@
+import json
+
+import pytest
+
+from gpu_runtime import bench, benchmark
+from tests.runtime.plans import lookup
+
+
+def test_the_figures_are_plain_data_that_agree_with_each_other(cpu, monkeypatch):
+    monkeypatch.setattr(bench, "_SECONDS", 0)
+    before = cpu.allocated_bytes
+    report = json.loads(json.dumps(benchmark(lookup(cpu.target), cpu), allow_nan=False))
+    assert min(report["limits"]["flops_per_s"], report["limits"]["bytes_per_s"]) > 0
+    (run,) = report["runs"]
+    assert run["dims"] == {"batch": 1, "length": 16} and run["median_ms"] > 0
+    assert [(kernel["name"], kernel["flops"]) for kernel in run["kernels"]] == [
+        ("gather", 16),
+        ("bump", 64),
+        ("finish", 1),
+    ]
+    for kernel in run["kernels"]:
+        assert kernel["bytes_per_s"] == pytest.approx(1e3 * kernel["bytes"] / kernel["ms"])
+    assert cpu.allocated_bytes == before
