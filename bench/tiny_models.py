@@ -1,0 +1,95 @@
+"""Small ONNX models with their right answers in NumPy, for the service's benchmarks and tests.
+
+Models that differ only in their seed share their kernels, so only the first costs a build.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, helper, numpy_helper
+
+Tensors = dict[str, NDArray[Any]]
+Ports = Mapping[str, tuple[Any, Sequence[int | str]]]
+VOCABULARY = 50
+
+
+@dataclass(frozen=True)
+class Tiny:
+    onnx: bytes
+    answer: Callable[[Tensors], Tensors]
+    inputs: Callable[..., Tensors]
+    """Takes a seed, a number of rows and, where the model has one, a length."""
+
+    def is_right(self, inputs: Tensors, outputs: Mapping[str, NDArray[Any]]) -> bool:
+        expected = self.answer(inputs)
+        return bool(outputs) and all(
+            output.shape == expected[name].shape and np.allclose(output, expected[name], rtol=1e-4, atol=1e-4)
+            for name, output in outputs.items()
+        )
+
+
+def build(nodes: Sequence[NodeProto], inputs: Ports, outputs: Ports, weights: Tensors | None = None) -> bytes:
+    """Each port is a NumPy type and a shape."""
+
+    def declare(ports: Ports) -> list[Any]:
+        return [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+            for name, (dtype, shape) in ports.items()
+        ]
+
+    initializers = [numpy_helper.from_array(value, name) for name, value in (weights or {}).items()]
+    graph = helper.make_graph(nodes, "tiny", declare(inputs), declare(outputs), initializers)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    return bytes(model.SerializeToString())
+
+
+def linear(seed: int = 0, width: int = 4, height: int = 3) -> Tiny:
+    """y = x w + b."""
+    random = np.random.default_rng(seed)
+    w = random.standard_normal((width, height), np.float32) / np.float32(width**0.5)
+    b = random.standard_normal(height, np.float32)
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["xw"], "fc"), helper.make_node("Add", ["xw", "b"], ["y"], "bias")]
+    return Tiny(
+        build(nodes, {"x": (np.float32, ["batch", width])}, {"y": (np.float32, ["batch", height])}, {"w": w, "b": b}),
+        lambda inputs: {"y": inputs["x"] @ w + b},
+        lambda seed=0, rows=2, length=0: {"x": np.random.default_rng(seed).standard_normal((rows, width), np.float32)},
+    )
+
+
+def embedding(seed: int = 0) -> Tiny:
+    """Looks tokens up, and sums those that the mask keeps, so padding changes nothing."""
+    table = np.random.default_rng(seed).standard_normal((VOCABULARY, 8), np.float32)
+    nodes = [
+        helper.make_node("Gather", ["table", "ids"], ["hidden"], "lookup"),
+        helper.make_node("Cast", ["mask"], ["weight"], to=1),
+        helper.make_node("Unsqueeze", ["weight", "last"], ["column"]),
+        helper.make_node("Mul", ["hidden", "column"], ["kept"]),
+        helper.make_node("ReduceSum", ["kept", "tokens"], ["pooled"], keepdims=0),
+    ]
+
+    def answer(inputs: Tensors) -> Tensors:
+        hidden = table[inputs["ids"]]
+        return {"hidden": hidden, "pooled": (hidden * inputs["mask"][..., None]).sum(1)}
+
+    def make_inputs(seed: int = 0, rows: int = 2, length: int = 5) -> Tensors:
+        random = np.random.default_rng(seed)
+        return {"ids": random.integers(0, VOCABULARY, (rows, length)), "mask": random.integers(0, 2, (rows, length))}
+
+    onnx = build(
+        nodes,
+        {"ids": (np.int64, ["batch", "length"]), "mask": (np.int64, ["batch", "length"])},
+        {"hidden": (np.float32, ["batch", "length", 8]), "pooled": (np.float32, ["batch", 8])},
+        {"table": table, "last": np.array([2]), "tokens": np.array([1])},
+    )
+    return Tiny(onnx, answer, make_inputs)
+
+
+def centred() -> Tiny:
+    """Subtracts the mean over the batch, so rows depend on each other."""
+    nodes = [helper.make_node("ReduceMean", ["x", "rows"], ["mean"]), helper.make_node("Sub", ["x", "mean"], ["y"])]
+    port = (np.float32, ["batch", 4])
+    onnx = build(nodes, {"x": port}, {"y": port}, {"rows": np.array([0])})
+    return Tiny(onnx, lambda inputs: {"y": inputs["x"] - inputs["x"].mean(0)}, linear().inputs)

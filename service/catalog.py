@@ -1,0 +1,73 @@
+"""The models as a frontend sees them. The supervisor changes every frontend's copy before it answers for a change."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from planner import ModelPlan
+from service.errors import ApiError, NotFound, Unavailable, quote
+
+State = Literal["ready", "loading", "standby", "unloaded", "failed"]
+"""A `standby` version is an older one that no request has named since the server started. The first one loads it."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One version of one model."""
+
+    name: str
+    version: str
+    state: State
+    reason: str = ""
+    """Why it failed."""
+    key: str = ""
+    """The pool's name for it, while it is ready."""
+    plan: ModelPlan | None = None
+    options: tuple[tuple[str, str], ...] = ()
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self._models: dict[str, dict[str, Entry]] = {}
+        self._serving: dict[tuple[str, str], Entry] = {}
+
+    def __iter__(self) -> Iterator[Entry]:
+        return (entry for name in sorted(self._models) for entry in self._models[name].values())
+
+    def update(self, name: str, version: str, entry: Entry | None) -> None:
+        """Add, replace or remove one version."""
+        versions = self._models.pop(name, {})
+        for old in ("", *versions):
+            self._serving.pop((name, old), None)
+        versions.pop(version, None)
+        if entry:
+            versions[version] = entry
+        if versions:
+            self._models[name] = {number: versions[number] for number in sorted(versions, key=int)}
+        for ready in self.versions(name):
+            if ready.state == "ready":
+                self._serving[name, ready.version] = self._serving[name, ""] = ready
+
+    def serving(self, name: str, version: str) -> Entry | None:
+        """The version if it is ready. An empty `version` means the newest that is."""
+        return self._serving.get((name, version))
+
+    def versions(self, name: str, version: str = "") -> list[Entry]:
+        """From oldest to newest: all of them, or the one named."""
+        return [entry for entry in self._models.get(name, {}).values() if version in ("", entry.version)]
+
+    def refusal(self, name: str, version: str) -> ApiError:
+        """Why `serving` found nothing."""
+        if name not in self._models:
+            return NotFound(f"there is no model {quote(name)}; GET /api/models lists the models, and PUT adds one")
+        entries = self.versions(name, version)
+        if not entries:
+            known = ", ".join(self._models[name])
+            return NotFound(f"model {quote(name)} has no version {quote(version)}; its versions are {known}")
+        entry = entries[-1]
+        if entry.state == "unloaded":
+            return NotFound(f"model {quote(name)} is unloaded; POST /v2/repository/models/{name}/load brings it back")
+        if entry.state == "failed":
+            return Unavailable(f"version {entry.version} of {quote(name)} could not be loaded: {entry.reason}", 30)
+        return Unavailable(f"version {entry.version} of {quote(name)} is still loading; try again")

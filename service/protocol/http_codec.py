@@ -1,0 +1,149 @@
+"""Inference requests and answers as HTTP bodies: JSON, followed by the bytes of any binary tensors."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import orjson
+
+from planner import ModelPlan
+from service.errors import BadRequest, quote
+from service.protocol import tensors
+from service.protocol.request import InferRequest, count, refuse_shared_memory
+from service.protocol.tensors import DATATYPES, Array
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+_EXAMPLE = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1.5]}]}'
+
+
+def read_object(text: bytes | memoryview) -> dict[str, Any]:
+    """Parse a JSON object, also with bare NaN and Infinity, a byte-order mark, or in UTF-16."""
+    try:
+        document = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        document = _read_leniently(bytes(text))
+    if not isinstance(document, dict):
+        raise BadRequest(f"the body must be a JSON object, not {quote(document)}")
+    return document
+
+
+def _read_leniently(text: bytes) -> object:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise BadRequest(f"the JSON is nested too deeply; tensors have at most {tensors.MAX_RANK} axes") from None
+    except UnicodeDecodeError as error:
+        raise BadRequest(
+            f"the body is not UTF-8 text at byte {error.start}; binary tensors need the header {HEADER_LENGTH}"
+        ) from None
+    except ValueError as error:
+        raise BadRequest(f"the body is not valid JSON: {error}") from None
+
+
+def decode(body: bytes, header_length: int | None) -> InferRequest:
+    """Read a request. Binary tensors are views of `body`."""
+    split = len(body) if header_length is None else header_length
+    if split > len(body):
+        raise BadRequest(f"{HEADER_LENGTH} is {split}, but the body has only {len(body)} bytes")
+    view = memoryview(body)
+    document = read_object(view[:split])
+    request = InferRequest.begin(_read_id(document.get("id")), read_parameters(document))
+    if document.get("inputs") is None:
+        raise BadRequest(f'the request has no "inputs"; write it as {_EXAMPLE}')
+    rest = view[split:]
+    for name, entry in _entries(document, "inputs"):
+        dtype = tensors.read_dtype(name, entry.get("datatype"))
+        shape = tensors.read_shape(name, entry.get("shape"))
+        parameters = read_parameters(entry)
+        refuse_shared_memory(name, parameters)
+        size = parameters.get("binary_data_size")
+        if size is None:
+            request.add_input(name, tensors.from_values(name, dtype, shape, entry.get("data")))
+            continue
+        if type(size) is not int or size < 0:
+            size = count(parameters, "binary_data_size", f"input {quote(name)}")
+        if entry.get("data"):
+            raise BadRequest(f"input {quote(name)} has both data and binary_data_size; send one of them")
+        if size > len(rest):
+            raise BadRequest(
+                f"input {quote(name)} has binary_data_size {size}, but only {len(rest)} bytes of the body are left; "
+                f"check {HEADER_LENGTH}"
+            )
+        request.add_input(name, tensors.from_bytes(name, dtype, shape, rest[:size]))
+        rest = rest[size:]
+    if rest:
+        raise BadRequest(f"the body ends with {len(rest)} bytes that no input's binary_data_size accounts for")
+    for name, entry in _entries(document, "outputs"):
+        request.add_output(name, read_parameters(entry))
+    return request
+
+
+def decode_raw(body: bytes, plan: ModelPlan) -> InferRequest:
+    """Read a body that is nothing but the bytes of the model's one input, whose shape follows from their number."""
+    if len(plan.inputs) != 1:
+        raise BadRequest(f"{HEADER_LENGTH} is 0, which needs a model with one input; this one has {len(plan.inputs)}")
+    port = plan.inputs[0]
+    dtype = np.dtype(port.dtype)
+    sizes = list(port.shape)
+    if plan.batching and sum(isinstance(size, str) for size in sizes) > 1:
+        sizes[plan.batching.input_axes[port.name]] = 1
+    known = [size for size in sizes if isinstance(size, int)]
+    if len(sizes) - len(known) > 1:
+        raise BadRequest(f"{HEADER_LENGTH} is 0, but input {quote(port.name)} has several free sizes; send its shape")
+    free = len(body) // (math.prod(known) * dtype.itemsize or 1)
+    shape = tuple(size if isinstance(size, int) else free for size in sizes)
+    return InferRequest({port.name: tensors.from_bytes(port.name, dtype, shape, body)}, binary=True)
+
+
+def read_parameters(owner: dict[str, Any]) -> dict[str, Any]:
+    parameters = owner.get("parameters")
+    if parameters is None:
+        return {}
+    if not isinstance(parameters, dict):
+        raise BadRequest(f'"parameters" must be an object, not {quote(parameters)}')
+    return parameters
+
+
+def _read_id(value: object) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise BadRequest(f"the request's id must be a string, not {quote(value)}")
+    return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+def _entries(document: dict[str, Any], key: str) -> list[tuple[str, dict[str, Any]]]:
+    entries = document.get(key)
+    if entries is None:
+        return []
+    if not isinstance(entries, list):
+        raise BadRequest(f'"{key}" must be a list, not {quote(entries)}')
+    for position, entry in enumerate(entries):
+        if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
+            raise BadRequest(f'entry {position} of "{key}" must be an object with a "name", not {quote(entry)}')
+    return [(entry["name"], entry) for entry in entries]
+
+
+def is_binary(request: InferRequest, output: str) -> bool:
+    return request.outputs[output].binary if request.outputs else request.binary
+
+
+def encode(model: str, version: str, request: InferRequest, outputs: Mapping[str, Array]) -> tuple[bytes, int | None]:
+    """The answer's body, and the length of its JSON if binary tensors follow."""
+    entries = []
+    blobs = []
+    for name, tensor in outputs.items():
+        entry: dict[str, object] = {"name": name, "datatype": DATATYPES[tensor.dtype], "shape": tensor.shape}
+        if is_binary(request, name):
+            blobs.append(tensors.to_bytes(tensor))
+            entry["parameters"] = {"binary_data_size": len(blobs[-1])}
+        else:
+            entry["data"] = orjson.Fragment(tensors.to_json(tensor))
+        entries.append(entry)
+    document: dict[str, object] = {"model_name": model, "model_version": version, "outputs": entries}
+    if request.id:
+        document["id"] = request.id
+    header = orjson.dumps(document)
+    return (b"".join([header, *blobs]), len(header)) if blobs else (header, None)

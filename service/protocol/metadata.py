@@ -1,0 +1,69 @@
+"""What the protocol says about the server and about a model, in the JSON form that both transports start from."""
+
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from planner import ModelPlan
+from planner.plan import Port
+from service.protocol.tensors import DATATYPES
+
+PLATFORM = "onnx_onnxv1"
+SERVER = {
+    "name": "fuseline",
+    "version": version("fuseline"),
+    "extensions": [
+        "binary_tensor_data",
+        "classification",
+        "model_configuration",
+        "model_repository",
+        "schedule_policy",
+        "statistics",
+    ],
+}
+LEFT_OUT = "client shared memory, trace settings and log settings are not supported; send tensors in the request"
+
+
+def tensor_metadata(port: Port) -> dict[str, Any]:
+    return {"name": port.name, "datatype": DATATYPES[np.dtype(port.dtype)], "shape": _sizes(port)}
+
+
+def model_metadata(name: str, versions: list[str], plan: ModelPlan) -> dict[str, Any]:
+    return {
+        "name": name,
+        "versions": versions,
+        "platform": PLATFORM,
+        "inputs": [tensor_metadata(port) for port in plan.inputs],
+        "outputs": [tensor_metadata(port) for port in plan.outputs],
+    }
+
+
+def max_batch_size(plan: ModelPlan) -> int:
+    """Triton's notion: 0 unless rows are independent along the first axis of every tensor."""
+    batching = plan.batching
+    if batching is None or any(batching.input_axes.values()) or any(batching.output_axes.values()):
+        return 0
+    return next(symbol.high for symbol in plan.symbols if symbol.name == batching.symbol)
+
+
+def model_config(name: str, plan: ModelPlan, batching: bool) -> dict[str, Any]:
+    """Keys that do not apply are absent, because perf_analyzer changes its mode even on a null."""
+    largest = max_batch_size(plan)
+
+    def describe(port: Port) -> dict[str, Any]:
+        datatype = DATATYPES[np.dtype(port.dtype)]
+        return {"name": port.name, "data_type": f"TYPE_{datatype}", "dims": _sizes(port)[1 if largest else 0 :]}
+
+    return {
+        "name": name,
+        "platform": PLATFORM,
+        "backend": "fuseline",
+        "max_batch_size": largest,
+        "input": [describe(port) for port in plan.inputs],
+        "output": [describe(port) for port in plan.outputs],
+    } | ({"dynamic_batching": {}} if largest and batching else {})
+
+
+def _sizes(port: Port) -> list[int]:
+    return [size if isinstance(size, int) else -1 for size in port.shape]

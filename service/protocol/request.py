@@ -1,0 +1,86 @@
+"""An inference request, whichever transport carried it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from service.errors import BadRequest, quote
+from service.protocol.tensors import Array, whole_number
+
+MAX_ID_LENGTH = 1024
+_LONGEST_TIMEOUT_US = 24 * 3600 * 10**6
+_LEAST_URGENT = 2**31 - 1
+
+
+@dataclass(slots=True)
+class Wanted:
+    """How the client wants one output."""
+
+    binary: bool = False
+    classes: int = 0
+    """If not 0, answer with this many of the highest scores instead of the tensor."""
+
+
+@dataclass(slots=True)
+class InferRequest:
+    inputs: dict[str, Array] = field(default_factory=dict)
+    outputs: dict[str, Wanted] = field(default_factory=dict)
+    """Empty for all of the model's outputs."""
+    id: str = ""
+    binary: bool = False
+    """The form of outputs that do not name their own."""
+    timeout: float | None = None
+    """In seconds."""
+    priority: int = 0
+    """1 is the most urgent, and 0 is the default."""
+
+    @classmethod
+    def begin(cls, request_id: str, parameters: Mapping[str, object]) -> "InferRequest":
+        if len(request_id) > MAX_ID_LENGTH:
+            raise BadRequest(f"the request's id has {len(request_id)} characters, over the limit of {MAX_ID_LENGTH}")
+        if not parameters:
+            return cls(id=request_id)
+        if parameters.get("sequence_id"):
+            raise BadRequest("sequences are not supported; leave out sequence_id, and pass state as inputs and outputs")
+        timeout = min(count(parameters, "timeout", "the request"), _LONGEST_TIMEOUT_US)
+        return cls(
+            id=request_id,
+            binary=_flag(parameters, "binary_data_output", "the request", default=False),
+            timeout=timeout / 1e6 or None,
+            priority=min(count(parameters, "priority", "the request"), _LEAST_URGENT),
+        )
+
+    def add_input(self, name: str, tensor: Array) -> None:
+        if name in self.inputs:
+            raise BadRequest(f"input {quote(name)} is given twice")
+        self.inputs[name] = tensor
+
+    def add_output(self, name: str, parameters: Mapping[str, object]) -> None:
+        if name in self.outputs:
+            raise BadRequest(f"output {quote(name)} is asked for twice")
+        refuse_shared_memory(name, parameters)
+        owner = f"output {quote(name)}"
+        binary = _flag(parameters, "binary_data", owner, default=self.binary)
+        self.outputs[name] = Wanted(binary, count(parameters, "classification", owner))
+
+
+def refuse_shared_memory(name: str, parameters: Mapping[str, object]) -> None:
+    if "shared_memory_region" in parameters:
+        raise BadRequest(f"tensor {quote(name)} uses client shared memory, which is not supported; use binary tensors")
+
+
+def count(parameters: Mapping[str, object], key: str, owner: str) -> int:
+    """A parameter that is a whole number from 0 up, and 0 if absent."""
+    value = parameters.get(key)
+    number = 0 if value is None else whole_number(value)
+    if number is None or number < 0:
+        raise BadRequest(f"{owner} has {key} {quote(value)}; use a whole number from 0 up")
+    return number
+
+
+def _flag(parameters: Mapping[str, object], key: str, owner: str, default: bool) -> bool:
+    value = parameters.get(key)
+    if value is None:
+        return default
+    if not isinstance(value, bool):
+        raise BadRequest(f"{owner} has {key} {quote(value)}; use true or false")
+    return value

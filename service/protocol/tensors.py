@@ -1,0 +1,189 @@
+"""One tensor, to and from its two forms on the wire: raw little-endian bytes, and JSON values."""
+
+import array
+import math
+import struct
+from itertools import chain
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from service.errors import BadRequest, quote
+
+Array = NDArray[Any]
+
+MAX_RANK = 32
+_MAX_ELEMENTS = 2**48
+_EXACT_FLOATS = 2**53
+_JSON_SLICE = 1 << 16
+"""Elements written in one call. The call holds the interpreter's lock, so it has to be short."""
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
+DATATYPES: dict[np.dtype[Any], str] = {dtype: name for name, dtype in DTYPES.items()} | {np.dtype(object): "BYTES"}
+"""The protocol's name for each type. BYTES is only ever an answer: a classification."""
+
+
+def read_dtype(name: str, datatype: object) -> np.dtype[Any]:
+    if isinstance(datatype, str) and datatype in DTYPES:
+        return DTYPES[datatype]
+    raise BadRequest(f"input {quote(name)} has datatype {quote(datatype)}; use one of {', '.join(DTYPES)}")
+
+
+def read_shape(name: str, shape: object) -> tuple[int, ...]:
+    if not isinstance(shape, list):
+        raise BadRequest(f"input {quote(name)} needs a shape, which is a list of sizes such as [1, 3]")
+    if len(shape) > MAX_RANK:
+        raise BadRequest(f"input {quote(name)} has {len(shape)} dimensions, over the limit of {MAX_RANK}")
+    sizes = []
+    span = 1
+    for value in shape:
+        size = value if type(value) is int else whole_number(value)
+        if size is None or size < 0:
+            raise BadRequest(f"input {quote(name)} has {quote(value)} in its shape; sizes are whole numbers from 0 up")
+        span *= size or 1
+        sizes.append(size)
+    if span > _MAX_ELEMENTS:
+        raise BadRequest(f"input {quote(name)} has shape {quote(sizes)}, which is too large for any tensor")
+    return tuple(sizes)
+
+
+def whole_number(value: object) -> int | None:
+    """The integer that a JSON value stands for exactly, so `1.0` is 1; otherwise None."""
+    if type(value) is int:
+        return value
+    if type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS:
+        return int(value)
+    return None
+
+
+def from_bytes(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], data: bytes | memoryview) -> Array:
+    """A view of `data`, without a copy."""
+    needed = math.prod(shape) * dtype.itemsize
+    if len(data) != needed:
+        raise BadRequest(
+            f"input {quote(name)} has {len(data)} bytes, but {DATATYPES[dtype]} of shape {list(shape)} takes {needed}"
+        )
+    if dtype.kind == "b":
+        # Kernels take a bool to be 0 or 1, and load generators send random bytes.
+        return np.frombuffer(data, np.uint8).astype(np.bool_).reshape(shape)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def from_values(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], data: object) -> Array:
+    """Read numbers that are flat, or nested as `shape` says. No value is silently wrapped or cut."""
+    values = _flatten(name, shape, data)
+    convert = _integers if dtype.kind in "biu" else _floats
+    return convert(name, dtype, values).reshape(shape)
+
+
+def _flatten(name: str, shape: tuple[int, ...], data: object) -> list[Any]:
+    values: list[Any] = data if isinstance(data, list) else [] if data is None else [data]
+    nesting = [len(values)]
+    while values and type(values[0]) is list:
+        if len(nesting) >= MAX_RANK:
+            raise BadRequest(f"input {quote(name)} has data nested deeper than the limit of {MAX_RANK}")
+        width = len(values[0])
+        if any(type(row) is not list or len(row) != width for row in values):
+            raise BadRequest(f"input {quote(name)} has rows of different lengths at depth {len(nesting)} of its data")
+        nesting.append(width)
+        values = list(chain.from_iterable(values))
+    if len(values) != math.prod(shape):
+        raise BadRequest(
+            f"input {quote(name)} has {len(values)} values, but shape {list(shape)} takes {math.prod(shape)}"
+        )
+    if values and not _groups(nesting, shape):
+        raise BadRequest(f"input {quote(name)} has data nested as {nesting}, but its shape is {list(shape)}")
+    return values
+
+
+def _groups(nesting: list[int], shape: tuple[int, ...]) -> bool:
+    """Whether each level of nesting spans whole axes. Lists of flat rows do, and a transpose does not."""
+    boundaries = {math.prod(shape[:axis]) for axis in range(len(shape) + 1)}
+    return all(math.prod(nesting[:depth]) in boundaries for depth in range(1, len(nesting)))
+
+
+def _integers(name: str, dtype: np.dtype[Any], values: list[Any]) -> Array:
+    try:
+        result = np.frombuffer(array.array("B" if dtype.kind == "b" else dtype.char, values), dtype)
+        if dtype.kind != "b" or result.view(np.uint8).max(initial=0) <= 1:
+            return result
+    except (TypeError, OverflowError):
+        pass
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    numbers = []
+    for position, value in enumerate(values):
+        number = int(value) if type(value) is bool else whole_number(value)
+        if number is None or not low <= number <= high:
+            wanted = "true or false" if dtype.kind == "b" else f"whole numbers from {low} to {high}"
+            raise _bad_value(name, dtype, position, value, wanted)
+        numbers.append(number)
+    return np.array(numbers, dtype)
+
+
+def _floats(name: str, dtype: np.dtype[Any], values: list[Any]) -> Array:
+    try:
+        wide = np.frombuffer(struct.pack(f"{len(values)}d", *values), np.float64)
+    except (struct.error, OverflowError):
+        wide = np.array([_float(name, dtype, position, value) for position, value in enumerate(values)], np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = wide.astype(dtype, copy=False)
+    infinite = np.isinf(result)
+    if infinite.any() and (overflowed := np.flatnonzero(infinite & np.isfinite(wide))).size:
+        position = int(overflowed[0])
+        raise _bad_value(name, dtype, position, values[position], "no finite number that large")
+    return result
+
+
+_SPECIAL_FLOATS = {"nan", "inf", "infinity"}
+
+
+def _float(name: str, dtype: np.dtype[Any], position: int, value: object) -> float:
+    if value is None:
+        return math.nan
+    try:
+        if isinstance(value, int | float) or (isinstance(value, str) and value.lstrip("+-").lower() in _SPECIAL_FLOATS):
+            return float(value)
+    except (OverflowError, ValueError):
+        pass
+    raise _bad_value(name, dtype, position, value, 'numbers, "NaN", "Infinity" or "-Infinity"')
+
+
+def _bad_value(name: str, dtype: np.dtype[Any], position: int, value: object, wanted: str) -> BadRequest:
+    return BadRequest(
+        f"input {quote(name)} holds {quote(value)} at position {position}, but {DATATYPES[dtype]} takes {wanted}"
+    )
+
+
+def to_bytes(tensor: Array) -> bytes:
+    if tensor.dtype.kind == "O":
+        return b"".join(struct.pack("<I", len(item)) + item for item in tensor.flat)
+    return tensor.tobytes()
+
+
+def to_json(tensor: Array) -> bytes:
+    """A flat JSON list. NaN and the infinities are strings, which is the one form that all clients read."""
+    flat = tensor.reshape(-1)
+    if flat.dtype.kind == "O":
+        return orjson.dumps([item.decode() for item in flat])
+    slices = (_slice_to_json(flat[start : start + _JSON_SLICE]) for start in range(0, flat.size, _JSON_SLICE))
+    return b"[%b]" % b",".join(slices)
+
+
+def _slice_to_json(values: Array) -> bytes:
+    if values.dtype.kind not in "biu" and values.itemsize == 2:
+        values = values.astype(np.float32)
+    text = orjson.dumps(np.ascontiguousarray(values), option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+    if b"n" not in text:
+        return text
+    special = values[~np.isfinite(values)].tolist()
+    words = [b'"NaN"' if math.isnan(value) else b'"Infinity"' if value > 0 else b'"-Infinity"' for value in special]
+    return b"".join(chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))

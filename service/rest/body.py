@@ -1,0 +1,102 @@
+"""Request bodies: read piece by piece, decompressed as they come, and refused as soon as they pass a limit."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator, Mapping
+
+from starlette.types import Receive
+
+from service.errors import BadRequest, ClientGone, TooLarge, Unavailable, quote
+
+_PIECE = 1 << 20
+_BODIES_AT_ONCE = 8
+_ALWAYS_ADMITTED = 64 << 10
+
+
+class Buffers:
+    """The bodies that one frontend holds in memory, which together may be a few times the largest."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._held = 0
+
+    async def read(self, headers: Mapping[bytes, bytes], receive: Receive) -> bytes:
+        """The whole body. The caller hands it to `release` when it is done with it."""
+        pieces = []
+        size = 0
+        try:
+            async for piece in stream(headers, receive, self._limit, "--max-request-bytes"):
+                pieces.append(piece)
+                size += len(piece)
+                self._held += len(piece)
+                if size > _ALWAYS_ADMITTED and self._held > _BODIES_AT_ONCE * self._limit:
+                    raise Unavailable("the server holds too many large requests; try again")
+            return b"".join(pieces)
+        except BaseException:
+            self._held -= size
+            raise
+
+    def release(self, body: bytes) -> None:
+        self._held -= len(body)
+
+
+async def stream(headers: Mapping[bytes, bytes], receive: Receive, limit: int, flag: str) -> AsyncIterator[bytes]:
+    """The body's pieces. `limit` holds both before and after decompression, and `flag` is what raises it."""
+    if int(headers.get(b"content-length", 0)) > limit:
+        raise _too_large(limit, flag)
+    encoding = headers.get(b"content-encoding")
+    inflater = _Inflater(encoding) if encoding and encoding.lower() != b"identity" else None
+    received = inflated = 0
+    more = True
+    while more:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise ClientGone("the client went away before its request was complete")
+        data, more = message["body"], message["more_body"]
+        received += len(data)
+        if received > limit:
+            raise _too_large(limit, flag)
+        if inflater is None:
+            yield data
+            continue
+        async for piece in inflater.feed(data):
+            inflated += len(piece)
+            if inflated > limit:
+                raise _too_large(limit, flag)
+            yield piece
+    if inflater and not inflater.complete:
+        raise BadRequest("the compressed body is cut short")
+
+
+def _too_large(limit: int, flag: str) -> TooLarge:
+    return TooLarge(f"the body is over the limit of {limit} bytes; send less, or raise the server's {flag}")
+
+
+class _Inflater:
+    """gzip with any number of members, and deflate with or without its zlib wrapper."""
+
+    def __init__(self, encoding: bytes) -> None:
+        self._encoding = encoding.lower().decode("latin-1").removeprefix("x-")
+        if self._encoding not in ("gzip", "deflate"):
+            raise BadRequest(f"Content-Encoding is {quote(self._encoding)}; use gzip, deflate or none")
+        self._stream: zlib._Decompress | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self._stream is None or self._stream.eof
+
+    async def feed(self, data: bytes) -> AsyncIterator[bytes]:
+        full = False
+        while data or (full and not self.complete):
+            if self._stream is None or self._stream.eof:
+                wrapped = self._encoding == "gzip" or data[0] & 0x0F == zlib.DEFLATED
+                self._stream = zlib.decompressobj(zlib.MAX_WBITS + 32 if wrapped else -zlib.MAX_WBITS)
+            try:
+                piece = self._stream.decompress(data, _PIECE)
+            except zlib.error:
+                raise BadRequest(f"the body is not valid {self._encoding}, as Content-Encoding says it is") from None
+            data = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
+            full = len(piece) == _PIECE
+            yield piece
+            if data or full:
+                await asyncio.sleep(0)

@@ -1,0 +1,127 @@
+"""Models and small tools that the service's tests share."""
+
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import psutil
+from onnx import helper
+
+from bench import tiny_models
+
+LINEAR = tiny_models.linear(0)
+OTHER_LINEAR = tiny_models.linear(1)
+EMBEDDING = tiny_models.embedding()
+ECHO = tiny_models.build(
+    [helper.make_node("Identity", ["x"], ["y"])], {"x": (np.float32, ["n"])}, {"y": (np.float32, ["n"])}
+)
+EIGHT_ROWS = "max=batch:8"
+
+
+def marked(fault):
+    """An input for the linear models that makes the driver simulate `error`, `crash`, `hang` or `stall`."""
+    marker = {"error": b"!!error!", "crash": b"!!crash!", "hang": b"!!hang!!", "stall": b"!!stall!"}[fault]
+    return {"x": np.frombuffer(marker * 2, np.float32).reshape(1, 4)}
+
+
+def serves(server, name, model=LINEAR, **size):
+    inputs = model.inputs(**size)
+    return model.is_right(inputs, server.infer(name, inputs))
+
+
+def refusal(response, status):
+    """The message of an error, which must have this status and the one form that clients read."""
+    assert (response.status_code, response.headers["content-type"]) == (status, "application/json"), response.text
+    message = response.json()["error"]
+    assert not any(path in message for path in ("/tmp/", "site-packages", "Traceback", "fuseline-uploads")), message
+    return message
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def together(*calls):
+    with ThreadPoolExecutor(len(calls)) as threads:
+        return list(threads.map(lambda call: call(), calls))
+
+
+@contextmanager
+def stalled(server, name="linear"):
+    """Keeps a lane busy for a second from about now, so that requests queue up behind it."""
+    with ThreadPoolExecutor(1) as thread:
+        request = thread.submit(server.post, name, marked("stall"))
+        time.sleep(0.2)
+        yield request
+        assert request.result().status_code == 200
+
+
+@contextmanager
+def traffic(call, clients=2):
+    """Repeats `call` until the block ends, and collects its results."""
+    results, stop = [], threading.Event()
+
+    def repeat():
+        while not stop.wait(0.005):
+            results.append(call())
+
+    with ThreadPoolExecutor(clients) as threads:
+        loops = [threads.submit(repeat) for _ in range(clients)]
+        try:
+            yield results
+        finally:
+            stop.set()
+        for loop in loops:
+            loop.result()
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", server.port), timeout=30)
+
+
+def read_to_end(connection):
+    return b"".join(iter(lambda: connection.recv(65536), b""))
+
+
+def descendants(server, module=""):
+    found = []
+    for process in psutil.Process(server.process.pid).children(recursive=True):
+        try:
+            if not module or module in process.cmdline():
+                found.append(process)
+        except psutil.Error:
+            continue
+    return found
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def with_external_data(model, location):
+    """The model's bytes with its weights moved to `location`, and that file's bytes."""
+    proto, data = onnx.load_from_string(model), b""
+    for tensor in proto.graph.initializer:
+        onnx.external_data_helper.set_external_data(tensor, "placeholder", len(data), len(tensor.raw_data))
+        tensor.external_data[0].value = location
+        data += tensor.raw_data
+        tensor.ClearField("raw_data")
+    return proto.SerializeToString(), data
+
+
+def fuseline(*arguments, env=None):
+    command = [sys.executable, "-m", "service", *map(str, arguments)]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)

@@ -1,0 +1,170 @@
+"""The tensor codec on its own."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from tritonclient.grpc import service_pb2
+
+from service.errors import BadRequest
+from service.protocol import http_codec, tensors
+from service.protocol.classification import classify
+from service.protocol.protobuf import MESSAGES
+from service.protocol.request import InferRequest
+
+
+def body(data, datatype="FP32", shape=(2, 2), **more):
+    return json.dumps({"inputs": [{"name": "x", "datatype": datatype, "shape": shape, "data": data, **more}]}).encode()
+
+
+def read(*arguments, **more):
+    return http_codec.decode(body(*arguments, **more), None).inputs["x"]
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.sampled_from(sorted(tensors.DTYPES)), arrays.array_shapes(min_dims=0, min_side=0, max_side=3), st.data())
+def test_any_tensor_survives_both_forms(datatype, shape, data):
+    dtype = tensors.DTYPES[datatype]
+    size = math.prod(shape) * dtype.itemsize
+    tensor = tensors.from_bytes("x", dtype, shape, data.draw(st.binary(min_size=size, max_size=size)))
+    text, split = http_codec.encode("m", "1", InferRequest(), {"x": tensor})
+    (entry,) = json.loads(text, parse_constant=pytest.fail)["outputs"]
+    assert (split, entry["datatype"], entry["shape"]) == (None, datatype, list(shape))
+    back = read(entry["data"], datatype, shape)
+    assert back.dtype == dtype
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(*(t.astype(float) if "F" in datatype else t for t in (back, tensor)))
+    binary, split = http_codec.encode("m", "1", InferRequest(binary=True), {"x": tensor})
+    assert binary[split:] == tensor.tobytes()
+
+
+@pytest.mark.parametrize("data", [[1, 2, 3, 4], [[1, 2], [3, 4]], [1.0, 2.0, 3, 4e0], [[[1, 2], [3, 4]]]])
+@pytest.mark.parametrize("datatype", ["INT64", "UINT8", "FP16", "BF16", "FP64"])
+def test_flat_nested_and_whole_floats_are_the_same(data, datatype):
+    assert read(data, datatype).tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_byte_order_marks_and_crlf(encoding):
+    text = json.dumps(json.loads(body([1, 2, 3, 4])), indent=2).replace("\n", "\r\n")
+    assert http_codec.decode(text.encode(encoding), None).inputs["x"].tolist() == [[1, 2], [3, 4]]
+
+
+def test_scalars_and_empty_tensors():
+    assert [read(data, "INT32", []).tolist() for data in (7, [7])] == [7, 7]
+    assert [read(data, "FP32", [2, 0]).shape for data in (None, [], [[], []])] == [(2, 0)] * 3
+
+
+def test_special_floats_come_in_every_spelling_and_leave_as_strings():
+    tensor = read([math.nan, None, "NaN", math.inf, "Infinity", "-Infinity", "-inf", 0.5], shape=[8])
+    assert json.loads(tensors.to_json(tensor)) == ["NaN"] * 3 + ["Infinity"] * 2 + ["-Infinity"] * 2 + [0.5]
+
+
+def test_large_integers_stay_exact_beside_floats():
+    assert read([2**63 - 1, 1.0], "INT64", [2]).tolist() == [2**63 - 1, 1]
+    assert read([2**64 - 1, 1.0], "UINT64", [2]).tolist() == [2**64 - 1, 1]
+
+
+def test_json_longer_than_one_slice():
+    tensor = np.arange(200_001, dtype=np.float32)
+    tensor[[0, 65_536, 200_000]] = np.inf
+    assert np.array_equal(np.array(json.loads(tensors.to_json(tensor)), np.float32), tensor)
+
+
+def test_any_nonzero_byte_is_true():
+    assert tensors.from_bytes("x", np.dtype(bool), (3,), b"\x00\x02\xff").tobytes() == b"\x00\x01\x01"
+
+
+@pytest.mark.parametrize(
+    ("data", "datatype", "shape", "words"),
+    [
+        ([1, 2, 3], "FP32", [2, 2], "3 values"),
+        ([[1, 2, 3], [4]], "FP32", [2, 2], "different lengths"),
+        ([1, [2]], "FP32", [2], "position 1"),
+        ([[1, 2], [3, 4], [5, 6]], "FP32", [2, 3], "nested as [3, 2]"),
+        ([1.5], "INT32", [1], "1.5"),
+        ([128], "INT8", [1], "-128 to 127"),
+        ([-1], "UINT32", [1], "from 0"),
+        ([2**63], "INT64", [1], "position 0"),
+        ([-(2**63) - 1], "INT64", [1], "position 0"),
+        ([None], "INT64", [1], "None"),
+        ([2], "BOOL", [1], "true or false"),
+        (["1,5"], "FP32", [1], "'1,5'"),
+        ([1e39], "FP32", [1], "1e+39"),
+        ([70000], "FP16", [1], "70000"),
+        ([10**400], "FP64", [1], "position 0"),
+        ([], "FP32", [2**32, 2**32], "too large"),
+        ([], "FP32", [0, 2**62, 2**62], "too large"),
+        ([1], "FP32", [-1], "-1 in its shape"),
+        ([1], "FP32", [True], "True in its shape"),
+        ([1], "FP32", [1] * 33, "33 dimensions"),
+        ([1], "FP32", None, "needs a shape"),
+        (["a"], "BYTES", [1], "datatype 'BYTES'"),
+        ([1], ["FP32"], [1], "datatype"),
+    ],
+)
+def test_bad_tensors_are_named(data, datatype, shape, words):
+    with pytest.raises(BadRequest, match="input 'x'") as raised:
+        read(data, datatype, shape)
+    assert words in raised.value.message
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (b"", "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b"{}", 'no "inputs"'),
+        (b"[" * 100_000, "nested too deeply"),
+        (b'{"inputs": [3]}', "entry 0"),
+        (b'{"inputs": []}\x80\xff', "Inference-Header-Content-Length"),
+        (b'{"inputs": [], "id": 5}', "must be a string"),
+        (b'{"inputs": [], "parameters": {"timeout": -1}}', "timeout"),
+        (b'{"inputs": [], "parameters": {"sequence_id": 4}}', "sequences are not supported"),
+        (b'{"inputs": [], "outputs": [{"name": "y"}, {"name": "y"}]}', "twice"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_documents(text, words):
+    with pytest.raises(BadRequest, match=words):
+        http_codec.decode(text, None)
+
+
+@pytest.mark.parametrize(
+    ("declared", "sent", "words"), [(16, 12, "only 12 bytes"), (12, 12, "takes 16"), (16, 20, "ends with 4 bytes")]
+)
+def test_binary_sizes_must_add_up(declared, sent, words):
+    header = body(None, parameters={"binary_data_size": declared})
+    with pytest.raises(BadRequest, match=words):
+        http_codec.decode(header + bytes(sent), len(header))
+
+
+def test_classification():
+    scores = np.array([[0.5, 2, np.nan], [3, 1, 3]], np.float32)
+    assert classify("y", scores, 2, True, ("a", "b")).tolist() == [
+        [b"2.000000:1:b", b"0.500000:0:a"],
+        [b"3.000000:0:a", b"3.000000:2"],
+    ]
+    assert classify("y", np.array([[1, 9], [4, 0]], np.uint8), 3, False, ()).tolist() == [b"9:1", b"4:2", b"1:0"]
+
+
+def test_every_protobuf_field_is_tritons():
+    def compare(ours, theirs):
+        for field in ours.fields:
+            twin = theirs.fields_by_name[field.name]
+            facts = [(f.number, f.type, f.is_repeated, bool(f.containing_oneof)) for f in (field, twin)]
+            assert facts[0] == facts[1], field.full_name
+            if field.enum_type:
+                values = [{value.name: value.number for value in f.enum_type.values} for f in (field, twin)]
+                assert values[0] == values[1]
+            if field.message_type:
+                compare(field.message_type, twin.message_type)
+
+    calls = [name for name in MESSAGES if name.endswith(("Request", "Response"))]
+    assert len(calls) == 23
+    for name in calls:
+        compare(MESSAGES[name].DESCRIPTOR, service_pb2.DESCRIPTOR.message_types_by_name[name])
