@@ -8,6 +8,7 @@ import queue
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
@@ -19,7 +20,7 @@ from planner.plan import Program
 _IDLE_SECONDS = 15.0
 _COMPILE_SECONDS = 600.0
 
-_jobs: queue.SimpleQueue[tuple[Callable[[Program], bytes], Program, Future[bytes]]] = queue.SimpleQueue()
+_jobs: queue.SimpleQueue[tuple[Callable[[Program], bytes], Program, float, Future[bytes]]] = queue.SimpleQueue()
 _lock = threading.Lock()
 _threads = 0
 _unfinished = 0
@@ -29,12 +30,12 @@ def running() -> bool:
     return _threads > 0
 
 
-def submit(compiler: Callable[[Program], bytes], program: Program) -> Future[bytes]:
-    """The future fails with `BuildFailed`."""
+def submit(compiler: Callable[[Program], bytes], program: Program, deadline: float) -> Future[bytes]:
+    """The future may fail with `BuildFailed`. It is cancelled if no helper is free by `deadline`."""
     global _threads, _unfinished
     future: Future[bytes] = Future()
     with _lock:
-        _jobs.put((compiler, program, future))
+        _jobs.put((compiler, program, deadline, future))
         _unfinished += 1
         if _threads < min(_unfinished, host.cores()):
             _threads += 1
@@ -48,7 +49,7 @@ def _tend() -> None:
     helper = _Helper()
     while True:
         try:
-            compiler, program, future = _jobs.get(timeout=_IDLE_SECONDS)
+            compiler, program, deadline, future = _jobs.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             with _lock:
                 if not _jobs.empty():
@@ -56,6 +57,8 @@ def _tend() -> None:
                 _threads -= 1
             helper.stop()
             return
+        if time.monotonic() > deadline:
+            future.cancel()
         result = helper.compile(compiler, program) if future.set_running_or_notify_cancel() else None
         with _lock:
             _unfinished -= 1

@@ -1,11 +1,11 @@
 """From source to executable, by the shortest way: memory, then disk, then the compiler."""
 
+import math
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 from gpu_runtime import host
@@ -42,7 +42,7 @@ class Programs:
                 raise result
         return results
 
-    def attempt(self, programs: Iterable[Program], deadline: float | None = None) -> dict[Program, Any]:
+    def attempt(self, programs: Iterable[Program], deadline: float = math.inf) -> dict[Program, Any]:
         """An executable or a `BuildFailed` for each program, in parallel and in the order given.
 
         Programs whose compilation has not begun at `deadline`, on the monotonic clock, are left out.
@@ -55,8 +55,8 @@ class Programs:
                 missing = [program for program in missing if results[program] is None]
                 # Starting a helper costs as much as a compilation, so a lone program is compiled here.
                 alone = len(missing) == 1 and not compile_farm.running()
-                jobs = [None if alone else compile_farm.submit(self._compiler, program) for program in missing]
-                built = threads.map(self._from_source, missing, jobs, [deadline] * len(jobs))
+                jobs = [None if alone else compile_farm.submit(self._compiler, one, deadline) for one in missing]
+                built = threads.map(self._from_source, missing, jobs)
                 results.update(zip(missing, built, strict=True))
         return {program: result for program, result in results.items() if result is not None}
 
@@ -67,12 +67,12 @@ class Programs:
         except BuildFailed:
             return None
 
-    def _from_source(self, program: Program, job: Future[bytes] | None, deadline: float | None) -> Any:
-        if job is not None and deadline is not None and time.monotonic() > deadline and job.cancel():
-            return None
+    def _from_source(self, program: Program, job: Future[bytes] | None) -> Any:
         try:
             binary = self._compiler(program) if job is None else job.result()
             executable = self._admit(program, binary)
+        except CancelledError:
+            return None
         except BuildFailed as failure:
             return failure
         with self._lock:

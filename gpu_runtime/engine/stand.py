@@ -84,9 +84,10 @@ class Stand:
 
     def launches_to_time(self, step: Step) -> int:
         """Enough to hide the cost of starting a recording, and to visit every layer's weights."""
-        seconds = self.time(self.repeated(step, 1), 1)
-        least = max(_FEWEST_LAUNCHES, len(self._positions))
-        return min(_MOST_LAUNCHES, max(least, round(_TIMED_SECONDS / max(seconds, 1e-7))))
+        count = round(_TIMED_SECONDS / max(self.time(self.repeated(step, 1), 1), 1e-7))
+        if self._lane.device.target.kind == "cpu":  # A GPU kernel that takes this long is not waiting for weights.
+            count = max(count, len(self._positions))
+        return min(_MOST_LAUNCHES, max(_FEWEST_LAUNCHES, count))
 
     def repeated(self, step: Step, count: int) -> Recording:
         """Dependent launches that take each layer's weights in turn, so those are no warmer than in a real run."""

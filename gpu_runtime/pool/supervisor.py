@@ -196,7 +196,7 @@ class Supervisor:
                 watching.cancel()
 
     async def _watch(self) -> None:
-        """Returns when the worker has died, or is to be killed for hanging."""
+        """Returns when the worker has died, or has been killed for hanging."""
         process, limit = self._process, self._orders.settings.hang_seconds
         ping, asked = self._ask_status(), time.monotonic()
         while not process.gone.is_set():
@@ -206,8 +206,8 @@ class Supervisor:
                 ping, asked = self._ask_status(), time.monotonic()
             stuck = [a for a in self._row.activities() if a.seconds > limit * (_LOAD_ALLOWANCE if a.loading else 1)]
             if stuck or time.monotonic() - asked > limit:
-                self._hung = stuck
-                return
+                self._hung, self._row.ready = stuck, False
+                await process.kill()
 
     async def _bury(self) -> None:
         self._row.ready = False

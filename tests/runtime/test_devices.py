@@ -1,11 +1,13 @@
 import dataclasses
+import math
+import sys
 
 import pytest
 
 from gpu_runtime import NoDevice, Session, list_devices, open_device
-from gpu_runtime.drivers import discovery, opencl, opencl_compiler, opencl_target
+from gpu_runtime.drivers import compile_farm, discovery, opencl, opencl_compiler, opencl_target
 from gpu_runtime.errors import BuildFailed
-from tests.runtime.plans import check_lookup, lookup, some_ids
+from tests.runtime.plans import PROGRAMS, check_lookup, lookup, program, some_ids
 
 
 @pytest.fixture
@@ -76,6 +78,16 @@ def test_binaries_come_from_disk_and_a_damaged_one_is_rebuilt(cpu, cache):
     for path in damaged:
         path.write_bytes(path.read_bytes()[:-100])
     assert damaged and compiled_by_a_fresh_device() == 1
+
+
+def test_compilations_that_have_not_begun_by_the_deadline_are_left_out(cpu):
+    programs = [program(f"late{number}", "float x", f"x[i] = {number};") for number in range(3)]
+    assert cpu.programs.attempt(programs, deadline=0) == {}
+
+
+def test_a_compiler_that_crashes_takes_only_its_helper_along():
+    with pytest.raises(BuildFailed, match="compiler crashed"):
+        compile_farm.submit(sys.exit, PROGRAMS["bump"], math.inf).result()
 
 
 def test_the_local_memory_trial_passes_where_the_array_fits(cpu):
