@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx
 
-from planner.errors import InvalidModel, InvalidOptions, UnsupportedModel
+from planner.errors import InvalidModel, InvalidOptions
 from planner.importer.model_file import text
 from planner.ir.expr import Expr, const, symbol, variable
 from planner.ir.interpreter import Space
@@ -22,7 +22,7 @@ _MOST_VALUES_TRIED = 1 << 22
 
 
 class Revised(Exception):
-    """Something new is known about the symbols, so the import starts over."""
+    """Two symbols have turned out to be one, so the import starts over."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,6 @@ class Dimensions:
 
     def _declare(self, value: onnx.ValueInfoProto) -> None:
         kind = value.type.tensor_type
-        if not value.type.HasField("tensor_type"):
-            raise UnsupportedModel(
-                f"input {value.name!r} is not a tensor; sequences, maps and optionals are not supported"
-            )
-        if not kind.HasField("shape"):
-            raise UnsupportedModel(f"input {value.name!r} declares no rank; export the model with input shapes")
         for axis, dim in enumerate(kind.shape.dim):
             place = f"{text(value.name)}.{axis}"
             if dim.HasField("dim_value") and dim.dim_value >= 0:
@@ -120,7 +114,10 @@ class Dimensions:
         raise Revised
 
     def narrow(self, condition: Expr, reason: str) -> None:
-        """Shrink the bounds of a condition's one symbol to the sizes that meet it."""
+        """Shrink the bounds of a condition's one symbol to the sizes that meet it.
+
+        Expressions built so far keep the wider bounds, so an import that has narrowed any must be done again.
+        """
         (subject,) = condition.symbols
         bounds = self.bounds[subject.value]
         if bounds.high > _MOST_VALUES_TRIED:
@@ -136,10 +133,8 @@ class Dimensions:
             if bounds.given and low < high:
                 raise InvalidOptions(f"{subject.value} can be at most {high}, not {bounds.high}: {reason}")
             self.bounds[subject.value] = Bounds(low, high, False, f"limited by the graph: {reason}")
-            raise Revised
-        if low > bounds.low:
+        else:
             self.bounds[subject.value] = replace(bounds, low=low)
-            raise Revised
 
 
 def _default_bound(name: str, axis: int, kind: onnx.TypeProto.Tensor) -> int:
@@ -147,6 +142,6 @@ def _default_bound(name: str, axis: int, kind: onnx.TypeProto.Tensor) -> int:
     lengthy = any(word in name.lower() for word in ("seq", "len", "time", "sample", "frame", "token"))
     if "batch" in name.lower() or (axis == 0 and rank > 1 and not lengthy):
         return DEFAULT_BATCH
-    if "FLOAT" not in onnx.TensorProto.DataType.Name(kind.elem_type if kind.elem_type <= 16 else 0):
+    if "FLOAT" not in onnx.TensorProto.DataType.Name(kind.elem_type if 0 <= kind.elem_type <= 16 else 0):
         return DEFAULT_TOKENS
     return DEFAULT_SAMPLES if rank <= 2 and axis == rank - 1 else DEFAULT_SIDE

@@ -3,14 +3,16 @@
 No operator has a second, symbolic implementation. An element of a shape tensor is its Map's body at constant indices.
 """
 
+import math
 from dataclasses import replace
 from itertools import islice, product
+from weakref import WeakKeyDictionary
 
 from planner.errors import UnsupportedModel
 from planner.ir import interpreter, scalar
 from planner.ir.expr import Expr, NotConstant, const, walk
 from planner.ir.graph import in_order, static_tensors
-from planner.ir.primitives import Constant, Copy, Input, Map, Reduce, Reshape, identity_of
+from planner.ir.primitives import Constant, Copy, Input, Map, Reduce, Reshape, Sequential, identity_of
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
 from planner.ir.scalar import Array
 from planner.ir.tensor import Tensor
@@ -21,6 +23,8 @@ _MOST_ELEMENTS = 256
 """In a tensor that is evaluated element by element."""
 FOLDING_BYTES = 1 << 28
 """The largest intermediate that the interpreter may build while planning."""
+
+_INPUTS: WeakKeyDictionary[Tensor, tuple[str, ...]] = WeakKeyDictionary()
 
 
 def is_formula(tensor: Tensor) -> bool:
@@ -50,10 +54,25 @@ def _absorbed(load: Expr) -> Expr:
 
 def interpreted_bytes(tensor: Tensor) -> int:
     """A bound on the memory that the interpreter takes to compute a tensor from its sources."""
-    count = tensor.size.high
-    for axis in getattr(tensor.op, "over", ()):
-        count *= axis.extent.high
-    return 8 * count
+    count = math.prod(max(size.high, 1) for size in tensor.shape)
+    inner = math.prod(axis.extent.high for axis in getattr(tensor.op, "over", ()))
+    if isinstance(tensor.op, Sequential):
+        return 8 * max(count, count // max(tensor.shape[tensor.op.axis].high, 1) * inner)
+    return 8 * count * max(inner, 1)
+
+
+def inputs_behind(tensor: Tensor) -> tuple[str, ...]:
+    """The first few of the inputs whose values a tensor depends on. Each tensor is visited once in all."""
+    for new in in_order([tensor], lambda t: t not in _INPUTS):
+        if new not in _INPUTS:
+            behind = dict.fromkeys(name for source in new.sources for name in _INPUTS[source])
+            _INPUTS[new] = (new.name,) if isinstance(new.op, Input) else tuple(behind)[:4]
+    return _INPUTS[tensor]
+
+
+def is_small_and_planned(tensor: Tensor) -> bool:
+    """Whether the tensor could be a shape: a few elements that no input's values affect."""
+    return tensor.size.op == "const" and tensor.size.value <= 16 and not inputs_behind(tensor)
 
 
 def array_of(tensor: Tensor) -> Array:
@@ -63,7 +82,7 @@ def array_of(tensor: Tensor) -> Array:
     ancestors = _planned_ancestors(tensor)
     if tensor not in static_tensors(ancestors):
         raise NotConstant(tensor.size)
-    if any(interpreted_bytes(t) > FOLDING_BYTES for t in ancestors if not isinstance(t.op, Constant)):
+    if sum(interpreted_bytes(t) for t in ancestors if not isinstance(t.op, Constant)) > FOLDING_BYTES:
         raise UnsupportedModel(f"{tensor.name!r} is needed at planning time, but is too large to compute there")
     return interpreter.run([tensor])[0]
 
@@ -80,13 +99,12 @@ def elements_of(tensor: Tensor) -> list[Expr]:
 
 
 def _planned_ancestors(tensor: Tensor) -> list[Tensor]:
-    ancestors = in_order([tensor])
-    if inputs := [t.name for t in ancestors if isinstance(t.op, Input)]:
+    if inputs := inputs_behind(tensor):
         raise UnsupportedModel(
-            f"{tensor.name!r} decides a shape, so it must be known at planning time, but it depends on the values of "
-            f"input {inputs[0]!r}; if that input never changes, set it with the option fix={inputs[0]}:VALUE"
+            f"{tensor.name!r} decides a shape or a branch, so it must be known at planning time, but it depends on the "
+            f"values of input {inputs[0]!r}; if that input never changes, set it with the option fix={inputs[0]}:VALUE"
         )
-    return ancestors
+    return in_order([tensor])
 
 
 def _resolved(expr: Expr, static: set[Tensor]) -> Expr:

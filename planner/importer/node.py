@@ -1,6 +1,6 @@
 """What an operator's function can ask about its node, and the table of those functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,6 +17,10 @@ from planner.ir.tensor import Tensor
 Lowering = Callable[..., Tensor | Sequence[Tensor | None]]
 OPERATORS: dict[str, Lowering] = {}
 """By operator type, with the domain and a dot in front for any domain but the default."""
+REFUSED: dict[str, str] = {}
+"""Why an operator stays out. One that also has a function works where its inputs are known at planning time."""
+Subgraph = Callable[..., list[Tensor]]
+"""A graph attribute. Each call inlines it once, on the inputs given."""
 
 _Function = TypeVar("_Function", bound=Lowering)
 
@@ -41,6 +45,8 @@ class Node:
     opset: int
     dimensions: Dimensions
     requirements: dict[Expr, str]
+    assumed: Mapping[str, bool]
+    undecided: list[str]
 
     @property
     def op(self) -> str:
@@ -50,20 +56,30 @@ class Node:
     def output_count(self) -> int:
         return len(self.proto.output)
 
+    def gives(self, output: int) -> bool:
+        """Whether the node has this optional output."""
+        return output < self.output_count and bool(self.proto.output[output])
+
+    def axes(self, value: Tensor | Sequence[int], rank: int) -> list[int]:
+        axes = [self.axis(axis, rank) for axis in self.ints(value)]
+        if len(set(axes)) < len(axes):
+            raise InvalidModel(f"the axes {axes} repeat")
+        return axes
+
     def axis(self, axis: int, rank: int) -> int:
         if not -rank <= axis < rank:
             raise InvalidModel(f"axis {axis} is out of range for rank {rank}")
         return axis % rank
 
     def require(self, condition: Expr, message: str) -> None:
-        """State a condition on dimensions. It narrows a symbol's bounds where it can, and is checked for each request."""
+        """State a condition on dimensions. It narrows a symbol's bounds if it can, and each request must meet it."""
         if condition is FALSE:
             raise InvalidModel(message)
-        if condition is not TRUE:
+        if condition is not TRUE and condition not in self.requirements:
             message = f"{message} at node {self.label!r}"
             if len(condition.symbols) == 1:
                 self.dimensions.narrow(condition, message)
-            self.requirements.setdefault(condition, message)
+            self.requirements[condition] = message
 
     def same(self, a: Expr | int, b: Expr | int) -> Expr:
         """Require two sizes to be equal, and give the simpler."""
@@ -74,6 +90,44 @@ class Node:
             self.dimensions.unify(a.value, b.value)
         self.require(scalar.equal(a, b), f"the sizes {a} and {b} must be equal")
         return min(a, b, key=lambda size: (len(size.symbols), sum(1 for _ in walk([size]))))
+
+    def valid_shape(self, sizes: Sequence[Expr]) -> Sequence[Expr]:
+        for size in sizes:
+            if size.low < 0:
+                self.require(scalar.less_equal(0, size), f"the size {size} must not be negative")
+        return sizes
+
+    def positive(self, attribute: str, *values: int) -> None:
+        if any(value < 1 for value in values):
+            raise InvalidModel(f"{attribute} must be positive")
+
+    def divided(self, size: Expr, parts: int) -> Expr:
+        """The size of each of a number of equal parts."""
+        self.positive("the number of parts", parts)
+        self.require(scalar.equal(size % parts, 0), f"the size {size} must divide into {parts} parts")
+        return size // parts
+
+    def same_shape(self, x: Tensor, *shape: Expr | int) -> None:
+        if x.rank != len(shape):
+            raise InvalidModel(f"an input has the shape {list(x.shape)}, where {list(shape)} is needed")
+        for a, b in zip(x.shape, shape, strict=True):
+            self.same(a, b)
+
+    def stretches(self, x: Tensor, shape: Sequence[Expr]) -> None:
+        """Require that a tensor can be broadcast to `shape`."""
+        trailing = shape[max(len(shape) - x.rank, 0) :]
+        self.same_shape(x, *(ONE if own is ONE else size for own, size in zip(x.shape, trailing, strict=False)))
+
+    def decide(self, condition: Tensor) -> bool:
+        """The value of a condition that chooses between branches."""
+        (value,) = known_values.elements_of(condition)
+        if value.op == "const":
+            return bool(value.value)
+        if self.label not in self.assumed:
+            self.undecided.append(self.label)
+            raise NotConstant(value)
+        self.require(value if self.assumed[self.label] else ~value, "the only valid branch must be taken")
+        return self.assumed[self.label]
 
     def broadcast(self, *shapes: Sequence[Expr]) -> tuple[Expr, ...]:
         """NumPy's rule. A symbolic size is never stretched, even when a request makes it 1."""
@@ -90,6 +144,8 @@ class Node:
         """An integer input or attribute whose values may depend on shapes, but not on data."""
         if not isinstance(value, Tensor):
             return [as_expr(number) for number in value]
+        if not value.dtype.is_integer:
+            raise InvalidModel(f"{value.name!r} is used as a size or an axis, but its type is {value.dtype.value}")
         sizes = []
         for element in known_values.elements_of(value):
             if (size := scalar.as_index(element)) is None:
@@ -100,6 +156,11 @@ class Node:
     def ints(self, value: Tensor | Sequence[int]) -> list[int]:
         """An integer input or attribute that must be constant."""
         return [int(size) for size in self.sizes(value)]
+
+    def size(self, value: Tensor) -> Expr:
+        """An input of one integer, which may depend on shapes."""
+        (size,) = self.sizes(value)
+        return size
 
     def array(self, tensor: Tensor) -> Array:
         """An input that must be constant."""

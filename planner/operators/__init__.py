@@ -1,5 +1,7 @@
 """ONNX operators, each one short function onto the primitives. Importing a module registers its operators."""
 
-from planner.operators import convolution, elementwise, indexing, layout, linear, normalization, reduction
+import importlib
+import pkgutil
 
-__all__ = ["convolution", "elementwise", "indexing", "layout", "linear", "normalization", "reduction"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

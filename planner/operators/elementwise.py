@@ -1,15 +1,17 @@
-"""Operators that work element by element, with broadcasting."""
+"""Arithmetic, logic and casts: element by element, with broadcasting."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from planner.errors import UnsupportedModel
+from planner.importer import float_sizes, known_values
 from planner.importer.model_file import element_type
 from planner.importer.node import Node, operator
-from planner.ir import scalar
+from planner.ir import index, scalar
 from planner.ir.dtypes import DType
-from planner.ir.expr import Expr
-from planner.ir.scalar import apply, cast, maximum, minimum, select
+from planner.ir.expr import FALSE, ZERO, Expr, NotConstant, const
+from planner.ir.scalar import apply, cast, equal, less, maximum, minimum, select
 from planner.ir.shaping import broadcast_load
 from planner.ir.tensor import Tensor, compute
 
@@ -20,36 +22,55 @@ def pointwise(node: Node, function: Callable[..., Expr], *inputs: Tensor, dtype:
     return compute(shape, lambda i: function(*(broadcast_load(x, i) for x in inputs)), dtype or inputs[0].dtype)
 
 
-_PLAIN = {
-    "Add": "add",
-    "Sub": "sub",
-    "Mul": "mul",
-    "Div": "div",
-    "Neg": "neg",
-    "Abs": "abs",
-    "Sqrt": "sqrt",
-    "Exp": "exp",
-    "Log": "log",
-    "Erf": "erf",
-    "Tanh": "tanh",
-    "Floor": "floor",
-    "And": "and",
-    "Or": "or",
-    "Not": "not",
-}
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    """The tensor in another type. A narrow float is rounded only if it is stored."""
+    return x if x.dtype is dtype else compute(x.shape, lambda i: x[i], dtype)
+
+
+def only_element(node: Node, x: Tensor) -> Expr:
+    node.same(x.size, 1)
+    return x[(0,) * x.rank]
+
+
+def pick(position: Expr, values: Sequence[Expr]) -> Expr:
+    """`values[position]`."""
+    result = values[-1]
+    for number in reversed(range(len(values) - 1)):
+        result = select(equal(position, number), values[number], result)
+    return result
+
+
+def saturated(value: Expr, dtype: DType) -> Expr:
+    """The integer nearest to a float, within the type's range."""
+    low, high = dtype.limits
+    return cast(minimum(maximum(apply("round", value), low), high), dtype)
+
+
+def floored_remainder(a: Expr, b: Expr) -> Expr:
+    """It has the divisor's sign."""
+    rest = apply("fmod", a, b)
+    moved = select(apply("xor", less(rest, 0), less(b, 0)), rest + b, rest)
+    return select(equal(rest, 0), select(less(b, 0), const(-0.0, a.dtype), 0), moved)
+
+
+_SAME_NAME = "Add Sub Mul Div Neg Abs Sqrt Exp Expm1 Log Log1p Erf Floor Ceil Round And Or Xor Not"
+_TRIGONOMETRY = "Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh"
+_BITWISE = "BitwiseAnd BitwiseOr BitwiseXor BitwiseNot"
 _COMPARISONS: dict[str, Callable[..., Expr]] = {
-    "Equal": scalar.equal,
-    "Less": scalar.less,
+    "Equal": equal,
+    "Less": less,
     "LessOrEqual": scalar.less_equal,
-    "Greater": lambda a, b: scalar.less(b, a),
+    "Greater": lambda a, b: less(b, a),
     "GreaterOrEqual": lambda a, b: scalar.less_equal(b, a),
     "IsNaN": scalar.is_nan,
 }
 
 
-@operator(*_PLAIN)
+@operator(*f"{_SAME_NAME} {_TRIGONOMETRY} {_BITWISE}".split())
 def plain(node: Node, *inputs: Tensor) -> Tensor:
-    return pointwise(node, functools.partial(apply, _PLAIN[node.op]), *inputs)
+    if node.op == "Erf" and not inputs[0].dtype.is_float:
+        return pointwise(node, lambda a: apply("erf", cast(a, DType.F32)), *inputs)
+    return pointwise(node, functools.partial(apply, node.op.removeprefix("Bitwise").lower()), *inputs)
 
 
 @operator(*_COMPARISONS)
@@ -57,37 +78,86 @@ def comparison(node: Node, *inputs: Tensor) -> Tensor:
     return pointwise(node, _COMPARISONS[node.op], *inputs, dtype=DType.BOOL)
 
 
-@operator("Max", "Min", "Sum")
+@operator("IsInf")
+def is_inf(node: Node, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    def test(a: Expr) -> Expr:
+        return (equal(a, -math.inf) if detect_negative else FALSE) | (equal(a, math.inf) if detect_positive else FALSE)
+
+    return pointwise(node, test, x, dtype=DType.BOOL)
+
+
+@operator("Max", "Min", "Sum", "Mean")
 def variadic(node: Node, *inputs: Tensor) -> Tensor:
-    function = functools.partial(apply, {"Max": "max", "Min": "min", "Sum": "add"}[node.op])
-    return functools.reduce(lambda a, b: pointwise(node, function, a, b), inputs)
+    function = functools.partial(apply, {"Max": "max", "Min": "min"}.get(node.op, "add"))
+    total = functools.reduce(lambda a, b: pointwise(node, function, a, b), inputs)
+    return pointwise(node, lambda a: a / len(inputs), total) if node.op == "Mean" else total
+
+
+@operator("Reciprocal")
+def reciprocal(node: Node, x: Tensor) -> Tensor:
+    return pointwise(node, lambda a: 1 / a, x)
+
+
+@operator("Sign")
+def sign(node: Node, x: Tensor) -> Tensor:
+    return pointwise(node, lambda a: select(less(0, a), 1, select(less(a, 0), const(-1, a.dtype), a)), x)
 
 
 @operator("Pow")
 def power(node: Node, x: Tensor, y: Tensor) -> Tensor:
-    common = DType.F64 if y.dtype.is_float and not x.dtype.is_float else x.dtype.computed
+    common = (
+        x.dtype.computed if x.dtype.is_float or x.dtype is y.dtype else DType.F64 if y.dtype.is_float else DType.I64
+    )
     return pointwise(node, lambda a, b: apply("pow", cast(a, common), cast(b, common)), x, y)
+
+
+@operator("Mod")
+def mod(node: Node, x: Tensor, y: Tensor, *, fmod: int = 0) -> Tensor:
+    return pointwise(node, functools.partial(apply, "fmod") if fmod else floored_remainder, x, y)
+
+
+@operator("BitShift")
+def bit_shift(node: Node, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
+    node.only("direction", direction, "LEFT", "RIGHT")
+
+    def shifted(a: Expr, count: Expr) -> Expr:
+        valid = scalar.in_range(count, 0, 8 * x.dtype.size)
+        beyond = select(less(a, 0), const(-1, a.dtype), 0) if direction == "RIGHT" else const(0, a.dtype)
+        return select(valid, apply(f"shift_{direction.lower()}", a, select(valid, count, 0)), beyond)
+
+    return pointwise(node, shifted, x, y)
 
 
 @operator("Cast")
 def cast_to(node: Node, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    dtype = element_type(to)
+    return _cast(node, x, element_type(to))
+
+
+@operator("CastLike")
+def cast_like(node: Node, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return _cast(node, x, like.dtype)
+
+
+def _cast(node: Node, x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype.is_float and dtype in (DType.I32, DType.I64) and (sizes := _as_sizes(x, dtype)):
+        return compute(x.shape, lambda i: pick(index.flatten(i, x.shape), sizes), dtype)
     return pointwise(node, lambda a: a if dtype is x.dtype else cast(a, dtype), x, dtype=dtype)
+
+
+def _as_sizes(x: Tensor, dtype: DType) -> list[Expr]:
+    """The elements of a float tensor that is computed from shapes, as dimensions, if they all can be."""
+    try:
+        values = known_values.elements_of(x) if x.size is not ZERO and known_values.is_small_and_planned(x) else []
+    except (NotConstant, UnsupportedModel):
+        return []
+    sizes = [size for value in values if (size := float_sizes.truncated(value)) is not None]
+    low, high = dtype.limits
+    return sizes if len(sizes) == len(values) and all(low <= s.low and s.high <= high for s in sizes) else []
 
 
 @operator("Where")
 def where(node: Node, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return pointwise(node, select, condition, x, y, dtype=x.dtype)
-
-
-@operator("Relu")
-def relu(node: Node, x: Tensor) -> Tensor:
-    return pointwise(node, lambda a: maximum(a, 0), x)
-
-
-@operator("Sigmoid")
-def sigmoid(node: Node, x: Tensor) -> Tensor:
-    return pointwise(node, lambda a: 1 / (1 + apply("exp", -a)), x)
 
 
 @operator("Clip")
@@ -103,7 +173,7 @@ def clip(
     def clipped(a: Expr) -> Expr:
         for limit, tensor, number in ((maximum, low, min), (minimum, high, max)):
             if tensor is not None:
-                a = limit(a, tensor[(0,) * tensor.rank])
+                a = limit(a, only_element(node, tensor))
             elif number is not None:
                 a = limit(a, number)
         return a
@@ -111,9 +181,17 @@ def clip(
     return pointwise(node, clipped, x)
 
 
-@operator("Gelu")
-def gelu(node: Node, x: Tensor, *, approximate: str = "none") -> Tensor:
-    if approximate == "tanh":
-        scale = math.sqrt(2 / math.pi)
-        return pointwise(node, lambda a: 0.5 * a * (1 + apply("tanh", a * (scale + 0.044715 * scale * (a * a)))), x)
-    return pointwise(node, lambda a: 0.5 * a * (1 + apply("erf", a * math.sqrt(0.5))), x)
+@operator("Dropout")
+def dropout(
+    node: Node,
+    x: Tensor,
+    rate: Tensor | None = None,
+    training: Tensor | None = None,
+    *,
+    ratio: float = 0,
+    seed: int = 0,
+) -> list[Tensor]:
+    if training is not None and node.decide(training) and (rate is None or node.array(rate).any()):
+        raise UnsupportedModel("its result is random in training mode; export the model for inference")
+    kept = DType.BOOL if node.opset >= 10 else x.dtype
+    return [x, compute(x.shape, lambda _: const(1, kept), kept)]

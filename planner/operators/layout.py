@@ -1,67 +1,20 @@
-"""Operators that make tensors from shapes, or move elements without looking at them."""
+"""Operators that move elements without looking at them."""
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from planner.errors import InvalidModel, UnsupportedModel
+from planner.errors import InvalidModel
 from planner.importer.node import Node, operator
 from planner.ir import index, shaping
 from planner.ir.dtypes import DType
-from planner.ir.expr import ONE, ZERO, Expr, NotConstant, const
-from planner.ir.scalar import Array, cast, equal, less, less_equal, maximum, minimum, select
+from planner.ir.expr import ONE, ZERO, Expr, NotConstant
+from planner.ir.scalar import apply, cast, equal, less, less_equal, maximum, minimum, select
 from planner.ir.shaping import broadcast_load
-from planner.ir.tensor import Tensor, compute, constant
+from planner.ir.tensor import Indices, Tensor, compute
+from planner.operators.creation import steps_between
+from planner.operators.elementwise import only_element
 
-
-@operator("Constant")
-def constant_node(node: Node, **attributes: Array | float | list[float]) -> Tensor:
-    ((name, value),) = attributes.items()
-    if name in ("value_string", "value_strings", "sparse_value"):
-        raise UnsupportedModel("strings and sparse tensors are not supported")
-    return constant(np.asarray(value, None if name == "value" else np.int64 if "int" in name else np.float32))
-
-
-@operator("ConstantOfShape")
-def constant_of_shape(node: Node, shape: Tensor, *, value: Array | None = None) -> Tensor:
-    fill = np.zeros(1, np.float32) if value is None else value.reshape(1)
-    dtype = DType.of(fill.dtype)
-    return compute(valid_shape(node, node.sizes(shape)), lambda _: const(fill[0], dtype), dtype)
-
-
-def valid_shape(node: Node, sizes: Sequence[Expr]) -> Sequence[Expr]:
-    for size in sizes:
-        node.require(less_equal(0, size), f"the size {size} must not be negative")
-    return sizes
-
-
-@operator("Shape")
-def shape_of(node: Node, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    sizes = x.shape[start:end]
-
-    def element(i: Sequence[Expr]) -> Expr:
-        result = sizes[-1] if sizes else ZERO
-        for position in reversed(range(len(sizes) - 1)):
-            result = select(equal(i[0], position), sizes[position], result)
-        return result
-
-    return compute([len(sizes)], element)
-
-
-@operator("Range")
-def range_of(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    if start.dtype.is_float:
-        first, stop, step = (node.array(x).reshape(()) for x in (start, limit, delta))
-        count = max(int(np.ceil((stop - first) / step)), 0)
-        return compute([count], lambda i: cast(i[0], start.dtype.computed) * float(step) + float(first), start.dtype)
-    (low,), (high,), (stride,) = node.sizes(start), node.sizes(limit), node.ints(delta)
-    return compute([_steps(low, high, stride)], lambda i: low + i[0] * stride, start.dtype)
-
-
-def _steps(start: Expr, stop: Expr, step: int) -> Expr:
-    if step == 0:
-        raise InvalidModel("the step is 0")
-    return maximum(index.ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0)
+_MOST_PARTS = 16
+"""In one Concat, since a kernel takes only so many arguments."""
 
 
 @operator("Identity")
@@ -76,10 +29,10 @@ def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tens
     if len(free) > 1:
         raise InvalidModel("the new shape has more than one -1")
     for axis in free:
-        rest = index.product(valid_shape(node, sizes[:axis] + sizes[axis + 1 :]))
+        rest = index.product(node.valid_shape(sizes[:axis] + sizes[axis + 1 :]))
         exact = index.exact_quotient(x.size, rest)
         sizes[axis] = x.size // rest if exact is None else exact
-    node.require(equal(x.size, index.product(valid_shape(node, sizes))), f"{list(x.shape)} must reshape to {sizes}")
+    node.require(equal(x.size, index.product(node.valid_shape(sizes))), f"{list(x.shape)} must reshape to {sizes}")
     return shaping.reshape(x, sizes)
 
 
@@ -91,8 +44,8 @@ def flatten(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(node: Node, x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
-    dropped = [node.axis(axis, x.rank) for axis in node.ints(given or axes)]
-    if given is None and not axes:
+    dropped = node.axes(given or axes, x.rank)
+    if not dropped:
         if uncertain := [size for size in x.shape if size.symbols and size.low <= 1 <= size.high]:
             raise NotConstant(uncertain[0])
         dropped = [axis for axis, size in enumerate(x.shape) if size is ONE]
@@ -105,7 +58,7 @@ def squeeze(node: Node, x: Tensor, given: Tensor | None = None, *, axes: Sequenc
 def unsqueeze(node: Node, x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
     added = node.ints(given or axes)
     shape = list(x.shape)
-    for axis in sorted(node.axis(axis, x.rank + len(added)) for axis in added):
+    for axis in sorted(node.axes(added, x.rank + len(added))):
         shape.insert(axis, ONE)
     return shaping.reshape(x, shape)
 
@@ -118,7 +71,7 @@ def transpose(node: Node, x: Tensor, *, perm: Sequence[int] | None = None) -> Te
 @operator("Expand")
 def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     return compute(
-        node.broadcast(x.shape, valid_shape(node, node.sizes(shape))), lambda i: broadcast_load(x, i), x.dtype
+        node.broadcast(x.shape, node.valid_shape(node.sizes(shape))), lambda i: broadcast_load(x, i), x.dtype
     )
 
 
@@ -129,6 +82,8 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
         for other, (a, b) in enumerate(zip(parts[0].shape, part.shape, strict=True)):
             if other != axis:
                 node.same(a, b)
+    while len(parts) > _MOST_PARTS:
+        parts = tuple(shaping.concat(parts[k : k + _MOST_PARTS], axis) for k in range(0, len(parts), _MOST_PARTS))
     return shaping.concat(parts, axis)
 
 
@@ -144,11 +99,13 @@ def split_parts(
 ) -> list[Tensor]:
     axis = node.axis(axis, x.rank)
     sizes = node.sizes(given or split)
+    if (len(sizes) or num_outputs or node.output_count) != node.output_count:
+        raise InvalidModel(f"it splits into {len(sizes) or num_outputs} parts, but has {node.output_count} outputs")
     if not sizes:
         even = index.ceil_div(x.shape[axis], node.output_count)
         sizes = [even] * (node.output_count - 1) + [x.shape[axis] - even * (node.output_count - 1)]
     parts, start = [], ZERO
-    for size in valid_shape(node, sizes):
+    for size in node.valid_shape(sizes):
         parts.append(shaping.narrow(x, axis, start, size))
         start += size
     node.same(start, x.shape[axis])
@@ -159,15 +116,19 @@ def split_parts(
 def slice_of(node: Node, x: Tensor, *given: Tensor | None, **attributes: Sequence[int]) -> Tensor:
     named = attributes | {k: v for k, v in zip(("starts", "ends", "axes", "steps"), given, strict=False) if v}
     starts, ends = node.sizes(named["starts"]), node.sizes(named["ends"])
-    axes, steps = node.ints(named.get("axes", range(len(starts)))), node.ints(named.get("steps", [1] * len(starts)))
+    axes, steps = (
+        node.axes(named.get("axes", range(len(starts))), x.rank),
+        node.ints(named.get("steps", [1] * len(starts))),
+    )
     shape, offsets, strides = list(x.shape), [ZERO] * x.rank, [1] * x.rank
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        axis = node.axis(axis, x.rank)
         size = x.shape[axis]
         start, end = (select(less(edge, 0), edge + size, edge) for edge in (start, end))
         last = size if step > 0 else size - 1
         start, end = minimum(maximum(start, 0), last), minimum(maximum(end, 0 if step > 0 else -1), last)
-        shape[axis], offsets[axis], strides[axis] = _steps(start, end, step), start, step
+        shape[axis], offsets[axis], strides[axis] = steps_between(start, end, step), start, step
+        if step < 0:
+            shape[axis] = minimum(shape[axis], size)
         if shape[axis].high == 1:
             # Taking one position is worth more as a known size of 1 than the empty case that it rules out.
             shape[axis] = node.same(shape[axis], 1)
@@ -186,13 +147,77 @@ def pad(
     pads: Sequence[int] = (),
     value: float = 0.0,
 ) -> Tensor:
-    node.only("mode", mode, "constant")
-    amounts = node.sizes(given or pads)
-    padded = [node.axis(axis, x.rank) for axis in node.ints(axes or range(x.rank))]
-    shape, before = list(x.shape), [ZERO] * x.rank
+    node.only("mode", mode, "constant", "edge", "reflect", "wrap")
+    amounts, padded = node.sizes(given or pads), node.axes(axes or range(x.rank), x.rank)
+    shape, before, after = list(x.shape), [ZERO] * x.rank, [ZERO] * x.rank
     for axis, low, high in zip(padded, amounts[: len(padded)], amounts[len(padded) :], strict=True):
-        shape[axis], before[axis] = shape[axis] + low + high, low
-    outside = value if fill is None or fill.size is ZERO else fill[(0,) * fill.rank]
-    return compute(
-        valid_shape(node, shape), lambda i: x.padded([a - b for a, b in zip(i, before, strict=True)], outside), x.dtype
-    )
+        shape[axis], before[axis], after[axis] = shape[axis] + low + high, low, high
+    node.valid_shape(shape)
+    if mode == "constant":
+        outside = value if fill is None or fill.size is ZERO else only_element(node, fill)
+        return compute(shape, lambda i: x.padded([a - b for a, b in zip(i, before, strict=True)], outside), x.dtype)
+
+    def source(position: Expr, size: Expr, low: Expr, high: Expr) -> Expr:
+        """A negative amount crops first, and what is left is then extended."""
+        if low.high <= 0 and high.high <= 0:
+            return position - low
+        kept = size + minimum(low, 0) + minimum(high, 0)
+        node.require(less(0, kept), f"an empty axis cannot be padded in {mode} mode")
+        return folded(position - maximum(low, 0), kept, mode) - minimum(low, 0)
+
+    return compute(shape, lambda i: x[list(map(source, i, x.shape, before, after))], x.dtype)
+
+
+def folded(position: Expr, size: Expr, mode: str) -> Expr:
+    """A position beyond an axis, brought back into it as Pad's `mode` says."""
+    if mode == "edge":
+        return maximum(minimum(position, size - 1), 0)
+    if mode == "wrap":
+        return position % size
+    period = 2 * (size - 1)
+    phase = apply("abs", position) % maximum(period, 1)
+    return minimum(phase, period - phase)
+
+
+@operator("Tile")
+def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
+    shape = [size * count for size, count in zip(x.shape, node.valid_shape(node.sizes(repeats)), strict=True)]
+    return compute(shape, lambda i: x[[at % size for at, size in zip(i, x.shape, strict=True)]], x.dtype)
+
+
+@operator("Trilu")
+def triangle(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    def element(i: Indices) -> Expr:
+        above, diagonal = cast(i[-1] - i[-2], DType.I64), only_element(node, k) if k else 0
+        return select(less_equal(diagonal, above) if upper else less_equal(above, diagonal), x[i], 0)
+
+    return compute(x.shape, element, x.dtype)
+
+
+@operator("DepthToSpace")
+def depth_to_space(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    node.only("mode", mode, "DCR", "CRD")
+    node.positive("blocksize", blocksize)
+    (batch, depth, height, width), side = x.shape, blocksize
+    channels = node.divided(depth, side * side)
+
+    def element(i: Indices) -> Expr:
+        cell = i[2] % side * side + i[3] % side
+        return x[
+            i[0], cell * channels + i[1] if mode == "DCR" else i[1] * side * side + cell, i[2] // side, i[3] // side
+        ]
+
+    return compute((batch, channels, height * side, width * side), element, x.dtype)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(node: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    node.only("mode", mode, "DCR", "CRD")
+    (batch, channels, height, width), side = x.shape, blocksize
+    shape = (batch, channels * side * side, node.divided(height, side), node.divided(width, side))
+
+    def element(i: Indices) -> Expr:
+        cell, channel = (i[1] // channels, i[1] % channels) if mode == "DCR" else (i[1] % side**2, i[1] // side**2)
+        return x[i[0], channel, i[2] * side + cell // side, i[3] * side + cell % side]
+
+    return compute(shape, element, x.dtype)

@@ -1,0 +1,340 @@
+"""One pass over the file's nodes. It calls each operator's function, and inlines functions and subgraphs."""
+
+import inspect
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+
+import planner.operators  # noqa: F401  (fills the table of operators)
+from planner.errors import InvalidInput, InvalidModel, InvalidOptions, UnsupportedModel
+from planner.importer.dimensions import Dimensions
+from planner.importer.known_values import absorb_formulas
+from planner.importer.model_file import ModelFile, element_type, text
+from planner.importer.node import OPERATORS, REFUSED, Lowering, Node
+from planner.importer.ordering import needed_in_order
+from planner.importer.refusals import AlreadyRefused, Refusals
+from planner.importer.schemas import check_opset, schema_of
+from planner.ir.expr import Expr, NotConstant, const
+from planner.ir.graph import Graph, in_order
+from planner.ir.primitives import Input
+from planner.ir.shaping import reshape
+from planner.ir.tensor import Origin, Tensor, compute, constant
+
+MOST_NODES = 200_000
+"""After functions and loops are expanded."""
+DEEPEST_NESTING = 32
+LARGEST_RANK = 16
+_MOST_ELEMENTS = 1 << 48
+
+_FunctionKey = tuple[str, str, str]
+_Attributes = Mapping[str, onnx.AttributeProto]
+
+
+@dataclass(frozen=True)
+class _Scope:
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
+    """None stands for something refused."""
+    prefix: str = ""
+    """In front of the names of an inlined body."""
+    depth: int = 0
+    calls: tuple[_FunctionKey, ...] = ()
+    attributes: _Attributes = field(default_factory=dict)
+    """Of the innermost call."""
+    omitted: frozenset[str] = frozenset()
+    """The optional inputs that the innermost call leaves out."""
+    origin: Origin | None = None
+    """The node to which everything is credited, within the body of one of ONNX's own operators."""
+
+
+class Walk:
+    def __init__(self, file: ModelFile, dimensions: Dimensions, assumed: Mapping[str, bool]) -> None:
+        self.file, self.dimensions, self.assumed = file, dimensions, assumed
+        self.undecided: list[str] = []
+        """The nodes that branch on a symbol, and have no entry in `assumed`."""
+        self._functions = {(_domain(f.domain), text(f.name), text(f.overload)): f for f in file.proto.functions}
+        self._requirements: dict[Expr, str] = {}
+        self._refusals = Refusals()
+        self._named: list[Tensor] = []
+        self._visited = 0
+        graph = file.proto.graph
+        self._taken = {text(value.name) for value in (*graph.input, *graph.initializer)}
+        self._taken.update(text(name) for node in graph.node for name in node.output)
+
+    def model(self, inputs: Sequence[onnx.ValueInfoProto], fix: Mapping[str, tuple[int | float, ...]]) -> Graph:
+        graph, scope = self.file.proto.graph, _Scope(_opsets(self.file.proto.opset_import))
+        for value in [*inputs, *(value for value in graph.input if value.name in fix)]:
+            try:
+                tensor = _fixed(value, fix[value.name]) if value.name in fix else self._input(value)
+                self._define(scope, value.name, tensor)
+            except UnsupportedModel as error:
+                self._refusals.add("input", text(value.name), error)
+                scope.values[value.name] = None
+        results = self._graph(graph, scope)
+        self._refusals.raise_any()
+        outputs = {text(value.name): tensor for value, tensor in zip(graph.output, results, strict=True) if tensor}
+        given = [tensor for value in inputs if (tensor := scope.values[value.name])]
+        return Graph(given, outputs, self._requirements, self._named)
+
+    def _input(self, value: onnx.ValueInfoProto) -> Tensor:
+        kind = value.type.tensor_type
+        if not value.type.HasField("tensor_type"):
+            raise UnsupportedModel("it is not a tensor; sequences, maps and optionals are not supported")
+        if not kind.HasField("shape"):
+            raise UnsupportedModel("it declares no rank; export the model with input shapes")
+        shape = tuple(self.dimensions.size(text(value.name), axis) for axis in range(len(kind.shape.dim)))
+        return _within_limits(Tensor(shape, element_type(kind.elem_type), Input()))
+
+    def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Tensor | None]:
+        for weight in graph.initializer:
+            self._define(scope, weight.name, None)
+        for sparse in graph.sparse_initializer:
+            self._refusals.add("weight", text(sparse.values.name), UnsupportedModel("sparse weights are not supported"))
+            scope.values[sparse.values.name] = None
+        return self._body(graph.node, [value.name for value in graph.output], scope, graph.initializer)
+
+    def _body(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        outputs: list[str],
+        scope: _Scope,
+        weights: Sequence[onnx.TensorProto] = (),
+    ) -> list[Tensor | None]:
+        if scope.depth > DEEPEST_NESTING:
+            raise InvalidModel(f"functions and subgraphs are nested more than {DEEPEST_NESTING} deep")
+        order, read = needed_in_order(nodes, outputs, scope.values)
+        for weight in weights:
+            try:
+                if weight.name in read:
+                    tensor = _within_limits(constant(self.file.array(weight)))
+                    scope.values[weight.name] = self._name(scope, weight.name, tensor)
+            except UnsupportedModel as error:
+                self._refusals.add("weight", text(weight.name), error)
+        for position in order:
+            self._node(nodes[position], position, scope, read)
+        if missing := [name for name in outputs if name not in scope.values]:
+            raise InvalidModel(f"no node produces the output {missing[0]!r}")
+        return [scope.values[name] for name in outputs]
+
+    def _define(self, scope: _Scope, name: str, tensor: Tensor | None) -> None:
+        if name in scope.values.maps[0]:
+            raise InvalidModel(f"the name {name!r} is defined twice")
+        scope.values[name] = tensor and self._name(scope, name, tensor)
+
+    def _name(self, scope: _Scope, name: str, tensor: Tensor) -> Tensor:
+        tensor.name = self._unique(scope.prefix + text(name)) if scope.depth else text(name)
+        return tensor
+
+    def _unique(self, name: str) -> str:
+        unique, number = name, len(self._taken)
+        while unique in self._taken:
+            unique, number = f"{name}~{number}", number + 1
+        self._taken.add(unique)
+        return unique
+
+    def _adopt(self, result: Tensor, name: str, origin: Origin) -> None:
+        """Give a name and an origin to the tensors that an operator has just made."""
+        fresh = [tensor for tensor in in_order([result], lambda t: not t.name) if not tensor.name]
+        for number, tensor in enumerate(fresh):
+            tensor.name, tensor.origins = self._unique(f"{name}#{number}"), (origin,)
+            absorb_formulas(tensor)
+
+    def _node(self, proto: onnx.NodeProto, position: int, scope: _Scope, read: set[str]) -> None:
+        self._visited += 1
+        if self._visited > MOST_NODES:
+            raise _TooLarge(f"the model has over {MOST_NODES} nodes once its functions and loops are expanded")
+        op = text(proto.op_type)
+        origin = scope.origin or Origin(self._visited, op, scope.prefix + (text(proto.name) or f"{op}_{position}"))
+        results: Sequence[Tensor | None] | None = None
+        try:
+            results = [result and _within_limits(result) for result in self._lower(proto, origin, scope)]
+        except AlreadyRefused:
+            pass
+        except _TooLarge:
+            raise
+        except (UnsupportedModel, NotConstant) as error:
+            self._refusals.add("node", origin.name, error, origin.op if scope.origin else _qualified(proto))
+        except (InvalidModel, InvalidInput) as error:
+            where = "" if str(error).startswith("node ") else f"node {origin.name!r} ({origin.op}): "
+            raise InvalidModel(f"{where}{error}") from None
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            problem = f"node {origin.name!r} ({origin.op}) has malformed inputs or attributes: {error}"
+            raise InvalidModel(problem) from error
+        for number, name in enumerate(proto.output):
+            if not name or name not in read:
+                continue
+            result = results[number] if results is not None and number < len(results) else None
+            if result is not None:
+                result = reshape(result, result.shape) if result.name else result
+                self._adopt(result, scope.prefix + text(name), origin)
+                self._named += [result] if scope.origin is None else []
+            elif results is not None:
+                raise InvalidModel(f"node {origin.name!r} ({origin.op}) has no output to call {name!r}")
+            self._define(scope, name, result)
+
+    def _lower(self, proto: onnx.NodeProto, origin: Origin, scope: _Scope) -> Sequence[Tensor | None]:
+        domain, op = _domain(proto.domain), _qualified(proto)
+        inputs = [scope.values[name] if name else None for name in proto.input]
+        given = [bool(name) and name not in scope.omitted for name in proto.input]
+        attributes = _resolved(proto, scope)
+        key = (domain, text(proto.op_type), text(proto.overload))
+        if key in self._functions and op not in OPERATORS:
+            if key in scope.calls:
+                raise InvalidModel(f"the function {op!r} calls itself; recursive functions are not valid")
+            inner = replace(scope, calls=(*scope.calls, key))
+            return self._call(self._functions[key], inputs, given, attributes, origin, inner)
+
+        opset = scope.opsets.get(domain, 1)
+        schema = schema_of(domain, key[1], opset)
+        blocked = any(present and tensor is None for tensor, present in zip(inputs, given, strict=True))
+        if op in REFUSED and (blocked or op not in OPERATORS):
+            raise UnsupportedModel(REFUSED[op])
+        if not domain:
+            check_opset(op, opset)
+        if op not in OPERATORS and not (schema and schema.has_body):
+            raise UnsupportedModel("the operator is not supported")
+        if blocked:
+            raise AlreadyRefused
+        while inputs and inputs[-1] is None:
+            del inputs[-1], given[-1]
+        if schema is not None:
+            schema.check(inputs, attributes)
+        if schema is not None and op not in OPERATORS:
+            names = [name if present else "" for name, present in zip(proto.input, given, strict=False)]
+            call = onnx.NodeProto(op_type=key[1], input=names, output=proto.output, attribute=attributes.values())
+            function = schema.body(call, inputs, opset)
+            return self._call(function, inputs, given, attributes, origin, replace(scope, origin=origin))
+
+        known = _keywords(OPERATORS[op])
+        if known is not None and (unknown := [name for name in attributes if name not in known]):
+            raise UnsupportedModel(f"the attribute {unknown[0]!r} is not supported")
+        node = Node(proto, origin.name, opset, self.dimensions, self._requirements, self.assumed, self.undecided)
+        values = {name: self._value(attribute, origin, scope) for name, attribute in attributes.items()}
+        result = OPERATORS[op](node, *inputs, **values)
+        return [result] if isinstance(result, Tensor) else result
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        inputs: Sequence[Tensor | None],
+        given: Sequence[bool],
+        attributes: _Attributes,
+        origin: Origin,
+        caller: _Scope,
+    ) -> Sequence[Tensor | None]:
+        if len(inputs) > len(function.input):
+            raise InvalidModel(f"it has {len(inputs)} inputs, but its function takes {len(function.input)}")
+        passed = {name: tensor for name, tensor, present in zip(function.input, inputs, given, strict=False) if present}
+        scope = _Scope(
+            {**caller.opsets, **_opsets(function.opset_import)},
+            ChainMap(dict.fromkeys(function.input) | passed),
+            f"{origin.name}/",
+            caller.depth + 1,
+            caller.calls,
+            {**{text(default.name): default for default in function.attribute_proto}, **attributes},
+            frozenset(function.input).difference(passed),
+            caller.origin,
+        )
+        # ONNX's own bodies declare optional outputs that they do not always produce.
+        produced = {*function.input, *(name for node in function.node for name in node.output)}
+        outputs = [name for name in function.output if name in produced]
+        results = dict(zip(outputs, self._body(function.node, outputs, scope), strict=True))
+        if None in results.values():
+            raise AlreadyRefused
+        return [results.get(name) for name in function.output]
+
+    def _subgraph(self, graph: onnx.GraphProto, origin: Origin, outer: _Scope, *inputs: Tensor) -> list[Tensor]:
+        for tensor in inputs:
+            self._adopt(tensor, origin.name, origin)
+        given: dict[str, Tensor | None] = dict(zip((value.name for value in graph.input), inputs, strict=True))
+        self._visited += 1
+        scope = replace(outer, values=outer.values.new_child(given), prefix=f"{origin.name}/", depth=outer.depth + 1)
+        results = self._graph(graph, scope)
+        if None in results:
+            raise AlreadyRefused
+        return [result for result in results if result]
+
+    def _value(self, attribute: onnx.AttributeProto, origin: Origin, scope: _Scope) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return self.file.array(value)
+        if isinstance(value, onnx.GraphProto):
+            return partial(self._subgraph, value, origin, scope)
+        if attribute.type == attribute.STRINGS:
+            return [text(item) for item in value]
+        return text(value) if isinstance(value, bytes) else value
+
+
+class _TooLarge(UnsupportedModel):
+    """It ends the walk at once, where other refusals are gathered."""
+
+
+def _within_limits(tensor: Tensor) -> Tensor:
+    if tensor.rank > LARGEST_RANK:
+        raise UnsupportedModel(f"a tensor has rank {tensor.rank}; the most is {LARGEST_RANK}")
+    elements = 1
+    for size in tensor.shape:
+        elements *= max(size.low, 1)
+    if elements > _MOST_ELEMENTS:
+        raise UnsupportedModel(f"a tensor of shape {list(tensor.shape)} is too large for any device")
+    return tensor
+
+
+def _resolved(proto: onnx.NodeProto, scope: _Scope) -> _Attributes:
+    """The node's attributes, with those that refer to a function's own replaced by their values."""
+    attributes = {}
+    for attribute in proto.attribute:
+        if not attribute.ref_attr_name:
+            attributes[text(attribute.name)] = attribute
+        elif (value := scope.attributes.get(attribute.ref_attr_name)) is not None:
+            renamed = attributes[text(attribute.name)] = onnx.AttributeProto()
+            renamed.CopyFrom(value)
+            renamed.name = text(attribute.name)
+    return attributes
+
+
+@cache
+def _keywords(function: Lowering) -> frozenset[str] | None:
+    """The attributes that an operator's function takes, or None if it looks at them itself."""
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return frozenset(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else text(name)
+
+
+def _qualified(proto: onnx.NodeProto) -> str:
+    return ".".join(filter(None, (_domain(proto.domain), text(proto.op_type))))
+
+
+def _opsets(entries: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in entries}
+
+
+def _fixed(value: onnx.ValueInfoProto, numbers: tuple[int | float, ...]) -> Tensor:
+    kind = value.type.tensor_type
+    if not value.type.HasField("tensor_type"):
+        raise InvalidOptions(f"fix names {value.name!r}, which is not a tensor")
+    dtype = element_type(kind.elem_type)
+    shape = [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else -1 for dim in kind.shape.dim]
+    low, high = dtype.limits
+    if not dtype.is_float and not all(low <= number <= high and number == int(number) for number in numbers):
+        raise InvalidOptions(f"fix gives {value.name} the values {list(numbers)}, but its type is {dtype.value}")
+    try:
+        with np.errstate(over="ignore"):
+            array = np.array(numbers if dtype.is_float else [int(number) for number in numbers], dtype.numpy)
+        if len(numbers) == 1 and -1 not in shape:
+            return _within_limits(compute(shape, lambda _: const(array[0], dtype), dtype))
+        return _within_limits(constant(array.reshape(shape)))
+    except (ValueError, OverflowError):
+        raise InvalidOptions(
+            f"fix gives {value.name} {len(numbers)} values, which do not fill its shape {shape}"
+        ) from None

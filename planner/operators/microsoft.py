@@ -1,0 +1,183 @@
+"""The `com.microsoft` operators that onnxruntime's optimiser and quantiser write, other than attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from planner.importer.node import Node, operator
+from planner.ir.dtypes import DType
+from planner.ir.expr import const
+from planner.ir.scalar import apply, cast, equal, maximum, minimum
+from planner.ir.shaping import transpose
+from planner.ir.tensor import Tensor, compute, reduce
+from planner.operators.activation import ACTIVATIONS, gelu, sigmoid
+from planner.operators.convolution import conv
+from planner.operators.elementwise import converted, pointwise
+from planner.operators.indexing import gather
+from planner.operators.linear import gemm, matmul, transposed
+from planner.operators.normalization import layer_normalization, rms_normalization
+from planner.operators.quantization import dequantize, integer_product, quantize, quantize_dynamically
+from planner.operators.reduction import mean_axes
+
+
+def added(node: Node, x: Tensor, *others: Tensor | None) -> Tensor:
+    for other in filter(None, others):
+        x = pointwise(node, lambda a, b: a + b, x, other)
+    return x
+
+
+@operator("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
+def bias_gelu(node: Node, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return pointwise(node, lambda a: gelu(a, "tanh" if node.op == "FastGelu" else "none"), added(node, x, bias))
+
+
+@operator("com.microsoft.QuickGelu")
+def quick_gelu(node: Node, x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return pointwise(node, lambda a: a * sigmoid(a * alpha), x)
+
+
+@operator("com.microsoft.SkipLayerNormalization")
+def skip_layer_normalization(
+    node: Node,
+    x: Tensor,
+    skip: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    total = added(node, x, bias, skip)
+    return [*layer_normalization(node, total, scale, shift, epsilon=epsilon), total]
+
+
+@operator("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_rms_normalization(
+    node: Node, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+) -> list[Tensor | None]:
+    total = added(node, x, bias, skip)
+    y, inverse = rms_normalization(node, total, scale, epsilon=epsilon)
+    return [y, None, converted(inverse, DType.F32), total]
+
+
+@operator("com.microsoft.EmbedLayerNormalization")
+def embed_layer_normalization(
+    node: Node,
+    ids: Tensor,
+    segments: Tensor | None,
+    word_table: Tensor,
+    position_table: Tensor,
+    segment_table: Tensor | None,
+    scale: Tensor,
+    shift: Tensor,
+    mask: Tensor | None = None,
+    positions: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Tensor]:
+    batch, length = ids.shape
+    positions = positions or compute([length], lambda i: i[0])
+    kinds = gather(node, segment_table, segments) if segment_table and segments else None
+    total = added(node, gather(node, word_table, ids), gather(node, position_table, positions), kinds)
+    if mask is None:
+        lengths = compute([batch], lambda _: const(0, DType.I32))
+    else:
+        node.same_shape(mask, batch, length)
+        lengths = reduce("add", [batch], [length], lambda i, r: equal(mask[i[0], r[0]], 1), DType.I32)
+    return [layer_normalization(node, total, scale, shift, epsilon=epsilon)[0], lengths, total]
+
+
+@operator("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
+def fused_matmul(
+    node: Node,
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    def arranged(x: Tensor, batch_is_inside: int, swapped: int) -> Tensor:
+        x = transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1)) if batch_is_inside else x
+        return transposed(x) if swapped else x
+
+    product = matmul(node, arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
+    return product if alpha == 1 else pointwise(node, lambda value: value * alpha, product)
+
+
+def _activated(node: Node, x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
+    functions = ACTIVATIONS | {"Tanh": lambda a: apply("tanh", a), "Clip": lambda a, p, q: minimum(maximum(a, p), q)}
+    node.only("activation", name, "", *functions)
+    return pointwise(node, lambda a: functions[name](a, *parameters), x) if name else x
+
+
+@operator("com.microsoft.FusedConv")
+def fused_conv(
+    node: Node,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **geometry: Any,
+) -> Tensor:
+    return _activated(node, added(node, conv(node, x, w, bias, **geometry), residual), activation, activation_params)
+
+
+@operator("com.microsoft.FusedGemm")
+def fused_gemm(node: Node, *inputs: Tensor, activation: str = "", **attributes: Any) -> Tensor:
+    parameters = [attributes.pop(name) for name in ("activation_alpha", "activation_beta") if name in attributes]
+    return _activated(node, gemm(node, *inputs, **attributes), activation, parameters)
+
+
+@operator("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    node: Node,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    total = integer_product(node, a, b, a_zero, b_zero)
+    y = pointwise(node, lambda t, p, q: cast(t, DType.F32) * (p * q), total, a_scale, b_scale, dtype=a_scale.dtype)
+    return added(node, y, bias)
+
+
+@operator("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    node: Node, x: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    a, a_scale, a_zero = quantize_dynamically(node, x)
+    return matmul_integer_to_float(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@operator("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
+def quantized_arithmetic(
+    node: Node,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor | None,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor | None = None,
+) -> Tensor:
+    left, right = dequantize(node, a, a_scale, a_zero), dequantize(node, b, b_scale, b_zero)
+    result = pointwise(node, lambda p, q: p + q if node.op == "QLinearAdd" else p * q, left, right)
+    return quantize(node, result, scale, zero or compute((), lambda _: const(0, a.dtype)))
+
+
+@operator("com.microsoft.QLinearGlobalAveragePool")
+def quantized_global_pool(
+    node: Node, x: Tensor, x_scale: Tensor, x_zero: Tensor, scale: Tensor, zero: Tensor, *, channels_last: int = 0
+) -> Tensor:
+    axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
+    return quantize(node, mean_axes(dequantize(node, x, x_scale, x_zero), axes), scale, zero)
