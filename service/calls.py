@@ -23,6 +23,8 @@ class Call:
     """Rows, the size of the batch, and the times spent in the queue, on copies and on compute."""
     error: ApiError | None = None
     started_ns: int = field(default_factory=time.perf_counter_ns)
+    submitted_ns: int = 0
+    """When it was handed to the pool, on the same clock."""
     total_ns: int = 0
     """From the request's headers until its answer was ready to send."""
     reply_headers: list[tuple[bytes, bytes]] = field(default_factory=list)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import uvloop
 
-from service import channel, logs
+from service import channel
 from service.catalog import Entry
 from service.models import scratch
 from service.operations import Operations
@@ -16,6 +16,9 @@ from service.rest.server import HttpServer
 from service.rpc.server import GrpcServer
 from service.settings import Settings
 from service.stats import Counts
+from service.telemetry import logs
+from service.telemetry.observers import Observers
+from service.telemetry.tally import Key, Series
 
 
 class Frontend:
@@ -27,7 +30,7 @@ class Frontend:
         self._servers: list[HttpServer | GrpcServer] = []
 
     async def run(self) -> None:
-        methods = (self.configure, self.update, self.listen, self.set_phase, self.counts, self.drain)
+        methods = (self.configure, self.update, self.listen, self.set_phase, self.counts, self.tally, self.drain)
         self._supervisor = await channel.join_parent({method.__name__: method for method in methods})
         await self._supervisor.closed
         if hasattr(self, "operations"):
@@ -37,12 +40,14 @@ class Frontend:
     async def configure(self, settings: Settings, pool_address: str, scratch_root: Path) -> None:
         logs.configure(settings)
         self.operations = Operations(settings, self._supervisor, pool_address, scratch_root)
+        self._observers = Observers(settings, self.operations.recorder)
 
     async def update(self, changes: list[tuple[str, str, Entry | None]]) -> None:
         for name, version, entry in changes:
             self.operations.catalog.update(name, version, entry)
             if entry is None:
                 self.operations.stats.counts.pop((name, version), None)
+                self._observers.tally.forget((name, version))
 
     async def listen(self, descriptor: int, grpc_address: str | None) -> None:
         listener = socket.socket(fileno=descriptor)
@@ -59,10 +64,14 @@ class Frontend:
     async def counts(self) -> dict[tuple[str, str], Counts]:
         return dict(self.operations.stats.counts)
 
+    async def tally(self) -> dict[Key, Series]:
+        return self._observers.tally.take()
+
     async def drain(self, seconds: float) -> None:
         """Stop taking connections, and answer the requests that have begun."""
         self.operations.phase = "draining"
         await asyncio.gather(*(server.stop(seconds) for server in self._servers))
+        await self._observers.close()
 
 
 if __name__ == "__main__":

@@ -83,6 +83,7 @@ class Operations:
             plan = entry.plan
             assert plan
             _check_datatypes(plan, request)
+            call.submitted_ns = time.perf_counter_ns()
             try:
                 call.answer = await self._client.infer(
                     entry.key,

@@ -72,6 +72,8 @@ class Settings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="the least level that is logged"
     )
+    log_format: Literal["text", "json"] = Field("text", description="text, or one JSON object on each line")
+    log_requests: bool = Field(False, description="log every inference request, and not only the server's failures")
 
     @field_validator("port", "grpc_port", mode="before")
     @classmethod

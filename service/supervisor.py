@@ -9,21 +9,20 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
-import orjson
-
 from gpu_runtime import Client, Pool
 from planner import Options
-from planner.explain import plan_json
 from service import channel
 from service.errors import as_api_error
 from service.frontends import Frontends
 from service.models import scratch
+from service.models.explainer import Explainer
 from service.models.files import name_for
 from service.models.loader import Loader
 from service.models.registry import Registry
 from service.models.uploads import Uploads
 from service.settings import Settings
 from service.store import open_store
+from service.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +45,11 @@ async def serve(settings: Settings, paths: Sequence[Path], name: str | None, opt
             pool = await stack.enter_async_context(Pool(settings.pool_settings()))
             client = Client(pool.address)
             stack.push_async_callback(client.close)
-            registry = Registry(store, Loader(settings, pool, client, scratch_root), frontends.publish, scratch_root)
+            loader = Loader(settings, pool, client, scratch_root)
+            registry = Registry(store, loader, frontends.publish, scratch_root)
             stack.push_async_callback(registry.close)
             uploads = Uploads(registry)
-            handlers |= _handlers(pool, registry, uploads, frontends)
+            handlers |= _handlers(pool, registry, uploads, frontends, Metrics(loader.planning_seconds))
 
             await frontends.open(pool.address, scratch_root, lambda: registry.catalog)
             stack.push_async_callback(_drain, frontends, uploads, settings.drain_timeout)
@@ -65,12 +65,14 @@ async def serve(settings: Settings, paths: Sequence[Path], name: str | None, opt
             await registry.watch(settings.sync_interval)
 
 
-def _handlers(pool: Pool, registry: Registry, uploads: Uploads, frontends: Frontends) -> channel.Handlers:
+def _handlers(
+    pool: Pool, registry: Registry, uploads: Uploads, frontends: Frontends, metrics: Metrics
+) -> channel.Handlers:
     """What a frontend can ask of the supervisor."""
 
-    async def plan(name: str, version: str) -> bytes:
-        model_plan = await registry.plan(name, version)
-        return await asyncio.to_thread(lambda: orjson.dumps(plan_json(model_plan)))
+    async def scrape() -> bytes:
+        workers = await pool.status()
+        return metrics.scrape(await frontends.ask("tally"), registry.catalog, workers)
 
     return {
         "wake": registry.wake,
@@ -78,7 +80,8 @@ def _handlers(pool: Pool, registry: Registry, uploads: Uploads, frontends: Front
         "load": registry.load,
         "unload": registry.unload,
         "delete": registry.delete,
-        "plan": plan,
+        "plan": Explainer(registry, pool).plan,
+        "metrics": scrape,
         "upload": uploads.add,
         "upload_status": uploads.status,
         "workers": pool.status,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from planner.formula import describe, evaluate
 from planner.model_plan import ModelPlan
@@ -11,7 +11,15 @@ from planner.plan import Kernel, Placement, Plan, Port
 Json = dict[str, Any]
 
 
-def plan_json(model: ModelPlan) -> Json:
+class Times(NamedTuple):
+    """Measurements of a model's first plan at one shape."""
+
+    dims: Mapping[str, int]
+    seconds: Mapping[str, float]
+    """By kernel name."""
+
+
+def plan_json(model: ModelPlan, times: Times | None = None) -> Json:
     """The general plan at its bounds, or the first hot plan if there is none, with a summary of each hot plan."""
     return {
         "precision": model.precision,
@@ -31,6 +39,7 @@ def plan_json(model: ModelPlan) -> Json:
             }
             for plan in model.hot
         ],
+        **({"times": times._asdict()} if times else {}),
     }
 
 

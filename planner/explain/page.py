@@ -1,12 +1,11 @@
 """A model's plans as one web page, with no scripts and nothing loaded from elsewhere."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jinja2
 
 from planner.explain import wording
-from planner.explain.data import Json, one_plan, plan_json
+from planner.explain.data import Json, Times, one_plan, plan_json
 from planner.model_plan import ModelPlan
 
 _TEMPLATES = jinja2.Environment(
@@ -30,11 +29,8 @@ class _Box:
     writer: Json
 
 
-def plan_html(model: ModelPlan, name: str = "Model", times: Mapping[str, float] | None = None) -> str:
-    """Every plan of the model: its groups, its arena as time against offset, and its kernels' source.
-
-    `times` gives milliseconds by kernel name, to be shown beside the first plan's groups.
-    """
+def plan_html(model: ModelPlan, name: str = "Model", times: Times | None = None) -> str:
+    """Every plan of the model: its groups, its arena as time against offset, and its kernels' source."""
     plans = [one_plan(model, plan) for plan in model.plans]
     users: dict[str, list[str]] = {}
     for index, plan in enumerate(plans):
@@ -47,7 +43,7 @@ def plan_html(model: ModelPlan, name: str = "Model", times: Mapping[str, float] 
         plans=[(plan, _boxes(plan)) for plan in plans],
         programs=[(key, model.programs[key], names) for key, names in users.items()],
         colours={skeleton: index % 6 for index, skeleton in enumerate(sorted(set(skeletons)))},
-        times=times or {},
+        times=times,
         wording=wording,
     )
 

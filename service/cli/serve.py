@@ -9,10 +9,10 @@ import uvloop
 from pydantic import ByteSize, ValidationError
 
 from planner import Options
-from service import logs
 from service.cli.shared import CommandError, add_model_options, model_options
 from service.settings import Settings
 from service.supervisor import serve
+from service.telemetry import logs
 
 _FLAGS = {name: field for name, field in Settings.model_fields.items() if field.description}
 

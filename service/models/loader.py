@@ -1,6 +1,7 @@
 """Takes one version from its files to the devices: plan it or find its plan, load it, and check its answers."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from service.models.plan_cache import PlanCache, Stamp
 from service.models.planning import Planning
 from service.models.sample import Sample, compare
 from service.settings import Settings
+from service.telemetry.tally import PLANNING_SECONDS, Histogram
 
 Stage = Literal["planning", "loading", "checking", "storing"]
 Fetch = Callable[[Path], Awaitable[Files]]
@@ -36,6 +38,7 @@ class Loaded:
 class Loader:
     def __init__(self, settings: Settings, pool: Pool, client: Client, scratch_root: Path) -> None:
         self.planning = Planning(settings, scratch_root)
+        self.planning_seconds = Histogram(PLANNING_SECONDS)
         self._settings = settings
         self._pool = pool
         self._client = client
@@ -91,7 +94,9 @@ class Loader:
             try:
                 await asyncio.to_thread(self._cache.prune)
                 async with scratch.staging(self._scratch) as copies:
-                    await self.planning.plan(await fetch(copies), options, drafts, check)
+                    files, started = await fetch(copies), time.monotonic()
+                    await self.planning.plan(files, options, drafts, check)
+                    self.planning_seconds.observe(time.monotonic() - started)
                 for target, draft in drafts.items():
                     plans[target] = await asyncio.to_thread(self._cache.commit, draft, folders[target])
             finally:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from service.errors import BadRequest, as_api_error, quote
 from service.operations import Operations
 from service.protocol.metadata import SERVER
-from service.rest import management, reference, v2
+from service.rest import management, monitoring, reference, v2
 from service.rest.body import Buffers
 from service.rest.replies import send_error
 
@@ -29,6 +29,7 @@ def create_app(operations: Operations, buffers: Buffers) -> FastAPI:
     app.add_middleware(_answer_errors)
     app.include_router(v2.routes(operations, buffers))
     app.include_router(management.routes(operations))
+    app.include_router(monitoring.routes(operations))
     app.openapi = cache(partial(reference.document, app))  # type: ignore[method-assign]
     return app
 

@@ -1,7 +1,7 @@
 """The routes under `/api`: upload, list, explain and delete models, and look at the workers."""
 
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import JSONResponse
@@ -69,11 +69,17 @@ def routes(operations: Operations) -> APIRouter:
             models.append(schemas.Model(name=name, version=version, state=state, versions=list(versions.values())))
         return models
 
-    @model_routes(router, "/plan", dict[str, Any])
-    async def plan(name: Name, version: Version) -> Response:
+    @model_routes(router, "/plan", dict[str, Any], statuses=(400, 404, 503), also="text/html")
+    async def plan(
+        name: Name,
+        version: Version,
+        format: Annotated[Literal["json", "html"], Query(description="`html` is one self-contained page.")] = "json",
+        times: Annotated[bool, Query(description="Also time each kernel, which borrows a lane once.")] = False,
+    ) -> Response:
         """The general plan at its bounds: kernels, tensors and memory."""
         await operations.find(name, version)
-        return Response(await supervisor.call("plan", name, version), media_type="application/json")
+        content = await supervisor.call("plan", name, version, format == "html", times)
+        return Response(content, media_type="text/html" if format == "html" else "application/json")
 
     @model_routes(router, "", schemas.Deleted, method="DELETE", statuses=(400, 404, 503))
     async def delete(name: Name, version: Version) -> Any:

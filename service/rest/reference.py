@@ -91,9 +91,14 @@ async def version_in_path(request: Request) -> str:
 
 
 def model_routes(
-    router: APIRouter, suffix: str, answer: Any, method: str = "GET", statuses: tuple[int, ...] = (404, 503)
+    router: APIRouter,
+    suffix: str,
+    answer: Any,
+    method: str = "GET",
+    statuses: tuple[int, ...] = (404, 503),
+    also: str = "",
 ) -> Callable[[Endpoint], Endpoint]:
-    """Route to one function both for a model and for one version of it."""
+    """Route to one function both for a model and for one version of it. `also` is a type besides JSON."""
 
     def register(endpoint: Endpoint) -> Endpoint:
         for path, extra in (("", None), ("/versions/{version}", {"parameters": [_in_path("version", _VERSION)]})):
@@ -103,7 +108,7 @@ def model_routes(
                 methods=[method],
                 response_model=answer,
                 response_model_exclude_none=True,
-                responses=errors(*statuses),
+                responses=errors(*statuses) | ({200: {"content": {also: {}}}} if also else {}),
                 openapi_extra=extra,
             )
         return endpoint

@@ -1,0 +1,1 @@
+"""What operators see of the server: metrics, logs, timing headers and traces."""
