@@ -12,6 +12,7 @@ from typing import ParamSpec, TypeVar, cast
 
 import numpy as np
 import pyopencl as cl
+from pyopencl import invoker
 
 from gpu_runtime import host
 from gpu_runtime.drivers import opencl_target
@@ -26,6 +27,12 @@ R = TypeVar("R")
 _INSTALL_POCL = "install PoCL to run on the processor (Debian and Ubuntu: sudo apt install pocl-opencl-icd)"
 _INT = struct.Struct("i").pack
 _LONG = struct.Struct("q").pack
+
+# For every kernel object, pyopencl generates Python code and keeps its text for ever, each time more slowly. Lanes make
+# thousands of such objects, from a few programs.
+_GENERATOR = "_generate_enqueue_and_set_args_module"
+if hasattr(invoker, _GENERATOR):
+    setattr(invoker, _GENERATOR, functools.cache(getattr(invoker, _GENERATOR)))
 
 
 def candidates() -> list[Candidate]:

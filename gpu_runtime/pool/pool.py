@@ -20,7 +20,7 @@ from planner import Target
 log = logging.getLogger(__name__)
 
 _STRIKES = 5
-"""Deaths, within the isolation time, that isolate a model. One deadly request makes two, and a deadly load three."""
+"""Deaths, within the isolation time, that isolate a model. One deadly request makes two."""
 _LONGEST_SOCKET_FOLDER = 60
 
 
@@ -92,9 +92,12 @@ class Pool:
             folder = folders[worker.identity.target].absolute()
             before = worker.assignments.get(key, Assignment(key, folder, ()))
             assignments.append(dataclasses.replace(before, folder=folder, stamp=stamp_of(folder), isolated_until=0.0))
-        wait = not any(worker.up for worker in self._workers)
+        up = [worker for worker in self._workers if worker.up]
         try:
-            loads = [worker.load(one, wait) for worker, one in zip(self._workers, assignments, strict=True)]
+            loads = [
+                worker.load(assignment, wait=worker in up or not up)
+                for worker, assignment in zip(self._workers, assignments, strict=True)
+            ]
             results = await asyncio.gather(*loads, return_exceptions=True)
             for result in results:
                 if result is not None and not (isinstance(result, WorkerDown) and None in results):
@@ -128,13 +131,13 @@ class Pool:
                 return await worker.profile(key)
         raise Unavailable("no worker is running; try again shortly")
 
-    def _blame(self, activity: Activity) -> None:
+    def _blame(self, activity: Activity, strikes: int) -> None:
         """A worker died while it was doing this, and nothing for any other model."""
         keys = {key for worker in self._workers for key in worker.assignments if tag_of(key) == activity.tag}
         now, period = time.monotonic(), self.settings.isolation_seconds
         for key in keys:
             recent = [strike for strike in self._strikes.get(key, []) if strike > now - period]
-            self._strikes[key] = recent + [now] * (3 if activity.loading else 1)
+            self._strikes[key] = recent + [now] * strikes
             if len(self._strikes[key]) >= _STRIKES:
                 log.error("model %s keeps killing workers, and is isolated for %.0f s", key, period)
                 for worker in self._workers:

@@ -22,6 +22,7 @@ _PATIENCE_SECONDS = 60.0
 """How long a load waits for a replacement."""
 _LOAD_ALLOWANCE = 5
 """A step of loading may take this many times `hang_seconds`."""
+_LOAD_STRIKES = 3
 _DRAIN_SECONDS = 30.0
 _LONGEST_BACKOFF = 30.0
 
@@ -31,7 +32,7 @@ class WorkerDown(Unavailable):
 
 
 class Supervisor:
-    def __init__(self, orders: Orders, row: Row, blame: Callable[[Activity], None]) -> None:
+    def __init__(self, orders: Orders, row: Row, blame: Callable[[Activity, int], None]) -> None:
         self.assignments: dict[str, Assignment] = {}
         self.identity: Identity
         self._orders = orders
@@ -74,7 +75,7 @@ class Supervisor:
         self._row.clear()
 
     async def load(self, assignment: Assignment, wait: bool) -> None:
-        """A load that the worker does not survive is tried once more. `wait` is whether to wait for a first worker."""
+        """A load that the worker does not survive is tried once more. `wait` is whether to wait if it is down now."""
         for attempt in range(2):
             deadline = time.monotonic() + (_PATIENCE_SECONDS if wait or attempt else 0)
             while not self.up:
@@ -217,8 +218,8 @@ class Supervisor:
         cause = "hung" if self._hung is not None else f"ended with status {code}"
         log.error("the worker on %s %s, and is being replaced", self.identity.spec, cause)
         loads = [activity for activity in suspects if activity.loading]
-        if self._hung is None and code == -signal.SIGKILL:
-            suspects = loads  # Killed from outside. Only a load can have caused that, by running out of memory.
-        suspects = loads or suspects
+        # Only a load can bring a kill from outside on itself, by running out of memory, and even that is unsure.
+        from_outside = self._hung is None and code == -signal.SIGKILL
+        suspects = loads if loads or from_outside else suspects
         if len({activity.tag for activity in suspects}) == 1:
-            self._blame(suspects[0])
+            self._blame(suspects[0], _LOAD_STRIKES if loads and not from_outside else 1)

@@ -1,4 +1,5 @@
 import dataclasses
+import linecache
 
 import numpy as np
 import pytest
@@ -105,6 +106,15 @@ def test_recorded_shapes_stay_within_their_bound(cpu, monkeypatch):
         for length in [*range(1, 8), 1]:
             check_lookup(session.run({"ids": some_ids(2, length)}), some_ids(2, length))
         assert len(session._lane._runs) == 3
+
+
+def test_loading_again_leaves_no_generated_code_behind(cpu):
+    def load_and_run():
+        with Session(lookup(cpu.target), cpu) as session:
+            session.run({"ids": some_ids(1, 1)})
+        return len(linecache.cache)
+
+    assert load_and_run() == load_and_run()
 
 
 def test_a_kernel_that_does_not_build_names_the_cause_and_no_path(cpu):
