@@ -34,9 +34,6 @@ class Channel:
     async def open(cls, link: socket.socket, handlers: Handlers) -> "Channel":
         return cls(*await asyncio.open_unix_connection(sock=link, limit=1 << 20), handlers)
 
-    def close(self) -> None:
-        self._writer.close()
-
     async def call(self, method: str, *arguments: object) -> Any:
         if self.closed.done():
             raise _gone()

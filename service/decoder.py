@@ -2,12 +2,12 @@
 
 import asyncio
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from service import channel
-from service.protocol import http_codec
-from service.protocol.request import InferRequest
-from service.rpc import codec as grpc_codec
+
+Result = TypeVar("Result")
 
 LARGE_JSON = 256 << 10
 """Bytes of JSON that take a few milliseconds to read."""
@@ -15,50 +15,41 @@ MANY_VALUES = 1 << 16
 _HELPERS = 2
 
 
-@dataclass
-class _Helper:
-    process: asyncio.subprocess.Process
-    link: channel.Channel
-    jobs: int = 0
-
-
 class Decoder:
     """Helpers start when they are first needed, and exit with their frontend."""
 
     def __init__(self) -> None:
-        self._helpers: list[_Helper] = []
-        self._choosing = asyncio.Lock()
+        self._idle: list[channel.Channel] = []
+        self._turns = asyncio.Semaphore(_HELPERS)
 
-    async def http(self, body: bytes, header_length: int | None) -> InferRequest:
-        return await self._call("http", body, header_length)
+    async def run(self, decode: Callable[..., Result], *arguments: object) -> Result:
+        """Call a module-level function in a helper. One that has begun keeps its turn even if its client goes."""
+        await self._turns.acquire()
+        job = asyncio.create_task(self._run(decode, arguments))
+        job.add_done_callback(self._finish)
+        result: Result = await asyncio.shield(job)
+        return result
 
-    async def grpc(self, message: bytes) -> InferRequest:
-        return await self._call("grpc", message)
-
-    async def _call(self, method: str, *arguments: object) -> InferRequest:
-        async with self._choosing:
-            self._helpers = [helper for helper in self._helpers if not helper.link.closed.done()]
-            if len(self._helpers) < _HELPERS and all(helper.jobs for helper in self._helpers):
-                self._helpers.append(_Helper(*await channel.spawn("service.decoder", {})))
-            helper = min(self._helpers, key=lambda helper: helper.jobs)
-        helper.jobs += 1
+    async def _run(self, decode: Callable[..., object], arguments: tuple[object, ...]) -> Any:
+        self._idle = [helper for helper in self._idle if not helper.closed.done()]
+        helper = self._idle.pop() if self._idle else (await channel.spawn("service.decoder", {}))[1]
         try:
-            request: InferRequest = await helper.link.call(method, *arguments)
+            return await helper.call("run", decode, *arguments)
         finally:
-            helper.jobs -= 1
-        return request
+            self._idle.append(helper)
+
+    def _finish(self, job: asyncio.Task[Any]) -> None:
+        self._turns.release()
+        if not job.cancelled():
+            job.exception()
 
 
-async def _http(body: bytes, header_length: int | None) -> InferRequest:
-    return http_codec.decode(body, header_length)
-
-
-async def _grpc(message: bytes) -> InferRequest:
-    return grpc_codec.decode(grpc_codec.parse("ModelInferRequest", message))
+async def _run(decode: Callable[..., object], *arguments: object) -> object:
+    return decode(*arguments)
 
 
 async def _help() -> None:
-    parent = await channel.join_parent({"http": _http, "grpc": _grpc})
+    parent = await channel.join_parent({"run": _run})
     await parent.closed
     os._exit(0)
 

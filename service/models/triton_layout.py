@@ -69,9 +69,7 @@ def read_load(parameters: Mapping[str, object], folder: Path) -> tuple[Files, Op
     text = parameters.get("config")
     if text is not None:
         try:
-            if not isinstance(text, str):
-                raise json_format.ParseError("it must be a string that holds JSON")
-            json_format.Parse(text, config, ignore_unknown_fields=True)
+            json_format.Parse(str(text), config, ignore_unknown_fields=True)
         except (json_format.ParseError, RecursionError) as error:
             raise BadRequest(f"the parameter 'config' cannot be read: {quote(str(error))}") from None
     options = None if text is None else _options(config)

@@ -1,5 +1,6 @@
 """Inference requests and answers as HTTP bodies: JSON, followed by the bytes of any binary tensors."""
 
+import base64
 import json
 import math
 from collections.abc import Mapping
@@ -95,6 +96,30 @@ def decode_raw(body: bytes, plan: ModelPlan) -> InferRequest:
     free = len(body) // (math.prod(known) * dtype.itemsize or 1)
     shape = tuple(size if isinstance(size, int) else free for size in sizes)
     return InferRequest({port.name: tensors.from_bytes(port.name, dtype, shape, body)}, binary=True)
+
+
+def decode_index(body: bytes) -> bool:
+    """Whether a request for the repository's index wants only the versions that are ready."""
+    only_ready = read_object(body.strip() or b"{}").get("ready")
+    if not isinstance(only_ready, bool | None):
+        raise BadRequest(f"ready is {quote(only_ready)}; use true or false")
+    return bool(only_ready)
+
+
+def decode_load(body: bytes) -> dict[str, object]:
+    """The parameters of a `load` that matter, with its files as bytes."""
+    decoded: dict[str, object] = {}
+    for key, value in read_parameters(read_object(body.strip() or b"{}")).items():
+        if key == "config":
+            if not isinstance(value, str | None):
+                raise BadRequest(f"the parameter 'config' must be a string that holds JSON, not {quote(value)}")
+            decoded[key] = value
+        elif key.startswith("file:"):
+            try:
+                decoded[key] = base64.b64decode(value)
+            except (ValueError, TypeError):
+                raise BadRequest(f"the parameter {quote(key)} must hold the file in base64") from None
+    return decoded
 
 
 def read_parameters(owner: dict[str, Any]) -> dict[str, Any]:

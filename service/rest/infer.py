@@ -83,5 +83,5 @@ async def _decode(
         assert plan
         return http_codec.decode_raw(body, plan)
     if min(header_length or len(body), len(body)) > LARGE_JSON:
-        return await operations.decoder.http(body, header_length)
+        return await operations.decoder.run(http_codec.decode, body, header_length)
     return http_codec.decode(body, header_length)

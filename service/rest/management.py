@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from gpu_runtime import WorkerStatus
@@ -15,10 +15,8 @@ from service.models.uploads import Upload
 from service.operations import Operations, is_isolated
 from service.protocol.metadata import tensor_metadata
 from service.rest import schemas
-from service.rest.reference import UPLOAD, Name, errors, model_routes, version_in_path
+from service.rest.reference import UPLOAD, Name, Version, errors, model_routes
 from service.rest.upload import receive_files
-
-Version = Annotated[str, Depends(version_in_path)]
 
 
 def routes(operations: Operations) -> APIRouter:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, FastAPI, Path, Request
+from fastapi import APIRouter, Depends, FastAPI, Path, Request
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
@@ -45,7 +45,14 @@ _MINILM_EXAMPLE = {
     ]
 }
 
+
+async def _version_in_path(request: Request) -> str:
+    return str(request.path_params.get("version", ""))
+
+
 Name = Annotated[str, Path(json_schema_extra=_NAME)]
+Version = Annotated[str, Depends(_version_in_path)]
+"""Empty on a route that names no version."""
 
 UPLOAD = {
     "parameters": [
@@ -83,11 +90,6 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
 def json_body(schema: type[BaseModel]) -> dict[str, Any]:
     """For a route that reads its optional body itself, because clients send any Content-Type."""
     return {"requestBody": {"content": {"application/json": {"schema": schema.model_json_schema(), "example": {}}}}}
-
-
-async def version_in_path(request: Request) -> str:
-    """Empty on the route that names no version."""
-    return str(request.path_params.get("version", ""))
 
 
 def model_routes(

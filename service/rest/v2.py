@@ -1,30 +1,30 @@
 """The Open Inference Protocol's routes, other than `infer`."""
 
-import asyncio
-import base64
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 
-from service.errors import BadRequest, Unavailable, quote
+from service.decoder import LARGE_JSON
+from service.errors import BadRequest, Unavailable
 from service.operations import Operations
 from service.protocol import http_codec, metadata
 from service.rest import schemas
 from service.rest.body import Buffers
-from service.rest.reference import Name, errors, json_body, model_routes, version_in_path
+from service.rest.reference import Name, Version, errors, json_body, model_routes
 
-Version = Annotated[str, Depends(version_in_path)]
+Body = TypeVar("Body")
 
 
 def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"], responses=errors(401, 403))
 
-    async def read_json(request: Request) -> dict[str, Any]:
-        """Whatever its Content-Type says, and an empty body too."""
+    async def read(request: Request, decode: Callable[[bytes], Body]) -> Body:
+        """The body, whatever its Content-Type says."""
         body = await buffers.read(dict(request.headers.raw), request.receive)
         try:
-            return http_codec.read_object(body) if body.strip() else {}
+            return await operations.decoder.run(decode, body) if len(body) > LARGE_JSON else decode(body)
         finally:
             buffers.release(body)
 
@@ -79,10 +79,7 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     )
     async def index(request: Request) -> Any:
         """Every version of every model, with its state."""
-        only_ready = (await read_json(request)).get("ready")
-        if not isinstance(only_ready, bool | None):
-            raise BadRequest(f"ready is {quote(only_ready)}; use true or false")
-        return await operations.index(bool(only_ready))
+        return await operations.index(await read(request, http_codec.decode_index))
 
     @router.post(
         "/repository/models/{name}/load",
@@ -91,8 +88,7 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     )
     async def load(name: Name, request: Request) -> dict[str, str]:
         """Brings back a model that was unloaded, has failed or is isolated. With files, it uploads a new version."""
-        parameters = http_codec.read_parameters(await read_json(request))
-        await operations.load(name, await asyncio.to_thread(_decode_files, parameters))
+        await operations.load(name, await read(request, http_codec.decode_load))
         return {}
 
     @router.post("/repository/models/{name}/unload", responses=errors(404))
@@ -113,13 +109,3 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
 def _not_ready(reason: str, **fields: object) -> JSONResponse:
     refusal = Unavailable(reason)
     return JSONResponse(fields | {"ready": False, "error": refusal.message}, refusal.status, refusal.headers)
-
-
-def _decode_files(parameters: dict[str, Any]) -> dict[str, Any]:
-    decoded = dict(parameters)
-    for key in filter(lambda key: key.startswith("file:"), parameters):
-        try:
-            decoded[key] = base64.b64decode(parameters[key])
-        except (ValueError, TypeError):
-            raise BadRequest(f"the parameter {quote(key)} must hold the file in base64") from None
-    return decoded

@@ -53,6 +53,10 @@ def decode(message: Any) -> InferRequest:
     return request
 
 
+def parse_and_decode(data: bytes) -> InferRequest:
+    return decode(parse("ModelInferRequest", data))
+
+
 def typed_values(message: Any) -> int:
     """How many numbers `decode` has to convert one by one."""
     return sum(len(values) for entry in message.inputs for _, values in entry.contents.ListFields())

@@ -159,7 +159,7 @@ class _Service:
             call.request_id = message.id[:MAX_ID_LENGTH]
             operations.label(call, message.model_name, message.model_version)
             large = not message.raw_input_contents and codec.typed_values(message) > MANY_VALUES
-            request = await operations.decoder.grpc(data) if large else codec.decode(message)
+            request = await operations.decoder.run(codec.parse_and_decode, data) if large else codec.decode(message)
             outputs = await operations.infer(call, message.model_name, message.model_version, request)
             return codec.encode(call.model, call.version, request, outputs)
         except asyncio.CancelledError:

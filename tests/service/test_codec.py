@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -141,6 +142,34 @@ def test_binary_sizes_must_add_up(declared, sent, words):
     header = body(None, parameters={"binary_data_size": declared})
     with pytest.raises(BadRequest, match=words):
         http_codec.decode(header + bytes(sent), len(header))
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**70), 2**70) | st.floats() | st.text(st.characters(), max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["name", "config", "file:"]), inner),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=500, deadline=None, derandomize=True)
+@given(st.sampled_from(sorted(tensors.DTYPES)), st.data())
+def test_any_value_in_any_place_is_read_or_refused(datatype, data):
+    document = json.loads(body([[1, 0], [0, 1]], datatype, parameters={"binary_data_size": None}))
+    document |= {"id": "r", "outputs": [{"name": "y", "parameters": {"binary_data": True, "classification": 1}}]}
+    document |= {"ready": True, "parameters": {"timeout": 1, "priority": 1, "config": "{}", "file:1/m": "AA=="}}
+
+    def places(node):
+        for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+            yield node, key
+            yield from places(node[key])
+
+    owner, key = data.draw(st.sampled_from(list(places(document))))
+    owner[key] = data.draw(JSON)
+    for decode in (partial(http_codec.decode, header_length=None), http_codec.decode_index, http_codec.decode_load):
+        try:
+            decode(json.dumps(document).encode())
+        except BadRequest as error:
+            assert len(error.message.encode()) < 500
 
 
 def test_classification():
