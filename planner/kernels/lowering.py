@@ -1,0 +1,176 @@
+"""From a fused group to a kernel's spec and the tensors that fill its slots."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from planner.fusion.group import Component, Group, Kind
+from planner.fusion.tiles import assign_tiles
+from planner.ir import index
+from planner.ir.dtypes import DType
+from planner.ir.expr import Expr, const, node, variable, walk
+from planner.ir.primitives import Attention, Contract, Copy, Input
+from planner.ir.rewrite import binding, substitute, transform
+from planner.ir.tensor import Tensor, extents
+from planner.kernels.spec import Slot, Spec, Step, Store
+from planner.layout.precision import operand_type
+from planner.target import Target
+
+_DISCONTINUOUS = {"floor", "ceil", "round", "fmod", "to_index"}
+_SHORT_ROW = 8
+_LONG_COLUMN = 512
+
+
+@dataclass
+class Faults:
+    """The messages of a plan's index checks, and the word through which kernels report them."""
+
+    status: Tensor = field(default_factory=lambda: Tensor((const(1),), DType.I32, Input(), "#status"))
+    messages: list[str] = field(default_factory=list)
+
+    def code(self, message: str) -> int:
+        if message not in self.messages:
+            self.messages.append(message)
+        return self.messages.index(message) + 1
+
+
+@dataclass(eq=False)
+class Lowered:
+    group: Group
+    spec: Spec
+    tensors: list[Tensor]
+    """One for each slot."""
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [tensor for tensor, slot in zip(self.tensors, self.spec.slots, strict=True) if not slot.writes]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [tensor for tensor, slot in zip(self.tensors, self.spec.slots, strict=True) if slot.writes]
+
+
+def lower(group: Group, target: Target, precision: str, weights: Collection[Tensor], faults: Faults | None) -> Lowered:
+    """Without `faults`, a bad index reads as 0 and goes unreported."""
+    lowering = _Lowering(group, weights, faults)
+    root = group.root
+    if isinstance(root, Contract):
+        spec = lowering.contraction(root)
+    elif isinstance(root, Attention):
+        spec = lowering.attention(root)
+    elif root is not None:
+        spec = replace(lowering.spec("unfusable", (), (), (), {}), root=root.with_expressions(lowering.reads))
+    else:
+        spec = lowering.loop() if group.kind == "loop" else lowering.reduction(target)
+    slots = tuple(Slot(t.stored_as, t in lowering.written, t in weights) for t in lowering.slots)
+    spec = replace(spec, slots=slots, operand_type=operand_type(group.components[0].tensor, target, precision))
+    return Lowered(group, replace(spec, relaxed=_may_relax(spec)), list(lowering.slots))
+
+
+def _may_relax(spec: Spec) -> bool:
+    rounded = all(
+        slot.dtype in (DType.F16, DType.TF32) for slot in spec.slots if slot.writes and slot.dtype is not DType.I32
+    )
+    values = walk(step.value for step in spec.steps if step.value is not None)
+    jumps = (
+        e.op in _DISCONTINUOUS or (not e.dtype.is_float and any(arg.dtype.is_float for arg in e.args)) for e in values
+    )
+    return rounded and not any(jumps)
+
+
+def _flattened(name: str, axes: Sequence[Expr]) -> tuple[Expr, dict[Expr, Expr]]:
+    flat = variable(name, index.product(extents(axes)))
+    return flat, binding(axes, index.unflatten(flat, extents(axes)))
+
+
+class _Lowering:
+    def __init__(self, group: Group, weights: Collection[Tensor], faults: Faults | None) -> None:
+        self.group, self.weights, self.faults = group, weights, faults
+        self.slots = {tensor: slot for slot, tensor in enumerate([*group.reads, *group.writes])}
+        self.written = set(group.writes)
+
+    def reads(self, expr: Expr) -> Expr:
+        def visit(e: Expr) -> Expr:
+            if e.op == "load":
+                return node("read", e.dtype, (e.args[0], e.value.address(e.args[1:])), self.slots[e.value])
+            if e.op == "checked":
+                report = None
+                if self.faults is not None:
+                    self.written.add(self.faults.status)
+                    report = self.slots.setdefault(self.faults.status, len(self.slots)), self.faults.code(e.value)
+                return node("checked", e.dtype, e.args, report, e.low, e.high)
+            return e
+
+        return transform(expr, visit, lambda _: True)
+
+    def loop(self, kind: Kind = "loop") -> Spec:
+        """One flat run of columns if every access is linear in it, and otherwise the innermost axis alone."""
+        axes, over = self.group.axes, self.group.over
+        spec = self.spec(kind, (), (), axes, {})
+        uneven = any(e.op in ("floordiv", "mod") and spec.column in e.variables for e in walk(spec.expressions))
+        if uneven:
+            spec = self.spec(kind, (), axes[:-1], axes[-1:], {})
+        return replace(spec, over=over, runs=extents(axes[:-1]) if uneven else ())
+
+    def reduction(self, target: Target) -> Spec:
+        """Work-items share a row if it lies along memory, or must be seen again. Otherwise each sums its own window."""
+        group = self.group
+        first, *rest = group.components
+        alone = first.reduction is not None and all(c.per_row and not c.reduction for c in rest)
+        if group.kind == "rows":
+            spec = self.spec("rows", (), group.axes, group.over, {})
+            assert spec.steps[0].value is not None
+            strides = [
+                index.stride_along(read.args[1], spec.column) for read in spec.steps[0].value.loads if read.op == "read"
+            ]
+            length = spec.column.extent.high
+            along_memory = (
+                any(stride is not None and stride.constant == 1 for stride in strides) and length > _SHORT_ROW
+            )
+            if not alone or along_memory or (target.kind == "gpu" and length > _LONG_COLUMN) or not group.axes:
+                return spec
+        return self.loop("window")
+
+    def contraction(self, op: Contract) -> Spec:
+        batch, rows, columns = ([a for a in self.group.axes if a in axes] for axes in (op.batch, op.rows, op.columns))
+        depth, at = _flattened("k", op.over)
+        spec = self.spec("contraction", batch, rows, columns, at, (op.left, op.right))
+        packed = op.right.op == "load" and isinstance(op.right.value.op, Copy) and op.right.value in self.weights
+        return replace(spec, over=(depth,), runs=extents(op.over), packed=packed)
+
+    def attention(self, op: Attention) -> Spec:
+        batch = [axis for axis in self.group.axes if axis not in (*op.row, *op.column)]
+        (position, by_position), (depth, by_depth) = _flattened("position", op.position), _flattened("depth", op.depth)
+        spec = self.spec("attention", batch, op.row, op.column, by_position | by_depth, op.expressions)
+        return replace(spec, over=(position, depth), zero_if_masked=op.zero_if_masked)
+
+    def spec(
+        self,
+        kind: Kind,
+        batch_axes: Sequence[Expr],
+        row_axes: Sequence[Expr],
+        column_axes: Sequence[Expr],
+        inner: dict[Expr, Expr],
+        operands: Sequence[Expr] = (),
+    ) -> Spec:
+        (batch, by_batch), (row, by_row) = _flattened("batch", batch_axes), _flattened("row", row_axes)
+        column, by_column = _flattened("column", column_axes)
+        at = by_batch | by_row | by_column | inner
+        tiles = assign_tiles(self.group)
+
+        def step(component: Component) -> Step:
+            outputs = (output for output in self.group.outputs if output.source is component)
+            return Step(
+                component.position,
+                " ".join(dict.fromkeys(origin.op for origin in component.tensor.origins)),
+                component.tensor.dtype.computed,
+                None if component.value is None else substitute(self.reads(component.value), at),
+                tiles[component],
+                substitute(component.when, at),
+                tuple(Store(self.slots[o.destination], substitute(o.destination.address(o.at), at)) for o in outputs),
+                component.reduction,
+                component.per_row,
+            )
+
+        steps = tuple(map(step, self.group.components))
+        lowered = tuple(substitute(self.reads(operand), at) for operand in operands)
+        return Spec(kind, (), steps, batch, row, column, operands=lowered)

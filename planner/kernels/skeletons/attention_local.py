@@ -1,0 +1,87 @@
+"""Attention for any GPU, through local memory."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import ceil
+
+from planner.ir import index, scalar
+from planner.ir.dtypes import DType
+from planner.ir.expr import ZERO, Expr
+from planner.ir.index import value_at
+from planner.ir.primitives import PRODUCT
+from planner.ir.rewrite import replace
+from planner.kernels.skeletons.schedule import Dims, Schedule, finish_elements, operand_at, place_group, run_of
+from planner.kernels.spec import Spec
+from planner.kernels.writer.block import flag
+from planner.kernels.writer.lanes import Lanes, lane_of
+from planner.kernels.writer.source import Candidate, Source
+from planner.kernels.writer.steps import Elements
+from planner.target import Target
+
+_KEYS_AT_ONCE = 8
+
+
+def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+    for threads in (32, 64, 128):
+        if threads <= target.max_group_size:
+            yield Schedule(partial(write, threads=threads), partial(_cost, spec, threads))
+
+
+def _cost(spec: Spec, threads: int, dims: Dims) -> float:
+    return ceil(value_at(spec.row.extent, dims) / threads) * (threads + 16)
+
+
+def write(source: Source, threads: int) -> Candidate:
+    spec, four = source.spec, lane_of(4)
+    query, key, value, score = spec.operands
+    position, depth = spec.over
+    padded_depth, padded_width = (4 * ceil(axis.extent.high / 4) for axis in (depth, spec.column))
+
+    setup = Lanes(source)
+    counts = (spec.batch.extent, index.ceil_div(spec.row.extent, threads))
+    groups, (batch, row_block) = place_group(setup, ("batch", "row_block"), counts)
+    row, live = run_of(setup, "row", f"{setup.value(row_block * threads)} + ITEM", spec.row.extent, ZERO)
+    key_count = setup.value(position.extent)
+
+    load_query = setup.inner()
+    d, inside = run_of(load_query, "run", "4 * d", depth.extent, four, whole=True)
+    element = operand_at(query, (spec.batch, spec.row, depth), (batch, row, d), live & inside)
+    load_query.each_lane(four, "query[4 * d + l] = {0};", element)
+
+    def load(name: str, operand: Expr, axis: Expr, size: int) -> Lanes:
+        block = setup.inner()
+        at, present = run_of(block, "key", f"first_key + piece / {size // 4}", position.extent, ZERO)
+        run, inside = run_of(block, "run", f"piece % {size // 4} * 4", axis.extent, four, whole=True)
+        element = operand_at(operand, (spec.batch, position, axis), (batch, at, run), present & inside)
+        block.each_lane(four, f"{name}[4 * piece + l] = {{0}};", element)
+        return block
+
+    scoring = setup.inner()
+    at = (batch, row, scoring.declare("key", "first_key + j", position.extent))
+    scored = operand_at(score, (spec.batch, spec.row, position), at, live & flag("present"))
+    scored = replace(scored, {PRODUCT: scoring.register("scores[j]", DType.F32, ZERO)})
+    scoring.assign("scores[j]", scalar.select(flag("present"), scored, float("-inf")), ZERO)
+
+    epilogue = setup.inner()
+    column, inside = run_of(epilogue, "run", "4 * c", spec.column.extent, four, whole=True)
+    elements = Elements({spec.batch: batch, spec.row: row, spec.column: column}, four, live & inside)
+    finish_elements(epilogue, elements, "empty ? 0.0f : sums[4 * c + l] * inverse")
+
+    return source.finish(
+        "attention_local",
+        f"{threads} queries",
+        groups,
+        threads=threads,
+        shared_bytes=4 * _KEYS_AT_ONCE * (padded_depth + padded_width),
+        setup=setup,
+        depth=padded_depth,
+        width=padded_width,
+        block=_KEYS_AT_ONCE,
+        key_count=key_count,
+        zero_if_masked=spec.zero_if_masked,
+        load_query=load_query,
+        load_keys=load("keys", key, depth, padded_depth),
+        load_values=load("values", value, spec.column, padded_width),
+        score=scoring,
+        epilogue=epilogue,
+    )

@@ -1,0 +1,122 @@
+"""The contraction body for CPUs: packed blocks, and a register tile of wide vectors."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from math import ceil
+
+from planner.ir import index
+from planner.ir.dtypes import DType
+from planner.ir.expr import TRUE, ZERO, Expr, const
+from planner.ir.polynomial import content
+from planner.ir.scalar import less
+from planner.kernels.skeletons.schedule import Schedule, fetch_tile, finish_elements, operand_at, place_group, run_of
+from planner.kernels.spec import Spec
+from planner.kernels.writer.lanes import Lanes, lane_of
+from planner.kernels.writer.source import Candidate, Source
+from planner.kernels.writer.steps import Elements
+from planner.layout.packing import panel_width
+from planner.target import Target
+
+_SLAB_BYTES = 16 * 1024
+"""A slab of one panel, which should take half of L1."""
+
+
+def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+    yield Schedule(write)
+
+
+def write(source: Source) -> Candidate:
+    spec, target = source.spec, source.target
+    lanes, panel, (depth,) = target.vector_width, panel_width(target), spec.over
+    tile_rows = min(6 if target.vector_registers < 32 else 8, max(spec.row.extent.high, 1))
+    block_rows = _even_part(spec.row.extent, 72, tile_rows)
+    block_columns = _even_part(spec.column.extent, 256 if spec.row.extent.low > 4 * block_rows else 128, panel)
+    left_lanes = _left_lanes(spec, lanes)
+    slab = _even_part(depth.extent, _SLAB_BYTES // (4 * panel), left_lanes)
+
+    setup = Lanes(source)
+    counts = (
+        spec.batch.extent,
+        index.ceil_div(spec.row.extent, block_rows),
+        index.ceil_div(spec.column.extent, block_columns),
+    )
+    groups, (batch, row_block, column_block) = place_group(setup, ("batch", "row_block", "column_block"), counts)
+    setup.add(f"const int first_row = {setup.value(row_block * block_rows)};")
+    setup.add(f"const int first_column = {setup.value(column_block * block_columns)};")
+    sizes = {"row_count": spec.row.extent, "column_count": spec.column.extent, "depth": depth.extent}
+    holes: dict[str, object] = {name: setup.value(size) for name, size in sizes.items()}
+
+    left_row = setup.inner()
+    row = left_row.declare("row", "first_row + r", spec.row.extent)
+    pack_left, lane = left_row.inner(), lane_of(left_lanes)
+    k, _ = run_of(pack_left, "run", "first_k + k", depth.extent, lane, whole=True)
+    left = operand_at(spec.operands[0], (spec.batch, spec.row, depth), (batch, row, k))
+    if left_lanes == lanes:
+        pack_left.add(f"*(floats *)&left[r][k] = {pack_left.vector(left, lane)};")
+    else:
+        pack_left.each_lane(lane, f"left[r][k{' + l' * (left_lanes > 1)}] = {{0}};", left)
+
+    def epilogue(lane: Expr) -> Lanes:
+        block = setup.inner()
+        row = block.declare("row", "first_row + r", spec.row.extent)
+        column, _ = run_of(block, "run", "first_column + c", spec.column.extent, lane, whole=True)
+        finish_elements(
+            block, Elements({spec.batch: batch, spec.row: row, spec.column: column}, lane), "sums[r][c + l]"
+        )
+        return block
+
+    return source.finish(
+        "contraction_cpu",
+        f"{block_rows}x{block_columns}x{slab}",
+        groups,
+        setup=setup,
+        lanes=lanes,
+        tile_rows=tile_rows,
+        block_rows=block_rows,
+        block_columns=block_columns,
+        slab=slab,
+        left_lanes=left_lanes,
+        left_row=left_row,
+        pack_left=pack_left,
+        epilogue=epilogue(lane_of(lanes)),
+        tail=epilogue(ZERO) if content(spec.column.extent) % lanes else None,
+        **holes,
+        **_right_panel(setup.inner(), batch, panel),
+    )
+
+
+def _right_panel(block: Lanes, batch: Expr, panel: int) -> dict[str, object]:
+    """Packed float32 weights are used where they lie. Anything else is first brought into that form."""
+    spec = block.source.spec
+    (depth,), right = spec.over, spec.operands[1]
+    axes = (spec.batch, depth, spec.column)
+    first = block.declare("panel", f"(first_column + c) / {panel}", index.ceil_div(spec.column.extent, panel)) * panel
+    if spec.packed and spec.slots[right.value].dtype is DType.F32:
+        start = operand_at(right, axes, (batch, block.declare("k", "first_k", depth.extent), first)).args[1]
+        return {
+            "pack_right": None,
+            "find_panel": block,
+            "panel": f"{block.source.pointer(right.value)} + {block.value(start)}",
+        }
+    k, lane = block.declare("k", "first_k + k", depth.extent), lane_of(panel // 2)
+    for half in range(2):
+        column = first + half * panel // 2 + lane
+        live = TRUE if spec.packed or content(spec.column.extent) % panel == 0 else less(column, spec.column.extent)
+        tile = fetch_tile(block, operand_at(right, axes, (batch, k, column), live), lane)
+        block.add(f"right[2 * k + {half}] = VECTOR({lane.extent}, {tile});")
+    return {"pack_right": block}
+
+
+def _even_part(extent: Expr, most: int, unit: int) -> int:
+    """A multiple of `unit`, near `most` at the largest, that cuts the extent into even parts."""
+    size = max(extent.high, 1)
+    parts = ceil(size / most)
+    return ceil((most if extent.symbols and parts > 1 else size / parts) / unit) * unit
+
+
+def _left_lanes(spec: Spec, lanes: int) -> int:
+    """How many elements of the left operand to pack at once: a vector, or else a short run such as an image's 7 x 3."""
+    runs = list(accumulate(reversed(spec.runs), index.multiply, initial=const(1)))
+    if content(runs[1]) % lanes == 0:
+        return lanes
+    return max(int(run) for run in runs if not run.symbols and 0 < run.high <= 32)

@@ -1,0 +1,128 @@
+"""The loop skeleton: each item computes a few neighbouring elements on its own.
+
+It also serves windows (depthwise convolution, pooling, sums across memory), where an item first reduces its taps. An item
+then takes several neighbouring rows, whose windows overlap and share their loads.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
+from planner.ir import index
+from planner.ir.expr import ZERO, Expr, const, variable
+from planner.ir.index import value_at
+from planner.ir.polynomial import content
+from planner.ir.primitives import identity_of
+from planner.ir.rewrite import binding
+from planner.ir.scalar import equal
+from planner.ir.tensor import extents
+from planner.kernels.skeletons.schedule import Dims, Schedule, widest_lanes
+from planner.kernels.spec import Spec
+from planner.kernels.writer.block import c_type
+from planner.kernels.writer.lanes import Lanes, lane_of
+from planner.kernels.writer.source import Candidate, Source
+from planner.kernels.writer.steps import Elements, accumulate
+from planner.target import Target
+
+_MOST_UNROLLED_TAPS = 64
+_CPU_WORK_PER_GROUP = 1024
+"""Vector operations that make a work-group worth its dispatch."""
+
+
+def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+    columns = spec.column.extent
+    width = spec.runs[-1] if spec.over and spec.runs else const(1)
+    small = 1 < _taps(spec).high <= 9 and not _taps(spec).symbols
+    row_counts = [count for count in (1, 2, 4, 7) if content(width) % count == 0 and (small or count == 1)]
+    if target.kind == "cpu":
+        lanes = widest_lanes(columns, target.vector_width)
+        lanes = target.vector_width if columns.high >= 2 * target.vector_width else lanes
+        yield Schedule(partial(write, lanes=lanes, rows=max(row_counts, key=lambda count: count % 7 or 1.5)))
+        return
+    narrowest = min(slot.dtype.size for slot in spec.slots if slot.dtype.is_float or slot.writes)
+    widest = widest_lanes(columns, 8 if narrowest < 4 else 4)
+    for lanes, rows in product(sorted({widest, max(widest // 2, 1), max(widest // 4, 1)}), row_counts):
+        if spec.over or lanes == widest:
+            yield Schedule(partial(write, lanes=lanes, rows=rows), partial(_cost, spec, target, lanes, rows))
+
+
+def _taps(spec: Spec) -> Expr:
+    return index.product(extents(spec.over))
+
+
+def _cost(spec: Spec, target: Target, lanes: int, rows: int, dims: Dims) -> float:
+    """One thread's chain of work, and then the instructions of all threads."""
+    threads = value_at(spec.row.extent * spec.column.extent, dims) / (lanes * rows)
+    instructions = 40 + value_at(_taps(spec), dims) * (rows * lanes + (rows + 2) / 3 * (lanes + 12))
+    return instructions * (4 + threads / (128 * target.compute_units)) * (1.3 if lanes * rows > 32 else 1)
+
+
+def write(source: Source, lanes: int, rows: int) -> Candidate:
+    spec, target = source.spec, source.target
+    columns = spec.column.extent
+    runs = index.ceil_div(columns, lanes)
+    items = spec.row.extent // rows * runs
+    item = variable("item", items)
+    first_row, run = index.unflatten(item, (spec.row.extent // rows, runs))
+
+    def steps(block: Lanes, column: Expr, lane: Expr) -> Lanes:
+        _write_steps(
+            block, [Elements({spec.row: first_row * rows + r, spec.column: column}, lane) for r in range(rows)]
+        )
+        return block
+
+    outer, tail = Lanes(source), None
+    if content(columns) % lanes:
+        setup = Lanes(source)
+        tail = {
+            "is_partial": setup.value(equal(run, columns // lanes)),
+            "start": setup.value(columns // lanes * lanes),
+            "stop": setup.value(columns),
+            "steps": steps(setup.inner(), variable("column", columns), ZERO),
+            "setup": setup,
+        }
+    lane = lane_of(lanes)
+    threads = 1 if target.kind == "cpu" else min(128, target.max_group_size)
+    per_group = (
+        max(_CPU_WORK_PER_GROUP // (min(_taps(spec).high, 256) * rows or 1), 1) if target.kind == "cpu" else threads
+    )
+    return source.finish(
+        "loop",
+        f"{rows}x{lanes}",
+        index.ceil_div(items, per_group),
+        threads=threads,
+        lanes=lanes,
+        rows=rows,
+        index=c_type(items + per_group),
+        items=outer.value(items),
+        outer=outer,
+        items_per_group=per_group,
+        tail=tail,
+        steps=steps(outer.inner(), run * lanes + lane, lane),
+    )
+
+
+def _write_steps(block: Lanes, places: list[Elements]) -> None:
+    steps, over = block.source.spec.steps, block.source.spec.over
+    first, lane = steps[0], places[0].lane
+    if block.source.target.kind == "gpu":
+        for elements in places:
+            elements.fetch(block, [step for step in steps if not step.reduction])
+    if first.reduction:
+        tiles = [elements.tile_for(block, first) for elements in places]
+        for tile in tiles:
+            block.assign(tile, identity_of(first.reduction, first.dtype), lane)
+        count = _taps(block.source.spec)
+        unrolled = not count.symbols and count.high <= _MOST_UNROLLED_TAPS
+        body = block if unrolled else block.inner()
+        taps = product(*(map(const, range(int(axis.extent))) for axis in over)) if unrolled else [over]
+        values = [
+            (tile, e.value(first, binding(over, tap))) for tap in taps for tile, e in zip(tiles, places, strict=True)
+        ]
+        for tile, value in values:
+            accumulate(body, tile, first, value, lane)
+        if not unrolled:
+            loops = [f"for ({c_type(a)} {a} = 0; {a} < {block.value(a.extent)}; ++{a})" for a in over]
+            block.add(f"{' '.join(loops[:-1])}\n#pragma unroll 4\n{loops[-1]} {{\n{body}\n}}")
+    for elements in places:
+        elements.run(block, steps)

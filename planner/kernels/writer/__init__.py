@@ -1,0 +1,1 @@
+"""The one writer of kernel source, for OpenCL C and CUDA C."""

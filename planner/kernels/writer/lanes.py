@@ -1,0 +1,178 @@
+"""Statements on tiles: short private arrays with one element for each *lane*, the variable `l`.
+
+Whatever does not depend on the lane is computed once. Lanes that lie side by side in memory move as one vector. A GPU
+computes lane by lane in an unrolled loop; a CPU computes on whole vector registers.
+"""
+
+from planner.ir.dtypes import DType
+from planner.ir.expr import TRUE, ZERO, Expr, node, variable, walk
+from planner.ir.polynomial import content
+from planner.kernels.writer.block import Block, bare, c_type
+from planner.kernels.writer.dialect import C_TYPES, INFIX
+from planner.kernels.writer.source import Source
+
+_PACKED = (DType.F32, DType.TF32, DType.F16, DType.I8, DType.U8)
+"""Stored types that move as vectors."""
+_NOT_ARITHMETIC = {"read", "register", "cast", "narrow", "select"}
+
+
+def lane_of(count: int) -> Expr:
+    return variable("l", count)
+
+
+class Lanes(Block):
+    def __init__(self, source: Source, outer: Block | None = None) -> None:
+        super().__init__(source, outer)
+        self.elements: dict[Expr, str] = dict(outer.elements) if isinstance(outer, Lanes) else {}
+        """How to spell lane `l` of each read that was fetched as a vector."""
+        self.vectors: dict[Expr, str] = dict(outer.vectors) if isinstance(outer, Lanes) else {}
+        self.on_cpu = source.target.kind == "cpu"
+
+    def tile(self, name: str, dtype: DType, lane: Expr, initial: str = "") -> None:
+        size = "" if lane is ZERO else f"[{lane.extent}]"
+        aligned = " ALIGNED" if self.on_cpu and size else ""
+        self.add(f"{C_TYPES[dtype]} {name}{size}{aligned}{f' = {initial}' if initial else ''};")
+
+    def register(self, name: str, dtype: DType, lane: Expr) -> Expr:
+        """A tile's present contents as an expression. A later call gives a different one, as it may be overwritten."""
+        return node("register", dtype, () if lane is ZERO else (lane,), (name, self.source.fresh("version")))
+
+    def fetch(self, expr: Expr, lane: Expr, weights_only: bool = False) -> None:
+        """Start the expression's loads here, well before their use. Those that need an earlier result must wait."""
+        slots = self.source.spec.slots
+        for read in expr.loads:
+            if read.op == "read" and not any(use.op == "result" for use in read.loads):
+                if weights_only and not (
+                    slots[read.value].constant
+                    and all(e.op != "checked" for e in walk([read]))
+                    and all(use.op != "read" or use is read for use in read.loads)
+                ):
+                    continue
+                if lane in read.variables:
+                    self._fetch_vector(read, lane)
+                else:
+                    self.value(read)
+
+    def assign(self, name: str, expr: Expr, lane: Expr) -> None:
+        if lane is ZERO:
+            self.add(f"{name} = {bare(self.value(expr))};")
+        elif self.on_cpu and expr.dtype is DType.F32 and expr.op not in ("cast", "narrow"):
+            self.add(f"VECTOR({lane.extent}, {name}) = {bare(self.vector(expr, lane))};")
+        else:
+            self.each_lane(lane, f"{name}[l] = {{0}};", expr)
+
+    def store(self, slot: int, address: Expr, guard: Expr, tile: Expr, lane: Expr) -> None:
+        """Write a register to memory."""
+        pointer, stored = self.source.pointer(slot), self.source.spec.slots[slot].dtype
+        start = self._vector_start(address, guard, stored, lane) if stored.is_float and tile.args else None
+        condition = "" if guard is TRUE else "if ({2}) "
+        if start is None:
+            self.each_lane(lane, f"{condition}{pointer}[{{0}}] = {self.rounded('{1}', stored)};", address, tile, guard)
+        else:
+            helper = self.source.helper("store_vector", stored.value, int(lane.extent))
+            self.each_lane(
+                ZERO, f"{condition}{helper}({pointer} + {{1}}, {tile.value[0]});", ZERO, start, guard, whole=True
+            )
+
+    def each_lane(self, lane: Expr, statement: str, *exprs: Expr, whole: bool = False) -> None:
+        """A statement for every lane, with the expressions' texts in its numbered fields."""
+        if lane is ZERO:
+            texts = [self.value(expr) for expr in exprs]
+            self.add(statement.format(*(texts if whole else map(bare, texts))))
+            return
+        for e in walk(exprs, lambda e: lane in e.variables and e not in self.elements):
+            if e.op == "read" and lane in e.variables:
+                self._fetch_vector(e, lane)
+        for e in walk(exprs, lambda e: lane in e.variables and e not in self.elements):
+            if lane not in e.variables:
+                self.named(e)
+        body = Block(self.source, self)
+        body.names |= self.elements
+        body.add(statement.format(*(bare(body.value(expr)) for expr in exprs)))
+        self.add(f"EACH(l, {lane.extent}) " + (str(body) if len(body.lines) == 1 else f"{{\n{body}\n}}"))
+
+    def _vector_start(self, address: Expr, guard: Expr, stored: DType, lane: Expr) -> Expr | None:
+        """Lane 0's address, if the lanes can move as one."""
+        start = address - lane
+        if lane is ZERO or lane in start.variables or lane in guard.variables or stored not in _PACKED:
+            return None
+        if self.on_cpu:
+            return start if int(lane.extent) in (2, 4, 8, 16) else None
+        size = int(lane.extent) * stored.size
+        return start if size % 4 == 0 and content(start) * stored.size % min(size, 16) == 0 else None
+
+    def _fetch_vector(self, read: Expr, lane: Expr) -> None:
+        guard, address = read.args
+        stored, count = self.source.spec.slots[read.value].dtype, int(lane.extent)
+        if read in self.elements or (start := self._vector_start(address, guard, stored, lane)) is None:
+            return
+        pointer, condition = f"{self.source.pointer(read.value)} + {self.value(start)}", bare(self.value(guard))
+        name = self.source.fresh("v")
+        if self.on_cpu:
+            load = f"{self.source.helper('load_vector', stored.value, count)}({pointer})"
+            self.add(f"const float{count} {name} = {load if guard is TRUE else f'({condition}) ? {load} : 0.0f'};")
+            self.vectors[read], self.elements[read] = name, f"(({c_type(read)})((const float *)&{name})[l])"
+            return
+        words = count * stored.size // 4
+        self.add(f"uint {name}[{words}]; {self.source.helper('load_words', words)}({name}, {pointer}, {condition});")
+        if stored.size == 4:
+            self.elements[read] = f"AS_FLOAT({name}[l])"
+        elif stored.size == 2:
+            self.elements[read] = f"{self.source.helper('half_of')}({name}[l / 2], l % 2)"
+        else:
+            self.elements[read] = f"(({c_type(read)})({name}[l / 4] >> l % 4 * 8))"
+
+    def vector(self, expr: Expr, lane: Expr) -> str:
+        """On a CPU, a float expression or a condition on floats as one vector. Other parts go lane by lane."""
+        kind = f"float{lane.extent}"
+        texts: dict[Expr, str] = {}
+        nodes = list(walk([expr], lambda e: _is_native(e, lane)))
+        uses = [arg for e in nodes if _is_native(e, lane) for arg in e.args * (1 + (e.op in ("min", "max")))]
+        for e in nodes:
+            if lane not in e.variables:
+                texts[e] = (
+                    f"(({kind}){self.named(e)})"
+                    if e.dtype is DType.F32
+                    else f"((int{lane.extent})-(int){self.named(e)})"
+                )
+            elif not _is_native(e, lane):
+                texts[e] = self._gathered(e, lane)
+            else:
+                texts[e] = self._native(e, [texts[arg] for arg in e.args], kind)
+                if uses.count(e) > 1:
+                    name = self.source.fresh("v")
+                    self.add(
+                        f"const {kind if e.dtype is DType.F32 else f'int{lane.extent}'} {name} = {bare(texts[e])};"
+                    )
+                    texts[e] = name
+        return texts[expr]
+
+    def _native(self, e: Expr, args: list[str], kind: str) -> str:
+        if e.op == "select":
+            return f"({args[0]} ? {args[1]} : {args[2]})"
+        if e.dtype is DType.BOOL:
+            return f"(~{args[0]})" if e.op == "not" else f"({args[0]} {INFIX[e.op]} {args[1]})"
+        return self.float_operation(e, args, kind)
+
+    def _gathered(self, e: Expr, lane: Expr) -> str:
+        count = lane.extent
+        if e.op == "register" and e.dtype is DType.F32:
+            return f"VECTOR({count}, {e.value[0]})"
+        read = e.args[0] if e.op == "cast" and e.dtype is DType.F32 else e
+        if read.op == "read":
+            self._fetch_vector(read, lane)
+        if read in self.vectors:
+            return self.vectors[read]
+        name = self.source.fresh("v")
+        is_mask = e.dtype is DType.BOOL
+        self.tile(name, DType.I32 if is_mask else DType.F32, lane)
+        self.each_lane(lane, f"{name}[l] = -(int)({{0}});" if is_mask else f"{name}[l] = {{0}};", e)
+        return f"(*(int{count} *){name})" if is_mask else f"VECTOR({count}, {name})"
+
+
+def _is_native(e: Expr, lane: Expr) -> bool:
+    if lane not in e.variables or not e.args:
+        return False
+    if e.dtype is DType.BOOL:
+        return e.op in ("and", "or", "xor", "not") or (e.op in INFIX and e.args[0].dtype is DType.F32)
+    return e.dtype is DType.F32 and (e.op == "select" or e.op not in _NOT_ARITHMETIC)

@@ -1,0 +1,17 @@
+"""Chooses how each tensor would lie in memory: the order of its axes, its stored type, and how weights are packed."""
+
+from planner.ir.graph import Graph
+from planner.layout.operands import arrange_operands, put_weights_right
+from planner.layout.order import choose_orders
+from planner.layout.outputs import settle_outputs
+from planner.layout.precision import choose_stored_types
+from planner.target import Target
+
+
+def choose_layout(graph: Graph, target: Target, precision: str) -> None:
+    """Afterwards, `graph.outputs` holds the tensors that own the outputs' memory."""
+    put_weights_right(graph)
+    choose_orders(graph)
+    settle_outputs(graph)
+    arrange_operands(graph, target, precision)
+    choose_stored_types(graph, target, precision)

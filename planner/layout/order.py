@@ -1,0 +1,76 @@
+"""The order of each tensor's axes in memory.
+
+A product puts its columns innermost, which for a convolution is channels-last. Everything else follows what it reads.
+Indices stay logical, so no transposes are ever inserted.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from planner.ir.expr import Expr, walk
+from planner.ir.graph import Graph, static_tensors
+from planner.ir.primitives import Attention, Contract, Input, Map, Reduce
+from planner.ir.tensor import Tensor
+
+
+def choose_orders(graph: Graph) -> None:
+    tensors = graph.tensors()
+    static = static_tensors(tensors)
+    for tensor in tensors:
+        op = tensor.op
+        if tensor.order is not None or tensor in static:
+            continue
+        if isinstance(op, Contract):
+            tensor.order = _following(op.left, op.axes, op.columns, static)
+        elif isinstance(op, Attention):
+            tensor.order = _following(op.query, op.axes, op.column, static)
+        elif isinstance(op, Map | Reduce):
+            tensor.order = _following(op.body, op.axes, (), static)
+
+
+def in_memory_order(tensor: Tensor, axes: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Those of a tensor's axes that are variables, outermost first."""
+    return tuple(axes[p] for p in tensor.order or range(tensor.rank) if axes[p].op == "variable")
+
+
+def _following(body: Expr, axes: tuple[Expr, ...], last: tuple[Expr, ...], static: set[Tensor]) -> tuple[int, ...]:
+    """The order in which `axes` walk through the body's main source, except that those in `last` come last."""
+    loads = [load for load in body.loads if load.value not in static]
+    order = list(range(len(axes)))
+    if loads:
+        main = max(
+            loads, key=lambda load: (len(load.variables), load.value.size.high, not isinstance(load.value.op, Input))
+        )
+        order = list(sorted_by_stride(main.value.address(main.args[1:]), axes))
+    return tuple(sorted(order, key=lambda position: axes[position] in last))
+
+
+@lru_cache(maxsize=4096)
+def sorted_by_stride(address: Expr, axes: tuple[Expr, ...]) -> tuple[int, ...]:
+    """Positions in `axes`, from the longest average step to the shortest. Axes that do not move keep their place."""
+    origin = _estimate(address, {})
+    steps = {p: abs(_estimate(address, {axis: axis.high}) - origin) / max(axis.high, 1) for p, axis in enumerate(axes)}
+    moving = iter(sorted((p for p in steps if steps[p]), key=lambda p: -steps[p]))
+    return tuple(next(moving) if steps[p] else p for p in steps)
+
+
+def _estimate(address: Expr, at: dict[Expr, int]) -> int:
+    """The address with symbols at their bounds, the given variables as given, and all else that is unknown at 0."""
+    values: dict[Expr, int] = {}
+    for e in walk([address], lambda e: e.op in ("sum", "product", "floordiv", "mod", "min", "max")):
+        args = [values.get(arg, 0) for arg in e.args]
+        match e.op:
+            case "const" | "symbol":
+                values[e] = e.high
+            case "sum":
+                values[e] = sum(factor * arg for factor, arg in zip(e.value[0], args, strict=True)) + e.value[1]
+            case "product":
+                values[e] = math.prod(args)
+            case "floordiv" | "mod":
+                values[e] = divmod(args[0], max(args[1], 1))[e.op == "mod"]
+            case "min" | "max":
+                values[e] = min(args) if e.op == "min" else max(args)
+            case _:
+                values[e] = e.high if e.is_dimension else at.get(e, 0)
+    return values[address]

@@ -1,0 +1,93 @@
+"""Packs weights into the form that each kind of device reads fastest. The prepare stage does the work."""
+
+from collections.abc import Sequence
+
+from planner.ir import index
+from planner.ir.dtypes import DType
+from planner.ir.expr import TRUE, Expr
+from planner.ir.graph import expand
+from planner.ir.primitives import Contract, Copy, Map
+from planner.ir.rewrite import binding, branch, replace, substitute
+from planner.ir.scalar import less
+from planner.ir.tensor import Tensor, axes_for, extents
+from planner.target import Target
+
+VECTOR_BYTES = 16
+"""What one GPU thread moves at once."""
+
+
+def panel_width(target: Target) -> int:
+    """Columns in a CPU's register tile."""
+    return 2 * target.vector_width
+
+
+def uses_tensor_cores(target: Target, operand: DType) -> bool:
+    return target.tensor_cores and operand is not DType.F32
+
+
+def pack_weights(product: Tensor, batch: Sequence[Expr], target: Target, stored_as: DType) -> Expr:
+    """The right operand of a Contract, as a load from packed weights whose padding is zero.
+
+    CPU: panels of [depth][a register tile's columns]. Tensor cores: [column][depth]. Other GPUs: [depth][column].
+    """
+    op = product.op
+    assert isinstance(op, Contract)
+    weights, stored_as = _part_to_pack(op.right, {*op.over, *op.columns}, stored_as)
+    whole = expand(op.right, _is_elementwise) if stored_as.is_integer else op.right
+    depth, width = index.product(extents(op.over)), index.product(extents(op.columns))
+    k, n = index.flatten(op.over, extents(op.over)), index.flatten(op.columns, extents(op.columns))
+    outer = extents(batch)
+    if target.kind == "cpu":
+        panel = panel_width(target)
+        axes = axes_for((*outer, index.ceil_div(width, panel), depth, panel))
+        at, k_packed, n_packed = [n // panel, k, n % panel], axes[-2], axes[-3] * panel + axes[-1]
+    elif target.tensor_cores and stored_as is not DType.F32:
+        axes = axes_for((*outer, width, _round_up(depth, VECTOR_BYTES // 2)))
+        at, k_packed, n_packed = [n, k], axes[-1], axes[-2]
+    else:
+        axes = axes_for((*outer, depth, _round_up(width, 4)))
+        at, k_packed, n_packed = [k, n], axes[-2], axes[-1]
+    original = (
+        *axes[: len(outer)],
+        *index.unflatten(k_packed, extents(op.over)),
+        *index.unflatten(n_packed, extents(op.columns)),
+    )
+    element = substitute(weights, binding((*batch, *op.over, *op.columns), original))
+    body = branch(less(k_packed, depth) & less(n_packed, width), element, 0)
+    return replace(whole, {weights: _packed(product, weights, axes, body, stored_as)[(*batch, *at)]})
+
+
+def pack_window(owner: Tensor, weights: Expr, order: Sequence[Expr]) -> Expr:
+    """The weights of a depthwise window, as a load from a table whose axes are in the given order."""
+    part, stored_as = _part_to_pack(weights, set(order), weights.dtype)
+    whole = expand(weights, _is_elementwise) if part is not weights else weights
+    used = [axis for axis in order if axis in part.variables]
+    axes = axes_for(extents(used))
+    return replace(whole, {part: _packed(owner, part, axes, substitute(part, binding(used, axes)), stored_as)[used]})
+
+
+def _part_to_pack(weights: Expr, axes: set[Expr], stored_as: DType) -> tuple[Expr, DType]:
+    """Weights that are dequantised from bytes stay bytes: the kernel dequantises them as it reads."""
+    spanned = weights.variables & axes
+    for load in expand(weights, _is_elementwise).loads:
+        if load.dtype in (DType.I8, DType.U8) and load.args[0] is TRUE and spanned <= load.variables:
+            return load, load.dtype
+    return weights, stored_as
+
+
+def _is_elementwise(tensor: Tensor) -> bool:
+    return isinstance(tensor.op, Map) and len(tensor.op.body.loads) <= 3
+
+
+def _packed(owner: Tensor, weights: Expr, axes: tuple[Expr, ...], body: Expr, stored_as: DType) -> Tensor:
+    body = expand(body, lambda t: isinstance(t.op, Copy))
+    largest = max((load.value for load in weights.loads), key=lambda t: t.size.high, default=owner)
+    packed = Tensor(
+        extents(axes), weights.dtype, Copy(axes, body), f"{largest.name}#packed", order=tuple(range(len(axes)))
+    )
+    packed.stored_as = stored_as
+    return packed
+
+
+def _round_up(size: Expr, unit: int) -> Expr:
+    return index.ceil_div(size, unit) * unit

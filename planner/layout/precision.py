@@ -1,0 +1,71 @@
+"""The type in which each tensor is stored. Arithmetic is always float32, so sums, norms and softmax lose nothing."""
+
+import math
+
+from planner.ir.dtypes import DType
+from planner.ir.expr import Expr, walk
+from planner.ir.graph import Graph, static_tensors
+from planner.ir.primitives import Attention, Contract, Map, Reduce
+from planner.ir.tensor import Tensor
+from planner.target import Target
+
+_LARGEST_HALF = 65504
+
+
+def resolve_precision(requested: str, target: Target) -> str:
+    if requested in ("auto", "tf32"):
+        return "tf32" if target.tensor_cores else "fp32"
+    return requested
+
+
+def operand_type(product: Tensor, target: Target, precision: str) -> DType:
+    """The type in which a Contract or an Attention wants its operands."""
+    if precision == "fp16" or (product.dtype is DType.F16 and target.tensor_cores):
+        return DType.F16
+    return DType.TF32 if precision == "tf32" else DType.F32
+
+
+def operands_of(tensor: Tensor) -> tuple[Expr, ...]:
+    op = tensor.op
+    if isinstance(op, Contract):
+        return op.left, op.right
+    return (op.query, op.key, op.value) if isinstance(op, Attention) else ()
+
+
+def choose_stored_types(graph: Graph, target: Target, precision: str) -> None:
+    """Operands are rounded by the kernel that stores them: tensor cores would truncate, and that bias adds up."""
+    tensors = graph.tensors()
+    kept = {*graph.inputs, *graph.outputs.values(), *static_tensors(tensors)}
+    operands = set()
+    for tensor in tensors:
+        for operand in operands_of(tensor):
+            if operand.op == "load" and operand.value not in kept and operand.value.dtype is DType.F32:
+                operand.value.stored_as = operand_type(tensor, target, precision)
+                operands.add(operand.value)
+    if precision == "fp16":
+        for tensor in _activations(tensors, operands):
+            if tensor not in kept and tensor.dtype is DType.F32:
+                tensor.stored_as = DType.F16
+
+
+def _activations(tensors: list[Tensor], operands: set[Tensor]) -> set[Tensor]:
+    """What follows from products and stays in half's range: not masked scores, powers or sums along an axis."""
+    narrow: set[Tensor] = set()
+    wide: set[Tensor] = set()
+    for tensor in tensors:
+        op = tensor.op
+        if isinstance(op, Contract | Attention) or tensor in operands:
+            narrow.add(tensor)
+        elif isinstance(op, Map) and (_leaves_range(op.body) or not wide.isdisjoint(tensor.sources)):
+            wide.add(tensor)
+        elif isinstance(op, Map | Reduce) and not narrow.isdisjoint(tensor.sources):
+            if isinstance(op, Map) or op.kind in ("min", "max") or op.body.op == "mul":
+                narrow.add(tensor)
+    return narrow
+
+
+def _leaves_range(body: Expr) -> bool:
+    if body.op in ("exp", "pow") or (body.op == "mul" and body.args[0] is body.args[1]):
+        return True
+    numbers = (e.value for e in walk([body]) if e.op == "const" and e.dtype.is_float)
+    return any(math.isfinite(number) and abs(number) >= _LARGEST_HALF for number in numbers)

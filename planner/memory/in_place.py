@@ -1,0 +1,45 @@
+"""Finds results that a kernel can write over one of its inputs."""
+
+from planner.ir.expr import Expr
+from planner.ir.tensor import Tensor
+from planner.kernels.lowering import Lowered
+
+
+def bytes_of(tensor: Tensor) -> int:
+    """At the symbols' bounds."""
+    return max(tensor.size.high, 0) * tensor.stored_as.size
+
+
+def safe_pairs(kernel: Lowered) -> list[tuple[Tensor, Tensor]]:
+    """(result, input) pairs where each work-item reads an input's element only at the address, and before the moment,
+    that it stores the result's. Whether the input is dead by then is for the caller to know."""
+    spec = kernel.spec
+    if spec.kind == "unfusable":
+        return []
+    shared = [
+        *spec.operands,
+        *(step.value for step in spec.steps if spec.kind == "window" and step.reduction and step.value is not None),
+    ]
+    excluded = {read.value for expr in shared for read in expr.loads if read.op == "read"}
+    uses: dict[int, list[tuple[int, Expr]]] = {}
+    for step in spec.steps:
+        for read in step.value.loads if step.value is not None else ():
+            if read.op == "read" and read.value not in excluded:
+                uses.setdefault(read.value, []).append((step.id, read.args[1]))
+    stores = [(step, store) for step in spec.steps for store in step.stores]
+    pairs = []
+    for step, store in stores:
+        result = kernel.tensors[store.slot]
+        whole = result is next(c.tensor for c in kernel.group.components if c.position == step.id)
+        if (
+            not whole
+            or (step.per_row and spec.kind == "rows")
+            or sum(other.slot == store.slot for _, other in stores) > 1
+        ):
+            continue
+        for slot, reads in uses.items():
+            source = kernel.tensors[slot]
+            alike = source.stored_as.size == result.stored_as.size and bytes_of(source) == bytes_of(result)
+            if alike and all(when <= step.id and address is store.address for when, address in reads):
+                pairs.append((result, source))
+    return pairs

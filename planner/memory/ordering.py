@@ -1,0 +1,73 @@
+"""Orders kernels so that few bytes are live at once."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from planner.ir.tensor import Tensor
+from planner.kernels.lowering import Lowered
+from planner.memory.in_place import bytes_of, safe_pairs
+from planner.memory.lifetimes import Lifetimes
+
+_MOST_COMPARED = 32
+
+
+def lowest_peak(kernels: list[Lowered], managed: Callable[[Tensor], bool]) -> tuple[list[Lowered], Lifetimes]:
+    """The best of a few orders. The given one wins ties."""
+    pairs = {kernel: safe_pairs(kernel) for kernel in kernels}
+    orders = (kernels, depth_first(kernels), _freeing_first(kernels, managed))
+    return min(((order, Lifetimes.of(order, managed, pairs)) for order in orders), key=lambda o: o[1].peak(bytes_of))
+
+
+def _dependencies(kernels: Sequence[Lowered]) -> dict[Lowered, list[Lowered]]:
+    writers: dict[Tensor, list[Lowered]] = {}
+    for kernel in kernels:
+        for tensor in kernel.writes:
+            writers.setdefault(tensor, []).append(kernel)
+    return {k: list(dict.fromkeys(w for tensor in k.reads for w in writers.get(tensor, ()))) for k in kernels}
+
+
+def depth_first(kernels: Sequence[Lowered]) -> list[Lowered]:
+    """Each kernel as late as possible, finishing a long branch before starting a short one."""
+    needs = _dependencies(kernels)
+    position = {kernel: place for place, kernel in enumerate(kernels)}
+    needed = {source for sources in needs.values() for source in sources}
+    ordered: list[Lowered] = []
+    seen: set[Lowered] = set()
+    stack = [(kernel, False) for kernel in reversed(kernels) if kernel not in needed]
+    while stack:
+        kernel, ready = stack.pop()
+        if ready:
+            ordered.append(kernel)
+        elif kernel not in seen:
+            seen.add(kernel)
+            stack += [(kernel, True), *((source, False) for source in sorted(needs[kernel], key=lambda k: position[k]))]
+    return ordered
+
+
+def _freeing_first(kernels: Sequence[Lowered], managed: Callable[[Tensor], bool]) -> list[Lowered]:
+    """At each step, the kernel that adds the fewest bytes."""
+    needs = _dependencies(kernels)
+    waiting = {kernel: len(sources) for kernel, sources in needs.items()}
+    followers: dict[Lowered, list[Lowered]] = {kernel: [] for kernel in kernels}
+    for kernel, sources in needs.items():
+        for source in sources:
+            followers[source].append(kernel)
+    readers = Counter(tensor for kernel in kernels for tensor in kernel.reads)
+
+    def growth(kernel: Lowered) -> int:
+        freed = sum(bytes_of(t) for t in kernel.reads if managed(t) and readers[t] == 1)
+        return sum(bytes_of(t) for t in kernel.writes if managed(t)) - freed
+
+    ordered = []
+    ready = [kernel for kernel in reversed(kernels) if not waiting[kernel]]
+    while ready:
+        kernel = ready.pop(
+            min(range(len(ready) - 1, max(len(ready) - _MOST_COMPARED, 0) - 1, -1), key=lambda i: growth(ready[i]))
+        )
+        ordered.append(kernel)
+        readers.subtract(kernel.reads)
+        for follower in followers[kernel]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                ready.append(follower)
+    return ordered

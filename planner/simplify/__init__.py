@@ -1,0 +1,16 @@
+"""Rewrites of the graph that hold on every device."""
+
+from planner.ir.graph import Graph
+from planner.simplify.attention import find_attention
+from planner.simplify.constants import fold_constants
+from planner.simplify.duplicates import Canonical
+from planner.simplify.scales import fold_scales
+from planner.simplify.siblings import merge_siblings
+
+
+def simplify(graph: Graph) -> None:
+    fold_constants(graph)
+    Canonical().merge(graph)
+    find_attention(graph)
+    fold_scales(graph)
+    merge_siblings(graph)
