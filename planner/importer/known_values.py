@@ -5,6 +5,7 @@ No operator has a second, symbolic implementation. An element of a shape tensor 
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice, product
 from weakref import WeakKeyDictionary
 
@@ -44,12 +45,18 @@ def absorb_formulas(tensor: Tensor) -> None:
 def _absorbed(load: Expr) -> Expr:
     source, at = load.value, load.args[1:]
     if is_formula(source):
-        return inline(load, source.op.axes, source.op.body)
+        return _formula_at(source.op.axes, source.op.body, load.args)
     if isinstance(source.op, Constant) and all(i.op == "const" for i in at):
         inside = all(0 <= i.value < size for i, size in zip(at, source.op.array.shape, strict=True))
         element = source.op.array[tuple(i.value for i in at)] if inside else 0
         return branch(load.args[0], const(element, source.dtype), 0)
     return load
+
+
+@lru_cache(maxsize=1 << 12)
+def _formula_at(axes: tuple[Expr, ...], body: Expr, access: tuple[Expr, ...]) -> Expr:
+    """Each layer of a model repeats the same arithmetic on shapes."""
+    return branch(access[0], substitute(body, binding(axes, access[1:])), 0)
 
 
 def interpreted_bytes(tensor: Tensor) -> int:
@@ -92,10 +99,13 @@ def elements_of(tensor: Tensor) -> list[Expr]:
     ancestors = _planned_ancestors(tensor)
     if int(tensor.size) > _MOST_ELEMENTS:
         raise UnsupportedModel(f"{tensor.name!r} is used as a shape, but has {tensor.size} elements")
+    places = list(product(*(range(int(size)) for size in tensor.shape))) if tensor.size.high else []
+    if is_formula(tensor):
+        return [_absorbed(tensor[at]) for at in places]
     static = static_tensors(ancestors)
-    if tensor in static and not is_formula(tensor):
+    if tensor in static:
         return [const(value, tensor.dtype) for value in array_of(tensor).reshape(-1)]
-    return [_resolved(tensor[at], static) for at in product(*(range(int(size)) for size in tensor.shape))]
+    return [_resolved(tensor[at], static) for at in places]
 
 
 def _planned_ancestors(tensor: Tensor) -> list[Tensor]:

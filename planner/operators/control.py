@@ -19,6 +19,17 @@ def choose(node: Node, condition: Tensor, *, then_branch: Subgraph, else_branch:
     return then_branch() if node.decide(condition) else else_branch()
 
 
+@operator("OptionalHasElement")
+def has_element(node: Node, x: Tensor | None = None) -> Tensor:
+    """Optional values are refused where they are made, so what arrives here is a tensor or nothing."""
+    return compute((), lambda _: const(x is not None, DType.BOOL))
+
+
+@operator("OptionalGetElement")
+def get_element(node: Node, x: Tensor) -> Tensor:
+    return x
+
+
 @operator("Loop")
 def loop(
     node: Node, trips: Tensor | None = None, condition: Tensor | None = None, *state: Tensor, body: Subgraph

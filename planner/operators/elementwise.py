@@ -53,7 +53,7 @@ def floored_remainder(a: Expr, b: Expr) -> Expr:
     return select(equal(rest, 0), select(less(b, 0), const(-0.0, a.dtype), 0), moved)
 
 
-_SAME_NAME = "Add Sub Mul Div Neg Abs Sqrt Exp Expm1 Log Log1p Erf Floor Ceil Round And Or Xor Not"
+_SAME_NAME = "Add Sub Mul Div Neg Abs Sqrt Exp Expm1 Log1p Erf Floor Ceil Round And Or Xor Not"
 _TRIGONOMETRY = "Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh"
 _BITWISE = "BitwiseAnd BitwiseOr BitwiseXor BitwiseNot"
 _COMPARISONS: dict[str, Callable[..., Expr]] = {

@@ -10,7 +10,7 @@ from planner.ir.scalar import apply, cast, equal, select
 from planner.ir.shaping import replaced, reshape
 from planner.ir.tensor import Indices, Tensor, compute, reduce
 from planner.operators.elementwise import converted, pointwise
-from planner.operators.reduction import mean_axes, norm_axes, position_of, reduce_axes
+from planner.operators.reduction import logarithm, mean_axes, norm_axes, position_of, reduce_axes
 
 
 def softmax_axes(node: Node, x: Tensor, axes: Collection[int]) -> Tensor:
@@ -37,7 +37,7 @@ def log_softmax(node: Node, x: Tensor, *, axis: int | None = None) -> Tensor:
     axes = _row_axes(node, x, axis)
     shifted = pointwise(node, lambda a, top: a - top, x, reduce_axes("max", x, axes), dtype=x.dtype.computed)
     total = reduce_axes("add", pointwise(node, lambda a: apply("exp", a), shifted), axes)
-    return pointwise(node, lambda a, b: a - apply("log", b), shifted, total, dtype=x.dtype)
+    return pointwise(node, lambda a, b: a - b, shifted, logarithm(node, total), dtype=x.dtype)
 
 
 @operator("Hardmax")

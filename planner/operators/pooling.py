@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from planner.errors import UnsupportedModel
 from planner.importer.node import Node, operator
 from planner.ir import index
 from planner.ir.dtypes import DType
@@ -47,6 +48,8 @@ def average_pool(
     node: Node, x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **geometry: Any
 ) -> Tensor:
     sliding = window(node, x.shape[2:], kernel_shape, **geometry)
+    if count_include_pad and geometry.get("ceil_mode") and max(sliding.dilations) > 1:
+        raise UnsupportedModel("with dilations, ceil_mode and count_include_pad, runtimes disagree on the divisor")
     shape = (*x.shape[:2], *sliding.shape)
     total = reduce("add", shape, kernel_shape, lambda i, r: x.padded((*i[:2], *sliding.at(i[2:], r))))
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from planner.errors import InvalidModel
 from planner.importer.node import Node, operator
 from planner.ir import index
 from planner.ir.dtypes import DType
-from planner.ir.expr import ONE, Expr
-from planner.ir.primitives import Reduction
+from planner.ir.expr import ONE, Expr, const
+from planner.ir.primitives import Map, Reduce, Reduction
 from planner.ir.scalar import apply, cast, equal, is_nan, less, select
 from planner.ir.shaping import replaced, reshape
 from planner.ir.tensor import Indices, Tensor, compute, reduce
@@ -52,6 +53,22 @@ def root_of(total: Expr, p: int) -> Expr:
 def norm_axes(node: Node, x: Tensor, axes: Collection[int], p: int) -> Tensor:
     total = reduce_axes("add", pointwise(node, lambda a: power_of(a, p), as_float(x)), axes)
     return pointwise(node, lambda a: root_of(a, p), total)
+
+
+@operator("Log")
+def logarithm(node: Node, x: Tensor) -> Tensor:
+    """The sum in a log-softmax is 1 and a rest that rounding can swallow, so there the rest is summed apart."""
+    op = x.op
+    terms = op.body.value.op if isinstance(op, Reduce) and op.kind == "add" and op.body.op == "load" else None
+    if not (isinstance(op, Reduce) and isinstance(terms, Map) and terms.body.op == "exp"):
+        return pointwise(node, lambda a: apply("log", a), x)
+    ones, rest = (
+        Tensor(x.shape, x.dtype.computed, replace(op, body=select(equal(op.body, 1), *sides)))
+        for sides in ((const(1, x.dtype), const(0, x.dtype)), (const(0, x.dtype), op.body))
+    )
+    return pointwise(
+        node, lambda n, r: select(equal(n, 0), apply("log", r), apply("log1p", n - 1 + r)), ones, rest, dtype=x.dtype
+    )
 
 
 def _log_sum_exp(node: Node, x: Tensor, axes: Collection[int]) -> Tensor:

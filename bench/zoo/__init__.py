@@ -1,0 +1,1 @@
+"""Real models, compared with onnxruntime."""

@@ -1,0 +1,52 @@
+"""Fetch or export real models, and compare each with onnxruntime at several shapes: `python -m bench.zoo`."""
+
+import argparse
+import multiprocessing
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from bench.conformance.backend import INTERPRETER
+from bench.zoo.compare import compare
+from bench.zoo.models import MODELS
+from bench.zoo.sources import Exported
+
+
+def obtain(name: str, folder: Path, python: str) -> None:
+    path, source = folder / f"{name}.onnx", MODELS[name].source
+    if not path.exists():
+        if isinstance(source, Exported) and source.needs:
+            obtain(source.needs, folder, python)
+        source.fetch(path, python)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.zoo", description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="run the models whose names match this expression")
+    parser.add_argument("--device", default="auto", help=f"as in `fuseline devices`, or `{INTERPRETER}`")
+    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache" / "fuseline-zoo", help="for the files")
+    parser.add_argument("--export-python", default=sys.executable, help="one that has torch, transformers, onnxscript")
+    parser.add_argument("--jobs", type=int, default=1, help="models to run at once")
+    parser.add_argument("--fetch-only", action="store_true")
+    arguments = parser.parse_args()
+    names = [name for name in MODELS if re.search(arguments.pattern, name)]
+    if not names:
+        parser.error(f"no model matches; the models are {', '.join(MODELS)}")
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        obtain(name, arguments.folder, arguments.export_python)
+    if arguments.fetch_only:
+        return 0
+    print("| Model | Shapes | Error | Allowed | onnxruntime against itself | Seconds | Result |\n" + "|---" * 7 + "|")
+    failures = 0
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for future in [pool.submit(compare, name, arguments.folder, arguments.device) for name in names]:
+            passed, row = future.result()
+            failures += not passed
+            print(row, flush=True)
+    return failures > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
