@@ -17,17 +17,13 @@ from gpu_runtime import host
 from gpu_runtime.errors import BuildFailed
 from planner.plan import Program
 
-_IDLE_SECONDS = 15.0
+_IDLE_SECONDS = 30.0
 _COMPILE_SECONDS = 600.0
 
 _jobs: queue.SimpleQueue[tuple[Callable[[Program], bytes], Program, float, Future[bytes]]] = queue.SimpleQueue()
 _lock = threading.Lock()
 _threads = 0
 _unfinished = 0
-
-
-def running() -> bool:
-    return _threads > 0
 
 
 def submit(compiler: Callable[[Program], bytes], program: Program, deadline: float) -> Future[bytes]:

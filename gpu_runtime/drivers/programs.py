@@ -53,9 +53,7 @@ class Programs:
             with ThreadPoolExecutor(host.cores(), "load") as threads:
                 results.update(zip(missing, threads.map(self._from_disk, missing), strict=True))
                 missing = [program for program in missing if results[program] is None]
-                # Starting a helper costs as much as a compilation, so a lone program is compiled here.
-                alone = len(missing) == 1 and not compile_farm.running()
-                jobs = [None if alone else compile_farm.submit(self._compiler, one, deadline) for one in missing]
+                jobs = [compile_farm.submit(self._compiler, one, deadline) for one in missing]
                 built = threads.map(self._from_source, missing, jobs)
                 results.update(zip(missing, built, strict=True))
         return {program: result for program, result in results.items() if result is not None}
@@ -67,9 +65,9 @@ class Programs:
         except BuildFailed:
             return None
 
-    def _from_source(self, program: Program, job: Future[bytes] | None) -> Any:
+    def _from_source(self, program: Program, job: Future[bytes]) -> Any:
         try:
-            binary = self._compiler(program) if job is None else job.result()
+            binary = job.result()
             executable = self._admit(program, binary)
         except CancelledError:
             return None

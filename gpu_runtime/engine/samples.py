@@ -14,14 +14,17 @@ _DISTINCT_VALUES = 100_003
 
 
 def sample_dims(model: ModelPlan, plan: Plan, size: int = 128, wanted: Dims | None = None) -> dict[str, int] | None:
-    """A shape that the plan can run: `wanted` as far as it goes, a batch of 1, and other symbols near `size`."""
+    """A shape that the plan can run: `wanted` as far as it goes, a batch of 1, and other symbols at `size`.
+
+    Where the plan's requirements rule that out, the rest comes from the smallest shape that the planner knows to work.
+    """
     batch = model.batching.symbol if model.batching else None
-    attempts = [(1, size), *((1, 1 << power) for power in range(size.bit_length(), 12)), (1, 1 << 31)]
-    for rows, other in (*attempts, (size, size), (1 << 31, 1 << 31)):
-        dims = {}
-        for symbol in model.symbols:
-            value = (wanted or {}).get(symbol.name, rows if symbol.name == batch else other)
-            dims[symbol.name] = plan.bound.get(symbol.name, min(symbol.high, max(symbol.low, value)))
+    plain = {symbol.name: 1 if symbol.name == batch else size for symbol in model.symbols}
+    highest = {symbol.name: symbol.high for symbol in model.symbols}
+    known = (choice.dims for kernel in plan.kernels for choice in kernel.choices)
+    for base in (plain, *sorted(known, key=lambda dims: math.prod(dims.values())), highest):
+        values = {**plain, **base, **(wanted or {})}
+        dims = {s.name: plan.bound.get(s.name, min(s.high, max(s.low, values[s.name]))) for s in model.symbols}
         if all(evaluate(requirement.holds, dims) for requirement in plan.requirements):
             return dims
     return None

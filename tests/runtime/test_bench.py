@@ -1,8 +1,13 @@
+import dataclasses
 import json
 
 import pytest
 
 from gpu_runtime import bench, benchmark
+from gpu_runtime.engine.samples import sample_dims
+from planner import Target
+from planner.formula import Apply
+from planner.plan import Requirement
 from tests.runtime.plans import lookup
 
 
@@ -21,3 +26,11 @@ def test_the_figures_are_plain_data_that_agree_with_each_other(cpu, monkeypatch)
     for kernel in run["kernels"]:
         assert kernel["bytes_per_s"] == pytest.approx(1e3 * kernel["bytes"] / kernel["ms"])
     assert cpu.allocated_bytes == before
+
+
+@pytest.mark.parametrize(("length", "expected"), [(1, (1, 1)), (8, (4, 8)), (16, (8, 16)), (11, None)])
+def test_a_sample_shape_meets_the_requirements(length, expected):
+    model = lookup(Target()).plan
+    plan = dataclasses.replace(model.general, requirements=(Requirement(Apply("==", ("length", length)), ""),))
+    dims = sample_dims(model, plan, size=1)
+    assert (dims and (dims["batch"], dims["length"])) == expected
