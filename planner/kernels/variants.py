@@ -8,10 +8,20 @@ from planner.ir import index
 from planner.ir.expr import Expr
 from planner.ir.index import value_at
 from planner.kernels.formulas import formula
-from planner.kernels.skeletons import attention_cpu, attention_local, contraction_cpu, contraction_local, loop, rows
+from planner.kernels.skeletons import (
+    attention_cpu,
+    attention_local,
+    attention_tensor,
+    contraction_cpu,
+    contraction_local,
+    contraction_tensor,
+    loop,
+    rows,
+)
 from planner.kernels.skeletons.schedule import Dims, Schedule
 from planner.kernels.spec import Spec
 from planner.kernels.writer.source import Source
+from planner.layout.packing import uses_tensor_cores
 from planner.plan import Choice, Program, Variant
 from planner.target import Target
 
@@ -28,7 +38,12 @@ class Written:
 
 def _skeleton(spec: Spec, target: Target) -> Callable[[Spec, Target], Iterable[Schedule]]:
     on_cpu = target.kind == "cpu"
+    tensor_cores = uses_tensor_cores(target, spec.operand_type)
     match spec.kind:
+        case "contraction" if tensor_cores:
+            return contraction_tensor.schedules
+        case "attention" if tensor_cores and any(attention_tensor.schedules(spec, target)):
+            return attention_tensor.schedules
         case "contraction":
             return contraction_cpu.schedules if on_cpu else contraction_local.schedules
         case "attention":

@@ -86,7 +86,7 @@ class _RowWriter:
             for piece in range(pieces):
                 whole = (piece + 1) * team * lanes <= self.spec.column.extent.low
                 self.held.append(self._elements(early, f"({piece * team} + member) * {lanes}", self.lane, whole))
-                self.held[-1].fetch(early, self.elementwise, weights_only=True)
+                self.held[-1].fetch(early, self.elementwise, "weights")
         self.block = early.inner()
 
     def _elements(self, block: Lanes, start: str, lane: Expr, whole: bool) -> Elements:

@@ -4,6 +4,8 @@ Whatever does not depend on the lane is computed once. Lanes that lie side by si
 computes lane by lane in an unrolled loop; a CPU computes on whole vector registers.
 """
 
+from typing import Literal
+
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr, node, variable, walk
 from planner.ir.polynomial import content
@@ -14,6 +16,8 @@ from planner.kernels.writer.source import Source
 _PACKED = (DType.F32, DType.TF32, DType.F16, DType.I8, DType.U8)
 """Stored types that move as vectors."""
 _NOT_ARITHMETIC = {"read", "register", "cast", "narrow", "select"}
+
+Fetched = Literal["all", "weights", "inputs"]
 
 
 def lane_of(count: int) -> Expr:
@@ -37,16 +41,12 @@ class Lanes(Block):
         """A tile's present contents as an expression. A later call gives a different one, as it may be overwritten."""
         return node("register", dtype, () if lane is ZERO else (lane,), (name, self.source.fresh("version")))
 
-    def fetch(self, expr: Expr, lane: Expr, weights_only: bool = False) -> None:
+    def fetch(self, expr: Expr, lane: Expr, which: Fetched = "all") -> None:
         """Start the expression's loads here, well before their use. Those that need an earlier result must wait."""
-        slots = self.source.spec.slots
         for read in expr.loads:
             if read.op == "read" and not any(use.op == "result" for use in read.loads):
-                if weights_only and not (
-                    slots[read.value].constant
-                    and all(e.op != "checked" for e in walk([read]))
-                    and all(use.op != "read" or use is read for use in read.loads)
-                ):
+                direct = len(read.loads) == 1 and all(e.op != "checked" for e in walk([read]))
+                if which == ("inputs" if direct and self.source.spec.slots[read.value].constant else "weights"):
                     continue
                 if lane in read.variables:
                     self._fetch_vector(read, lane)
@@ -64,7 +64,7 @@ class Lanes(Block):
     def store(self, slot: int, address: Expr, guard: Expr, tile: Expr, lane: Expr) -> None:
         """Write a register to memory."""
         pointer, stored = self.source.pointer(slot), self.source.spec.slots[slot].dtype
-        start = self._vector_start(address, guard, stored, lane) if stored.is_float and tile.args else None
+        start = self.vector_start(address, guard, stored, lane) if stored.is_float and tile.args else None
         condition = "" if guard is TRUE else "if ({2}) "
         if start is None:
             self.each_lane(lane, f"{condition}{pointer}[{{0}}] = {self.rounded('{1}', stored)};", address, tile, guard)
@@ -91,7 +91,7 @@ class Lanes(Block):
         body.add(statement.format(*(bare(body.value(expr)) for expr in exprs)))
         self.add(f"EACH(l, {lane.extent}) " + (str(body) if len(body.lines) == 1 else f"{{\n{body}\n}}"))
 
-    def _vector_start(self, address: Expr, guard: Expr, stored: DType, lane: Expr) -> Expr | None:
+    def vector_start(self, address: Expr, guard: Expr, stored: DType, lane: Expr) -> Expr | None:
         """Lane 0's address, if the lanes can move as one."""
         start = address - lane
         if lane is ZERO or lane in start.variables or lane in guard.variables or stored not in _PACKED:
@@ -104,7 +104,7 @@ class Lanes(Block):
     def _fetch_vector(self, read: Expr, lane: Expr) -> None:
         guard, address = read.args
         stored, count = self.source.spec.slots[read.value].dtype, int(lane.extent)
-        if read in self.elements or (start := self._vector_start(address, guard, stored, lane)) is None:
+        if read in self.elements or (start := self.vector_start(address, guard, stored, lane)) is None:
             return
         pointer, condition = f"{self.source.pointer(read.value)} + {self.value(start)}", bare(self.value(guard))
         name = self.source.fresh("v")

@@ -75,12 +75,12 @@ class Source:
         return name
 
     def helper(self, macro: str, *args: str | int) -> str:
-        """Include a function from `templates/helpers.jinja`, and give its name."""
+        """Include a function from one of the helper templates, and give its name."""
         name = "_".join(map(str, (macro, *args)))
         if name not in self._helpers:
-            self._helpers[name] = str(
-                getattr(_TEMPLATES.get_template("helpers.jinja").module, macro)(self, name, *args)
-            ).strip()
+            modules = (_TEMPLATES.get_template(file).module for file in ("helpers.jinja", "tensor_helpers.jinja"))
+            write = next(getattr(module, macro) for module in modules if hasattr(module, macro))
+            self._helpers[name] = str(write(self, name, *args)).strip()
         return name
 
     def finish(

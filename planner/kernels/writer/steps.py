@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from planner.ir import scalar
 from planner.ir.expr import TRUE, ZERO, Expr, node
 from planner.ir.primitives import identity_of
-from planner.ir.rewrite import replace, substitute, under
+from planner.ir.rewrite import rebuild, replace, substitute, transform, under
 from planner.kernels.spec import Step
-from planner.kernels.writer.lanes import Lanes
+from planner.kernels.writer.lanes import Fetched, Lanes
 
 
 class Elements:
@@ -16,7 +16,16 @@ class Elements:
     This is where tiles are declared. A step takes the tile that fusion gave it, and so overwrites a dead operand.
     """
 
-    def __init__(self, at: Mapping[Expr, Expr], lane: Expr, live: Expr = TRUE, outer: "Elements | None" = None) -> None:
+    def __init__(
+        self,
+        at: Mapping[Expr, Expr],
+        lane: Expr,
+        live: Expr = TRUE,
+        outer: "Elements | None" = None,
+        row_live: Expr = TRUE,
+    ) -> None:
+        self.row_live = row_live
+        """A further condition on the row alone. Reads that no row affects go without it, and so are shared by rows."""
         self.at = {axis: value for axis, value in at.items() if axis is not ZERO}
         self.lane, self.live, self.outer = lane, live, outer
         self.results: dict[Expr, Expr] = {}
@@ -27,18 +36,27 @@ class Elements:
         """The step's value here, safe to evaluate past the edge, with earlier results still to be filled in."""
         assert step.value is not None
         if step.id not in self._placed:
-            self._placed[step.id] = under(self._guard(step), substitute(step.value, self.at))
+            value = step.value if self.row_live is TRUE else transform(step.value, self._within_rows, lambda _: True)
+            self._placed[step.id] = under(self.live & substitute(step.when, self.at), substitute(value, self.at))
         return self._placed[step.id]
+
+    def _within_rows(self, e: Expr) -> Expr:
+        by_row = any(axis.value[0] == "row" for axis in e.variables)
+        return (
+            rebuild(e, (self.row_live & e.args[0], *e.args[1:]))
+            if e.op == "checked" or (e.op == "read" and by_row)
+            else e
+        )
 
     def value(self, step: Step, at: Mapping[Expr, Expr] | None = None) -> Expr:
         known = (self.outer.results if self.outer else {}) | self.results
         placed = substitute(self.placed(step), at or {})
         return replace(placed, known) if known else placed
 
-    def fetch(self, block: Lanes, steps: Iterable[Step], weights_only: bool = False) -> None:
+    def fetch(self, block: Lanes, steps: Iterable[Step], which: Fetched = "all") -> None:
         for step in steps:
             if step.value is not None:
-                block.fetch(self.placed(step), self.lane, weights_only)
+                block.fetch(self.placed(step), self.lane, which)
 
     def tile_for(self, block: Lanes, step: Step, initial: str = "") -> str:
         """The name of the tile that the caller is about to fill with the step's result."""
@@ -77,7 +95,7 @@ class Elements:
             self.store(block, step)
 
     def _guard(self, step: Step) -> Expr:
-        return self.live & substitute(step.when, self.at)
+        return self.live & self.row_live & substitute(step.when, self.at)
 
 
 def accumulate(block: Lanes, tile: str, step: Step, value: Expr, lane: Expr, live: Expr = TRUE) -> None:

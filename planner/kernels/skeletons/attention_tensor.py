@@ -1,0 +1,191 @@
+"""Attention on NVIDIA's tensor cores."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
+
+from planner.ir import index, scalar
+from planner.ir.dtypes import DType
+from planner.ir.expr import TRUE, ZERO, Expr, walk
+from planner.ir.index import value_at
+from planner.ir.polynomial import content
+from planner.ir.primitives import PRODUCT
+from planner.ir.rewrite import replace
+from planner.kernels.skeletons.schedule import Dims, Schedule, finish_elements, operand_at, place_group, run_of
+from planner.kernels.skeletons.staging import piece_lane, stage
+from planner.kernels.spec import Spec
+from planner.kernels.writer.lanes import Lanes
+from planner.kernels.writer.source import Candidate, Source
+from planner.kernels.writer.steps import Elements
+from planner.layout.packing import VECTOR_BYTES
+from planner.target import Target
+
+
+@dataclass(frozen=True)
+class Tiling:
+    warps: int
+    block: int
+    """Keys in one stage."""
+    stages: int
+    depth: int
+    width: int
+    """With `depth`, rounded up to whole matrix instructions."""
+    size: int
+    terms: int
+
+    def pitch(self, elements: int) -> int:
+        """An odd number of pieces, so that eight rows fall into different banks."""
+        return elements * self.size + VECTOR_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        stage = self.block * (self.pitch(self.depth) + self.pitch(self.width) + 4 * self.terms)
+        return max(
+            16 * self.warps * self.pitch(self.depth) + self.stages * stage, 16 * self.warps * (self.width + 8) * 4
+        )
+
+
+def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+    keys, rows = spec.over[0].extent, spec.row.extent
+    depth, width = (16 * ceil(axis.extent.high / 16) for axis in (spec.over[1], spec.column))
+    blocks = (
+        {32, 64, 128}
+        if keys.symbols
+        else {16 * ceil(max(keys.high, 1) / 16 / parts) for parts in (1, 2, 3, 4)} | {32, 64}
+    )
+    teams = {1, 2, 4, 8} | (
+        set() if rows.symbols else {min(ceil(max(rows.high, 1) / 16 / parts), 8) for parts in (1, 2)}
+    )
+    size = spec.operand_type.size
+    for block in sorted(blocks):
+        for warps in sorted(teams):
+            t = Tiling(warps, block, 1 if keys.high <= block else 2, depth, width, size, len(_key_terms(spec)))
+            fits = block <= 32 or (block + width) // 2 + depth * size // 8 <= 170
+            if (
+                fits
+                and t.shared_bytes <= target.local_bytes
+                and block < max(keys.high, 1) + 16
+                and 16 * warps < max(rows.high, 1) + 16
+            ):
+                yield Schedule(partial(write, t=t), partial(_cost, spec, target, t))
+
+
+def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
+    groups = value_at(spec.batch.extent, dims) * ceil(value_at(spec.row.extent, dims) / (16 * t.warps))
+    blocks = ceil(value_at(spec.over[0].extent, dims) / t.block)
+    line = (t.depth + t.width) * t.size
+    per_warp = 400 + blocks * (150 + t.block * (6 + line / 32 + line / 64 / t.warps))
+    registers = (t.block + t.width) // 2 + t.depth * t.size // 8 + 40
+    resident = max(min(target.local_bytes // t.shared_bytes, 2048 // (t.warps * registers)), 1)
+    per_unit = ceil(groups / target.compute_units)
+    alone = 1500 + 2 * per_warp + 300 * blocks
+    return max(per_unit * t.warps * per_warp / 3, ceil(per_unit / resident) * alone) + 0.2 * alone
+
+
+def _key_terms(spec: Spec) -> list[Expr]:
+    """The parts of the score that read memory but are the same for every query, such as a padding mask."""
+
+    def shared(e: Expr) -> bool:
+        return spec.row not in e.variables and e.dtype in (DType.F32, DType.BOOL) and PRODUCT not in set(walk([e]))
+
+    return [e for e in walk([spec.operands[3]], lambda e: not shared(e)) if e.loads and shared(e)]
+
+
+def write(source: Source, t: Tiling) -> Candidate:
+    spec, lane = source.spec, piece_lane(source.spec)
+    query, key, value, score = spec.operands
+    position, depth = spec.over
+    lanes, threads, rows = int(lane.extent), 32 * t.warps, 16 * t.warps
+    whole_rows, whole_keys = content(spec.row.extent) % rows == 0, content(position.extent) % t.block == 0
+
+    setup = Lanes(source)
+    counts = (spec.batch.extent, index.ceil_div(spec.row.extent, rows))
+    groups, (batch, row_block) = place_group(setup, ("batch", "row_block"), counts)
+    setup.add(f"const int first_row = {setup.value(row_block * rows)};")
+    key_count = setup.value(position.extent)
+
+    def shared_loop(count: int, body: Callable[[Lanes], None]) -> str:
+        """All threads share `count` items."""
+        block = setup.inner()
+        body(block)
+        check = "" if count % threads == 0 else f"if (item >= {count}) break;\n"
+        return f"EACH(turn, {ceil(count / threads)}) {{\nconst int item = ITEM + turn * {threads};\n{check}{block}\n}}"
+
+    def load(
+        to: str, operand: Expr, line_axis: Expr, first: str, lines: int, whole: bool, axis: Expr, size: int
+    ) -> str:
+        def body(block: Lanes) -> None:
+            pieces = size // lanes
+            line, present = run_of(block, "line", f"{first} + (uint)item / {pieces}", line_axis.extent, ZERO, whole)
+            run, inside = run_of(
+                block, "run", f"(uint)item % {pieces} * {lanes}", axis.extent, lane, axis.extent.high == size
+            )
+            element = operand_at(operand, (spec.batch, line_axis, axis), (batch, line, run), present & inside)
+            stage(block, f"{to} + (uint)item / {pieces} * {t.pitch(size)} + (uint)item % {pieces} * 16", element)
+
+        return shared_loop(lines * size // lanes, body)
+
+    terms = _key_terms(spec)
+
+    def load_terms(block: Lanes) -> None:
+        at, present = run_of(block, "key", "next * BLOCK + item", position.extent, ZERO, whole_keys)
+        for number, term in enumerate(terms):
+            element = operand_at(scalar.cast(term, DType.F32), (spec.batch, position), (batch, at), present)
+            block.assign(f"terms[{number} * BLOCK + item]", element, ZERO)
+
+    load_keys = [
+        load("keys", key, position, "next * BLOCK", t.block, whole_keys, depth, t.depth),
+        load("values", value, position, "next * BLOCK", t.block, whole_keys, spec.column, t.width),
+        shared_loop(t.block, load_terms) if terms else "",
+    ]
+
+    scoring = setup.inner()
+    known = {
+        term: scalar.cast(scoring.register(f"terms[{n} * BLOCK + j]", DType.F32, ZERO), term.dtype)
+        for n, term in enumerate(terms)
+    }
+    remaining = replace(score, known | {PRODUCT: scoring.register("scores[n]", DType.F32, ZERO)})
+    row, live = run_of(scoring, "row", "first_row + r", spec.row.extent, ZERO, whole_rows)
+    at, present = run_of(scoring, "key", "first_key + j", position.extent, ZERO, whole_keys)
+    reads = any(use.op == "read" for use in remaining.loads)
+    scored = operand_at(
+        remaining, (spec.batch, spec.row, position), (batch, row, at), live & present if reads else TRUE
+    )
+    scoring.assign("scores[n]", scalar.select(present, scored, float("-inf")), ZERO)
+
+    epilogue = setup.inner()
+    row, live = run_of(epilogue, "row", "first_row + warp * 16 + r", spec.row.extent, ZERO, whole_rows)
+    column, inside = run_of(epilogue, "run", "c", spec.column.extent, lane, spec.column.extent.high == t.width)
+    finish_elements(
+        epilogue, Elements({spec.batch: batch, spec.row: row, spec.column: column}, lane, live & inside), "result[l]"
+    )
+
+    return source.finish(
+        "attention_tensor",
+        f"{rows} queries, {t.block} keys",
+        groups,
+        threads=threads,
+        shared_bytes=t.shared_bytes,
+        rows=rows,
+        block=t.block,
+        stages=t.stages,
+        width=t.width,
+        slices=t.depth * t.size // 32,
+        key_pitch=t.pitch(t.depth),
+        value_pitch=t.pitch(t.width),
+        terms=t.terms,
+        lanes=lanes,
+        half=spec.operand_type is DType.F16,
+        zero_if_masked=spec.zero_if_masked,
+        multiply=source.helper("mma", spec.operand_type.value),
+        load_matrices=source.helper("load_matrices", "plain"),
+        shuffle=source.helper("shuffle"),
+        exp=source.helper("fast_exp"),
+        setup=setup,
+        key_count=key_count,
+        load_queries=load("queries", query, spec.row, "first_row", rows, whole_rows, depth, t.depth),
+        load_keys="\n".join(load_keys),
+        score=scoring,
+        epilogue=epilogue,
+    )

@@ -1,0 +1,36 @@
+"""Moves the operands of tensor-core kernels into shared memory, sixteen bytes at a time."""
+
+from planner.ir.dtypes import DType
+from planner.ir.expr import Expr
+from planner.kernels.skeletons.schedule import fetch_tile
+from planner.kernels.spec import Spec
+from planner.kernels.writer.block import bare
+from planner.kernels.writer.lanes import Lanes, lane_of
+from planner.layout.packing import VECTOR_BYTES
+
+
+def piece_lane(spec: Spec) -> Expr:
+    """The elements of one piece."""
+    return lane_of(VECTOR_BYTES // spec.operand_type.size)
+
+
+def plain_start(block: Lanes, value: Expr) -> Expr | None:
+    """The piece's address, if its bytes can be copied as they are."""
+    spec = block.source.spec
+    if value.op != "read" or spec.slots[value.value].dtype is not spec.operand_type:
+        return None
+    return block.vector_start(value.args[1], value.args[0], spec.operand_type, piece_lane(spec))
+
+
+def stage(block: Lanes, to: str, value: Expr, reused: bool = False) -> None:
+    """A plain piece is copied asynchronously, through L1 if it is `reused` soon. Any other is computed in registers."""
+    source = block.source
+    if (start := plain_start(block, value)) is not None:
+        copy = source.helper("copy_async", "ca" if reused else "cg")
+        block.add(
+            f"{copy}({to}, {source.pointer(value.value)} + {block.value(start)}, {bare(block.value(value.args[0]))});"
+        )
+    else:
+        assert value.dtype is DType.F32
+        tile = fetch_tile(block, value, piece_lane(source.spec))
+        block.add(f"{source.helper('stash', source.spec.operand_type.value)}({to}, {tile});")
