@@ -151,8 +151,8 @@ class Candidate:
     name: str
     kind: str
     memory_bytes: int
-    hardware: frozenset[str]
-    """Its UUID and PCI address, as far as known. Candidates that share one are the same card."""
+    hardware: str | None
+    """Its PCI address, if known. Candidates that share one are the same card."""
     integrated: bool
     remedy: str
     """What to try if it fails the test kernel."""

@@ -50,14 +50,12 @@ def candidates() -> list[Candidate]:
 
 def _candidate(index: int) -> Candidate:
     handle = _ok(cu.cuDeviceGet(index))
-    uuid = bytes(_ok(cu.cuDeviceGetUuid(handle)).bytes).hex()
-    pci = f"pci:{_attribute(handle, 'PCI_DOMAIN_ID')}:{_attribute(handle, 'PCI_BUS_ID')}"
     return Candidate(
         spec=f"cuda:{index}",
         name=_name(handle),
         kind="gpu",
         memory_bytes=_ok(cu.cuDeviceTotalMem(handle)),
-        hardware=frozenset({f"uuid:{uuid}", pci}),
+        hardware=f"{_attribute(handle, 'PCI_DOMAIN_ID')}:{_attribute(handle, 'PCI_BUS_ID')}",
         integrated=bool(_attribute(handle, "INTEGRATED")),
         remedy=f"install the extra fuseline[cuda], and {_REMEDY}; older cards work through OpenCL",
         open=functools.partial(CudaDevice, index),

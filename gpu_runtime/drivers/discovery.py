@@ -124,7 +124,7 @@ def _same_as(candidate: Candidate, others: list[Candidate]) -> str | None:
     for other in others:
         if other is candidate:
             break
-        if other.hardware & candidate.hardware:
+        if candidate.hardware is not None and other.hardware == candidate.hardware:
             return other.spec
     return None
 

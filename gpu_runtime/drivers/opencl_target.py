@@ -72,18 +72,14 @@ def local_array_works(device: cl.Device, size: int) -> bool:
     return bool(np.array_equal(result, np.arange(count)[::-1]))
 
 
-def hardware_of(device: cl.Device) -> frozenset[str]:
-    names = set()
-    if "cl_khr_device_uuid" in device.extensions:
-        with contextlib.suppress(cl.Error, AttributeError, TypeError):
-            if any(uuid := bytes(device.uuid_khr)):  # type: ignore[attr-defined]
-                names.add(f"uuid:{uuid.hex()}")
-    with contextlib.suppress(cl.Error, AttributeError):
+def hardware_of(device: cl.Device) -> str | None:
+    """The PCI domain and bus, from the vendors whose cards can be listed twice. pyopencl cannot ask for a UUID."""
+    with contextlib.suppress(cl.Error):
         if "cl_nv_device_attribute_query" in device.extensions:
-            names.add(f"pci:{device.pci_domain_id_nv}:{device.pci_bus_id_nv}")
-        elif "cl_amd_device_attribute_query" in device.extensions and kind_of(device) == "gpu":
-            names.add(f"pci:0:{device.topology_amd.bus}")
-    return frozenset(names)
+            return f"{device.pci_domain_id_nv}:{device.pci_bus_id_nv}"
+        if "cl_amd_device_attribute_query" in device.extensions and kind_of(device) == "gpu":
+            return f"0:{device.topology_amd.bus}"
+    return None
 
 
 def _power_of_two(number: int) -> int:

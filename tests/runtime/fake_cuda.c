@@ -32,7 +32,6 @@ int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return 0; }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
 int cuDeviceGetName(char *name, int size, int device) { strncpy(name, "Fake H100", size); return 0; }
-int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, 0, 16); uuid[15] = 7; return 0; }
 int cuDeviceTotalMem(size_t *bytes, int device) { *bytes = 80ul << 30; return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) {
     *value = which == 1 ? 1024 : which == 16 ? 132 : which == 75 ? 9 : which == 97 ? 227 * 1024 : 0;

@@ -23,11 +23,11 @@ def lineup(cpu, monkeypatch):
             device.spec = spec
             return device
 
-        return dataclasses.replace(real, spec=spec, kind="gpu", hardware=frozenset(hardware), open=open_, remedy="mend")
+        return dataclasses.replace(real, spec=spec, kind="gpu", hardware=hardware, open=open_, remedy="mend")
 
     found = {
-        "cuda": [card("cuda:0", {"uuid:1", "pci:1"}, works=False), card("cuda:1", {"uuid:2", "pci:2"})],
-        "opencl": [real, card("opencl:8", {"pci:2"}), card("opencl:9", {"pci:1"})],
+        "cuda": [card("cuda:0", "0:1", works=False), card("cuda:1", "0:2")],
+        "opencl": [real, card("opencl:8", "0:2"), card("opencl:9", "0:1")],
     }
     monkeypatch.setattr(discovery, "_candidates_of", found.get)
 
