@@ -1,5 +1,6 @@
 """A model's plans as one web page, with no scripts and nothing loaded from elsewhere."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import jinja2
@@ -36,13 +37,13 @@ def plan_html(model: ModelPlan, name: str = "Model", times: Times | None = None)
     for index, plan in enumerate(plans):
         for kernel in plan["kernels"]:
             users.setdefault(kernel["program"], []).append(kernel["name"] + (f" (plan {index + 1})" if index else ""))
-    skeletons = [kernel["skeleton"] for plan in plans for kernel in wording.stage(plan, "run")]
+    skeletons = Counter(kernel["skeleton"] for plan in plans for kernel in wording.stage(plan, "run"))
     return _TEMPLATES.get_template("page.html").render(
         name=name,
         summary=plan_json(model),
         plans=[(plan, _boxes(plan)) for plan in plans],
         programs=[(key, model.programs[key], names) for key, names in users.items()],
-        colours={skeleton: index % 6 for index, skeleton in enumerate(sorted(set(skeletons)))},
+        colours={skeleton: index % 6 for index, (skeleton, _) in enumerate(skeletons.most_common())},
         times=times,
         wording=wording,
     )

@@ -3,13 +3,12 @@
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
 
 from planner.explain import wording
 from planner.explain.data import Json, plan_json
 from planner.model_plan import ModelPlan
 
-WRAP = 48
+WRAP = 80
 
 
 def plan_text(model: ModelPlan, source: bool = False) -> str:
@@ -36,15 +35,16 @@ def plan_text(model: ModelPlan, source: bool = False) -> str:
 
 def _kernels(plan: Json) -> Iterator[str]:
     run, prepare = wording.stage(plan, "run"), wording.stage(plan, "prepare")
-    rows: list[Sequence[str]] = [("kernel", "skeleton", "operators", "tiles", "ends because")]
+    reasons = {reason: f"[{n}]" for n, reason in enumerate(dict.fromkeys(kernel["ends_because"] for kernel in run), 1)}
+    rows = [("kernel", "skeleton", "tiles", "end", "operators")]
     for kernel in run:
-        operators = textwrap.wrap(" ".join(wording.ops(kernel["ops"])), WRAP)
-        reason = textwrap.wrap(kernel["ends_because"], WRAP + 12)
-        rows += zip_longest(
-            [kernel["name"]], [kernel["skeleton"]], operators, [str(kernel["tiles"])], reason, fillvalue=""
-        )
+        first, *more = textwrap.wrap(" ".join(wording.ops(kernel["ops"])), WRAP) or [""]
+        rows.append((kernel["name"], kernel["skeleton"], str(kernel["tiles"]), reasons[kernel["ends_because"]], first))
+        rows += [("", "", "", "", line) for line in more]
     yield from ("", f"Run kernels: {len(run)} ({len({kernel['program'] for kernel in run})} distinct)")
-    yield from _table(rows, (3,)) if run else ()
+    if run:
+        yield from _table(rows, (2,))
+        yield from ("", "A group ends because", *_table([(mark, reason) for reason, mark in reasons.items()]))
     if prepare:
         kinds = Counter(" ".join(wording.ops(kernel["ops"])) or kernel["skeleton"] for kernel in prepare)
         yield from ("", f"Prepare kernels, run once at load: {len(prepare)}")

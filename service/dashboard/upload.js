@@ -16,6 +16,18 @@ function send(path, body, onProgress) {
   });
 }
 
+/** Behind a load balancer, a poll can reach a replica that did not take the upload. */
+async function poll(id) {
+  for (let tries = 40; ; tries--) {
+    try {
+      return await getJson(`api/uploads/${id}`);
+    } catch (error) {
+      if (error.status !== 404 || !tries) throw error;
+      await pause(100);
+    }
+  }
+}
+
 async function upload(files) {
   const models = files.length === 1 ? files : files.filter((file) => /\.onnx$/i.test(file.name));
   const query = new URLSearchParams([...new FormData($("options"))].filter(([, value]) => value.trim()));
@@ -46,7 +58,7 @@ async function upload(files) {
       if (state.state === "failed") throw new Error(state.error);
       show(state.state);
       await pause(300);
-      state = await getJson(`api/uploads/${state.id}`);
+      state = await poll(state.id);
     }
     $("options").reset();
     await refresh();
