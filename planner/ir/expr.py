@@ -39,7 +39,7 @@ class Expr:
     variables: frozenset["Expr"]
     symbols: frozenset["Expr"]
     loads: tuple["Expr", ...]
-    """Every access to memory within the expression, inner ones first."""
+    """Every use of data within the expression, inner ones first. In a graph these are all loads of tensors."""
     rank: int
     """A hash of the structure that is the same in every process. It orders the terms of a sum."""
 
@@ -145,7 +145,7 @@ def node(op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = None, 
     new.variables = frozenset((new,)) if op == "variable" else _union(arg.variables for arg in args)
     new.symbols = frozenset((new,)) if op == "symbol" else _union(arg.symbols for arg in args)
     new.loads = tuple(dict.fromkeys(load for arg in args for load in arg.loads))
-    if op in ("load", "read"):
+    if op in ("load", "read", "result", "register"):
         new.loads += (new,)
     label = value.name if op == "load" else value
     new.rank = hash((zlib.crc32(f"{op} {label}".encode()), *(arg.rank for arg in args)))

@@ -12,7 +12,7 @@ import numpy as np
 
 from planner.ir import index
 from planner.ir.dtypes import DType
-from planner.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Operand, as_expr, const, node
+from planner.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Operand, as_expr, const, node, walk
 
 Array = np.ndarray[Any, Any]
 
@@ -194,13 +194,18 @@ def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
         return a
     if condition is FALSE:
         return b
-    if a.op in ("load", "read") and a.args[0] is condition and b is const(0, dtype):
+    if a.op in ("load", "read") and b is const(0, dtype) and conjuncts(condition) <= conjuncts(a.args[0]):
         return a
     if dtype is DType.INDEX:
         return node("select", dtype, (condition, a, b), None, min(a.low, b.low), max(a.high, b.high))
     if not condition.loads and (x := as_index(a)) is not None and (y := as_index(b)) is not None:
         return cast(select(condition, x, y), dtype)
     return node("select", dtype, (condition, a, b))
+
+
+def conjuncts(condition: Expr) -> set[Expr]:
+    """The conditions that must all hold."""
+    return {e for e in walk([condition], lambda e: e.op == "and") if e.op != "and" and e is not TRUE}
 
 
 def less(a: Operand, b: Operand) -> Expr:
