@@ -142,6 +142,8 @@ def _default_bound(name: str, axis: int, kind: onnx.TypeProto.Tensor) -> int:
     lengthy = any(word in name.lower() for word in ("seq", "len", "time", "sample", "frame", "token"))
     if "batch" in name.lower() or (axis == 0 and rank > 1 and not lengthy):
         return DEFAULT_BATCH
+    if "total" in name.lower() and lengthy:
+        return 2 * DEFAULT_TOKENS
     if "FLOAT" not in onnx.TensorProto.DataType.Name(kind.elem_type if 0 <= kind.elem_type <= 16 else 0):
         return DEFAULT_TOKENS
     return DEFAULT_SAMPLES if rank <= 2 and axis == rank - 1 else DEFAULT_SIDE

@@ -162,6 +162,8 @@ class Space:
                 return np.prod(np.broadcast_arrays(*args), axis=0)
             case "cast" | "to_index":
                 return args[0]
+            case "reinterpret":
+                return args[0].view(e.dtype.numpy)
             case "narrow":
                 return args[0].astype(e.value.numpy)
             case "checked":

@@ -17,6 +17,7 @@ from planner.kernels.skeletons import (
     contraction_tensor,
     loop,
     rows,
+    sequential,
 )
 from planner.kernels.skeletons.schedule import Dims, Schedule
 from planner.kernels.spec import Spec
@@ -48,6 +49,8 @@ def _skeleton(spec: Spec, target: Target) -> Callable[[Spec, Target], Iterable[S
             return contraction_cpu.schedules if on_cpu else contraction_local.schedules
         case "attention":
             return attention_cpu.schedules if on_cpu else attention_local.schedules
+        case "unfusable":
+            return sequential.schedules
         case "rows":
             return rows.schedules
     return loop.schedules

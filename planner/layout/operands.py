@@ -11,7 +11,7 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr, const, variable
 from planner.ir.graph import Graph, expand, is_view, static_tensors
 from planner.ir.polynomial import content
-from planner.ir.primitives import Attention, Contract, Copy, Input, Reduce
+from planner.ir.primitives import Attention, Contract, Copy, Input, Reduce, Sequential
 from planner.ir.rewrite import binding, branch, substitute
 from planner.ir.scalar import less
 from planner.ir.shaping import stored_copy
@@ -73,6 +73,7 @@ class _Arranger:
     def __init__(self, graph: Graph, target: Target, static: set[Tensor]) -> None:
         self.target, self.static = target, static
         self.user = {*graph.inputs, *graph.outputs.values()}
+        self.user.update(tensor for tensor in graph.tensors() if isinstance(tensor.op, Sequential))
         self.copies: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
 
     def contract(self, tensor: Tensor, op: Contract, wanted: DType) -> None:

@@ -5,7 +5,7 @@ import math
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, walk
 from planner.ir.graph import Graph, static_tensors
-from planner.ir.primitives import Attention, Contract, Map, Reduce
+from planner.ir.primitives import Attention, Contract, Map, Reduce, Sequential
 from planner.ir.tensor import Tensor
 from planner.target import Target
 
@@ -36,6 +36,7 @@ def choose_stored_types(graph: Graph, target: Target, precision: str) -> None:
     """Operands are rounded by the kernel that stores them: tensor cores would truncate, and that bias adds up."""
     tensors = graph.tensors()
     kept = {*graph.inputs, *graph.outputs.values(), *static_tensors(tensors)}
+    kept.update(tensor for tensor in tensors if isinstance(tensor.op, Sequential))
     operands = set()
     for tensor in tensors:
         for operand in operands_of(tensor):

@@ -4,11 +4,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from planner.errors import UnsupportedModel
+from planner.errors import InvalidModel, UnsupportedModel
 from planner.importer import float_sizes, known_values
 from planner.importer.model_file import element_type
 from planner.importer.node import Node, operator
-from planner.ir import index, scalar
+from planner.ir import expr, index, scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import FALSE, ZERO, Expr, NotConstant, const
 from planner.ir.scalar import apply, cast, equal, less, maximum, minimum, select
@@ -136,6 +136,18 @@ def cast_to(node: Node, x: Tensor, *, to: int, saturate: int = 1, round_mode: st
 @operator("CastLike")
 def cast_like(node: Node, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return _cast(node, x, like.dtype)
+
+
+@operator("BitCast")
+def bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
+    dtype = element_type(to)
+    if dtype.size != x.dtype.size:
+        raise InvalidModel(f"{x.dtype.value} and {dtype.value} differ in width")
+    if dtype is x.dtype or not (dtype.is_float or x.dtype.is_float):
+        return _cast(node, x, dtype)
+    if dtype.size == 2:
+        raise UnsupportedModel("16-bit floats are computed as float32, so they have no bits to reinterpret")
+    return pointwise(node, lambda a: expr.node("reinterpret", dtype, (a,)), x, dtype=dtype)
 
 
 def _cast(node: Node, x: Tensor, dtype: DType) -> Tensor:

@@ -124,6 +124,8 @@ class Block:
                 return f"({args[0]} ? {args[1]} : {args[2]})"
             case "cast" | "to_index":
                 return f"(({c_type(e)}){args[0]})"
+            case "reinterpret":
+                return f"{self.source.helper('reinterpret', c_type(e.args[0]), c_type(e))}({bare(args[0])})"
             case "narrow":
                 return self.widened(self.rounded(args[0], e.value), e.value)
             case "less" | "less_equal" | "equal":

@@ -15,7 +15,7 @@ from planner.kernels.writer.source import Source
 
 _PACKED = (DType.F32, DType.TF32, DType.F16, DType.I8, DType.U8)
 """Stored types that move as vectors."""
-_NOT_ARITHMETIC = {"read", "register", "cast", "narrow", "select"}
+_NOT_ARITHMETIC = {"read", "register", "cast", "narrow", "reinterpret", "select"}
 
 Fetched = Literal["all", "weights", "inputs"]
 
