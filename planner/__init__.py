@@ -1,12 +1,17 @@
 """The planner turns an ONNX model, options and a target description into a plan. It touches no device."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from planner.errors import InvalidInput, InvalidModel, InvalidOptions, PlannerError, UnsupportedModel
-from planner.memory.packing import pack
 from planner.model_plan import Compiled, ModelPlan
 from planner.options import Options
-from planner.pipeline import compile_model, external_files, interpret
 from planner.plan import Plan
 from planner.target import Target
+
+if TYPE_CHECKING:
+    from planner.memory.packing import pack
+    from planner.pipeline import compile_model, external_files, interpret
 
 __all__ = [
     "Compiled",
@@ -24,3 +29,10 @@ __all__ = [
     "interpret",
     "pack",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Workers and HTTP processes only read plans, so the pipeline and onnx are imported on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("planner.memory.packing" if name == "pack" else "planner.pipeline"), name)

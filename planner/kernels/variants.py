@@ -26,7 +26,7 @@ from planner.layout.packing import uses_tensor_cores
 from planner.plan import Choice, Program, Variant
 from planner.target import Target
 
-SHORT_LIST = 12
+SHORT_LIST = 6
 """About how many variants a kernel offers the tuner, over all its sizes."""
 
 

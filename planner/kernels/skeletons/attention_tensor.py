@@ -79,8 +79,9 @@ def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
     registers = (t.block + t.width) // 2 + t.depth * t.size // 8 + 40
     resident = max(min(target.local_bytes // t.shared_bytes, 2048 // (t.warps * registers)), 1)
     per_unit = ceil(groups / target.compute_units)
-    alone = 1500 + 2 * per_warp + 300 * blocks
-    return max(per_unit * t.warps * per_warp / 3, ceil(per_unit / resident) * alone) + 0.2 * alone
+    latency = ceil(per_unit / resident) * (1500 + per_warp + 300 * blocks)
+    # Few resident blocks leave the multiprocessor idle while they wait for their loads.
+    return latency + per_unit * t.warps * per_warp / 3 * (1 + 1 / resident)
 
 
 def _key_terms(spec: Spec) -> list[Expr]:

@@ -54,7 +54,8 @@ def _cost(spec: Spec, target: Target, lanes: int, rows: int, dims: Dims) -> floa
     """One thread's chain of work, and then the instructions of all threads."""
     threads = value_at(spec.row.extent * spec.column.extent, dims) / (lanes * rows)
     instructions = 40 + value_at(_taps(spec), dims) * (rows * lanes + (rows + 2) / 3 * (lanes + 12))
-    return instructions * (4 + threads / (128 * target.compute_units)) * (1.3 if lanes * rows > 32 else 1)
+    crowding: float = max(lanes, 2) ** 0.7  # A wide thread holds every tap's weights, so fewer threads fit.
+    return instructions * (4 + threads / (128 * target.compute_units)) * crowding
 
 
 def write(source: Source, lanes: int, rows: int) -> Candidate:

@@ -33,11 +33,10 @@ def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
         lanes = min(2 * target.vector_width, 16)
         yield Schedule(partial(write, team=1, lanes=lanes if length.high >= lanes else widest_lanes(length, lanes)))
         return
-    narrow = any(slot.dtype is DType.F16 for slot in spec.slots)
-    for lanes in sorted({widest_lanes(length, 8 if narrow else 4), widest_lanes(length, 4)}):
-        for team in (4, 8, 16, 32, 64, 128, 256):
-            if team <= target.max_group_size and (team == 4 or team * lanes < 2 * length.high):
-                yield Schedule(partial(write, team=team, lanes=lanes), partial(_cost, spec, target, team, lanes))
+    lanes = widest_lanes(length, 4)
+    for team in (4, 8, 16, 32, 64, 128, 256):
+        if team <= target.max_group_size and (team == 4 or team * lanes < 2 * length.high):
+            yield Schedule(partial(write, team=team, lanes=lanes), partial(_cost, spec, target, team, lanes))
 
 
 def _cost(spec: Spec, target: Target, team: int, lanes: int, dims: Dims) -> float:

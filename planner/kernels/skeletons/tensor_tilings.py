@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import ceil
+from math import cbrt, ceil, sqrt
 
+from planner.fusion import rules
 from planner.ir.index import value_at
 from planner.kernels.skeletons.schedule import Dims
 from planner.kernels.spec import Spec
@@ -56,15 +57,18 @@ class Tiling:
 _WGMMA = (
     (128, 256, (2, 1), (4,)),
     (256, 128, (2, 1), (4,)),
+    (192, 192, (3, 1), (4,)),
+    (192, 96, (3, 1), (3, 6)),
     (128, 192, (2, 1), (5,)),
     (128, 128, (2, 1), (3, 6)),
-    (128, 96, (2, 1), (4,)),
+    (128, 160, (2, 1), (3, 5)),
+    (128, 96, (2, 1), (4, 7)),
     (128, 64, (2, 1), (3, 4, 6)),
     (128, 32, (2, 1), (3, 5)),
     (64, 128, (1, 1), (3, 4, 6)),
     (64, 96, (1, 1), (5,)),
-    (64, 64, (1, 1), (3, 6)),
-    (64, 32, (1, 1), (4, 8)),
+    (64, 64, (1, 1), (3, 6, 12)),
+    (64, 32, (1, 1), (4, 8, 12)),
 )
 _MMA = (
     (128, 128, (2, 2), (3,)),
@@ -100,23 +104,22 @@ def tilings(spec: Spec, target: Target) -> Iterator[Tiling]:
 
 
 def cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
-    """In cycles."""
-    batch, rows, columns, depth = (
-        value_at(axis.extent, dims) for axis in (spec.batch, spec.row, spec.column, *spec.over)
-    )
+    """In nanoseconds: a soft maximum of three limits, with constants fitted to 2,000 timings on an H100."""
+    batch, rows, columns, depth = (value_at(a.extent, dims) for a in (spec.batch, spec.row, spec.column, *spec.over))
+    size, area = spec.operand_type.size, t.rows * t.columns
     blocks = batch * ceil(rows / t.rows) * ceil(columns / t.columns) * t.split
-    steps = ceil(depth * spec.operand_type.size / LINE_BYTES / t.split)
-    per_unit = ceil(blocks / target.compute_units)
-    together = min(t.resident(target), max(per_unit, 1))
-    multiply = t.rows * t.columns / (32 if t.wgmma else 18)
-    transfer = (min(t.rows, rows) + t.columns) * LINE_BYTES / 40
-    epilogue = t.rows * t.columns / t.split * (4 + 2 * len(spec.steps)) / 128
-    busy = steps * max(multiply, transfer) + epilogue
-    ahead = max(t.stages - 1 - t.overlapped, 1) if steps > t.stages else steps or 1
-    alone = (
-        1500
-        + steps * max(multiply + 100 * (not t.overlapped), transfer, 200, 900 / ahead)
-        + epilogue * 256 / t.threads
-        + 900 * (t.split > 1)
-    )
-    return max(per_unit * busy + 1500, ceil(per_unit / together) * alone) + 0.1 * alone
+    steps = ceil(depth * size / LINE_BYTES / t.split)
+    per_unit = ceil(blocks * (1.17 if t.split > 2 else 1) / target.compute_units)  # Large clusters leave units idle.
+    multiply = area * (0.0167 if t.wgmma else 0.026)
+    transfer = (t.rows + t.columns) * 1.22
+    arithmetic = sum(rules.cost(step.value) for step in spec.steps if step.value is not None)
+    epilogue = t.rows * min(t.columns, columns) / t.split * (0.0107 * size + 0.0027 * arithmetic)
+    epilogue += 0.139 * area * (t.split > 1)
+    ahead = max(t.stages - 1 - t.overlapped if steps > t.stages else steps, 1)
+    step = max(multiply + 61 + 94 * (not t.overlapped), transfer, 404 / ahead)
+    exchange = 194 + 186 * t.split if t.split > 1 else 0
+
+    throughput = per_unit * (163 + steps * max(multiply, transfer) + epilogue)
+    latency = ceil(per_unit / t.resident(target)) * (142 + steps * step + epilogue * sqrt(256 / t.threads) + exchange)
+    cache = blocks * steps * (min(t.rows, rows) + min(t.columns, columns)) * 1.18 / target.compute_units
+    return cbrt(throughput**3 + latency**3 + cache**3)
