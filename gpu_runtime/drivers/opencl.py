@@ -1,6 +1,7 @@
 """The OpenCL driver, which runs on every device."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import mmap
@@ -92,8 +93,12 @@ class _Call:
     scalars: tuple[int, ...] = ()
 
 
-_Recording = list[tuple[_Call, cl.Kernel, tuple[int, ...], tuple[int, ...], tuple[int, ...]]]
-"""For each launch: the call, its kernel, the scalars, the global size and the work-group size."""
+_Recording = list[tuple[_Call, tuple[int, ...], tuple[int, ...], tuple[object, ...]]]
+"""For each launch: the call, the scalars, the global size, and the arguments of `_ENQUEUE`."""
+
+# pyopencl asks for an event with every launch, which on NVIDIA costs the device about 2 microseconds between kernels.
+_ENQUEUE = ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
+_Sizes = ctypes.c_size_t * 3
 
 
 class OpenCLDevice(Device):
@@ -204,16 +209,17 @@ class OpenCLQueue(Queue):
         for call, grid, scalars in launches:
             group = call.executable.group
             items = (grid[0] * group[0], grid[1] * group[1], grid[2] * group[2])
-            recording.append((call, call.kernel, scalars, items, group))
+            handles = ctypes.c_void_p(self._queue.int_ptr), ctypes.c_void_p(call.kernel.int_ptr)
+            recording.append((call, scalars, items, (*handles, 3, None, _Sizes(*items), _Sizes(*group), 0, None, None)))
         return recording
 
     @_checked
     def play(self, recording: _Recording) -> None:
-        queue, enqueue = self._queue, cl.enqueue_nd_range_kernel
-        for call, kernel, scalars, items, group in recording:
+        for call, scalars, _, arguments in recording:
             if call.scalars != scalars:
                 _set_scalars(call, scalars)
-            enqueue(queue, kernel, items, group)
+            if status := _ENQUEUE(*arguments):
+                raise DeviceError(f"a kernel could not be launched: {cl.status_code.to_string(status, 'status %d')}")
 
     @_checked
     def finish(self) -> None:
@@ -229,9 +235,9 @@ class OpenCLQueue(Queue):
         """The sum of the kernels' own times. The gaps between them are the host's."""
         self.finish()
         events = []
-        for call, kernel, scalars, items, group in recording:
+        for call, scalars, items, _ in recording:
             _set_scalars(call, scalars)
-            events.append(cl.enqueue_nd_range_kernel(self._timed_queue, kernel, items, group))
+            events.append(cl.enqueue_nd_range_kernel(self._timed_queue, call.kernel, items, call.executable.group))
         self._timed_queue.finish()
         return 1e-9 * sum(event.profile.end - event.profile.start for event in events)
 
