@@ -19,6 +19,8 @@ DEFAULT_SAMPLES = 1 << 19
 """For the last axis of a float vector or matrix, such as raw audio."""
 
 _MOST_VALUES_TRIED = 1 << 22
+_ROOMY = 1 << 20
+_DEFAULT = "a default"
 
 
 class Revised(Exception):
@@ -31,7 +33,7 @@ class Bounds:
     high: int
     given: bool = False
     """Whether an option asked for `high`, which then must not shrink."""
-    reason: str = "a default"
+    reason: str = _DEFAULT
 
 
 @dataclass
@@ -103,6 +105,18 @@ class Dimensions:
                 raise InvalidOptions(f"hot gives {name} the size {size}; the model takes {limits.low} to {limits.high}")
         bounds = self.bounds | {name: Bounds(size, size, True) for name, size in sizes.items()}
         return Dimensions(bounds, dict(self.synonyms), self.fixed)
+
+    def without_defaults(self) -> "Dimensions":
+        """A copy in which the bounds that are only defaults are far higher."""
+        roomy = {name: replace(b, high=max(b.high, _ROOMY)) for name, b in self.bounds.items() if b.reason == _DEFAULT}
+        return Dimensions(self.bounds | roomy, dict(self.synonyms), self.fixed)
+
+    def make_room_for(self, found: "Dimensions") -> None:
+        """Raise the bounds that lie below the least size that the graph was found to need."""
+        for name, own in self.bounds.items():
+            needed = found.bounds[found.synonyms[name]]
+            if needed.low > own.high:
+                self.bounds[name] = replace(needed, high=min(needed.high, 2 * needed.low))
 
     def unify(self, a: str, b: str) -> None:
         """Record that two symbols are one. The name that was declared first stays."""

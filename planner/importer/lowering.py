@@ -29,7 +29,19 @@ def request_inputs(file: ModelFile, options: Options) -> list[onnx.ValueInfoProt
 
 def import_graph(file: ModelFile, options: Options, dimensions: Dimensions) -> Graph:
     """What the graph reveals about the symbols is recorded in `dimensions`."""
-    return _import(file, options, dimensions, {})
+    try:
+        return _import(file, options, dimensions, {})
+    except InvalidModel as error:
+        # The graph may only need more than a default bound allows, as a speech model needs its 3,000 frames.
+        roomy = dimensions.without_defaults()
+        if roomy.bounds == dimensions.bounds:
+            raise
+        try:
+            _import(file, options, roomy, {})
+        except InvalidModel:
+            raise error from None
+        dimensions.make_room_for(roomy)
+        return _import(file, options, dimensions, {})
 
 
 def _import(file: ModelFile, options: Options, dimensions: Dimensions, assumed: dict[str, bool]) -> Graph:

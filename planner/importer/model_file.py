@@ -77,7 +77,10 @@ class ModelFile:
             empty = path.stat().st_size == 0
             self._maps[location] = np.zeros(0, np.uint8) if empty else np.asarray(np.memmap(path, np.uint8, "r"))
         data = self._maps[location]
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        try:
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        except ValueError:
+            raise InvalidModel(f"the offset or length of tensor {tensor.name!r} is not a number") from None
         if length != size or not 0 <= offset <= len(data) - size:
             raise InvalidModel(
                 f"tensor {tensor.name!r} needs {size} bytes, but names {length} at offset {offset} of {location!r}, "

@@ -14,7 +14,7 @@ def names_read(node: onnx.NodeProto) -> list[str]:
     for attribute in node.attribute:
         if attribute.HasField("g"):
             graph = attribute.g
-            own = {value.name for value in (*graph.input, *graph.initializer)}
+            own = {value.name for value in graph.input} | {weight.name for weight in graph.initializer}
             own.update(name for inner in graph.node for name in inner.output)
             read = [name for inner in graph.node for name in names_read(inner)] + [out.name for out in graph.output]
             names += [name for name in read if name not in own]

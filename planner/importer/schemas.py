@@ -41,7 +41,7 @@ class Schema:
             )
             for formal in schema.inputs
         ]
-        self._attributes = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+        self._attributes = {name: attribute.type.value for name, attribute in schema.attributes.items()}
         self._required = [name for name, attribute in schema.attributes.items() if attribute.required]
         self.since: int = schema.since_version
         self.has_body: bool = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]

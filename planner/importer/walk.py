@@ -1,10 +1,10 @@
 """One pass over the file's nodes. It calls each operator's function, and inlines functions and subgraphs."""
 
-import inspect
+import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from planner.errors import InvalidInput, InvalidModel, InvalidOptions, Unsupport
 from planner.importer.dimensions import Dimensions
 from planner.importer.known_values import absorb_formulas
 from planner.importer.model_file import ModelFile, element_type, text
-from planner.importer.node import OPERATORS, REFUSED, Lowering, Node
+from planner.importer.node import OPERATORS, REFUSED, Node
 from planner.importer.ordering import needed_in_order
 from planner.importer.refusals import AlreadyRefused, Refusals
 from planner.importer.schemas import check_opset, schema_of
@@ -63,15 +63,16 @@ class Walk:
         self._named: list[Tensor] = []
         self._visited = 0
         graph = file.proto.graph
-        self._taken = {text(value.name) for value in (*graph.input, *graph.initializer)}
+        self._taken = {text(value.name) for value in graph.input} | {text(w.name) for w in graph.initializer}
         self._taken.update(text(name) for node in graph.node for name in node.output)
 
     def model(self, inputs: Sequence[onnx.ValueInfoProto], fix: Mapping[str, tuple[int | float, ...]]) -> Graph:
         graph, scope = self.file.proto.graph, _Scope(_opsets(self.file.proto.opset_import))
         for value in [*inputs, *(value for value in graph.input if value.name in fix)]:
             try:
-                tensor = _fixed(value, fix[value.name]) if value.name in fix else self._input(value)
-                self._define(scope, value.name, tensor)
+                self._define(
+                    scope, value.name, _fixed(value, fix[value.name]) if value.name in fix else self._input(value)
+                )
             except UnsupportedModel as error:
                 self._refusals.add("input", text(value.name), error)
                 scope.values[value.name] = None
@@ -210,12 +211,15 @@ class Walk:
             function = schema.body(call, inputs, opset)
             return self._call(function, inputs, given, attributes, origin, replace(scope, origin=origin))
 
-        known = _keywords(OPERATORS[op])
-        if known is not None and (unknown := [name for name in attributes if name not in known]):
-            raise UnsupportedModel(f"the attribute {unknown[0]!r} is not supported")
         node = Node(proto, origin.name, opset, self.dimensions, self._requirements, self.assumed, self.undecided)
         values = {name: self._value(attribute, origin, scope) for name, attribute in attributes.items()}
-        result = OPERATORS[op](node, *inputs, **values)
+        try:
+            result = OPERATORS[op](node, *inputs, **values)
+        except TypeError as error:
+            # An operator's function may pass its attributes on, so only the call can tell which it lacks.
+            if unknown := [name for name in values if f"unexpected keyword argument {name!r}" in str(error)]:
+                raise UnsupportedModel(f"the attribute {unknown[0]!r} is not supported") from None
+            raise
         return [result] if isinstance(result, Tensor) else result
 
     def _call(
@@ -277,10 +281,7 @@ class _TooLarge(UnsupportedModel):
 def _within_limits(tensor: Tensor) -> Tensor:
     if tensor.rank > LARGEST_RANK:
         raise UnsupportedModel(f"a tensor has rank {tensor.rank}; the most is {LARGEST_RANK}")
-    elements = 1
-    for size in tensor.shape:
-        elements *= max(size.low, 1)
-    if elements > _MOST_ELEMENTS:
+    if math.prod(max(size.low, 1) for size in tensor.shape) > _MOST_ELEMENTS:
         raise UnsupportedModel(f"a tensor of shape {list(tensor.shape)} is too large for any device")
     return tensor
 
@@ -296,15 +297,6 @@ def _resolved(proto: onnx.NodeProto, scope: _Scope) -> _Attributes:
             renamed.CopyFrom(value)
             renamed.name = text(attribute.name)
     return attributes
-
-
-@cache
-def _keywords(function: Lowering) -> frozenset[str] | None:
-    """The attributes that an operator's function takes, or None if it looks at them itself."""
-    parameters = inspect.signature(function).parameters.values()
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return None
-    return frozenset(parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
 
 
 def _domain(name: str) -> str:

@@ -59,6 +59,8 @@ def _activations(tensors: list[Tensor], operands: set[Tensor]) -> set[Tensor]:
             narrow.add(tensor)
         elif isinstance(op, Map) and (_leaves_range(op.body) or not wide.isdisjoint(tensor.sources)):
             wide.add(tensor)
+        elif tensor.dtype is DType.I32 and any(isinstance(source.op, Contract) for source in tensor.sources):
+            wide.add(tensor)
         elif isinstance(op, Map | Reduce) and not narrow.isdisjoint(tensor.sources):
             if isinstance(op, Map) or op.kind in ("min", "max") or op.body.op == "mul":
                 narrow.add(tensor)

@@ -27,6 +27,26 @@ def elu(a: Expr, alpha: float = 1.0) -> Expr:
     return select(less(a, 0), alpha * apply("expm1", a), a)
 
 
+def selu(a: Expr, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Expr:
+    return gamma * elu(a, alpha)
+
+
+def celu(a: Expr, alpha: float = 1.0) -> Expr:
+    return select(less(a, 0), alpha * apply("expm1", a / alpha), a)
+
+
+def leaky_relu(a: Expr, alpha: float = 0.01) -> Expr:
+    return select(less(a, 0), a * alpha, a)
+
+
+def thresholded_relu(a: Expr, alpha: float = 1.0) -> Expr:
+    return select(less(alpha, a), a, 0)
+
+
+def swish(a: Expr, alpha: float = 1.0) -> Expr:
+    return a * sigmoid(a * alpha)
+
+
 def gelu(a: Expr, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         scale = math.sqrt(2 / math.pi)
@@ -41,15 +61,15 @@ def shrink(a: Expr, bias: float = 0.0, lambd: float = 0.5) -> Expr:
 
 ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "Relu": lambda a: maximum(a, 0),
-    "LeakyRelu": lambda a, alpha=0.01: select(less(a, 0), a * alpha, a),
-    "ThresholdedRelu": lambda a, alpha=1.0: select(less(alpha, a), a, 0),
+    "LeakyRelu": leaky_relu,
+    "ThresholdedRelu": thresholded_relu,
     "Elu": elu,
-    "Selu": lambda a, alpha=1.6732631921768188, gamma=1.0507010221481323: gamma * elu(a, alpha),
-    "Celu": lambda a, alpha=1.0: select(less(a, 0), alpha * apply("expm1", a / alpha), a),
+    "Selu": selu,
+    "Celu": celu,
     "Gelu": gelu,
     "Sigmoid": sigmoid,
     "HardSigmoid": hard_sigmoid,
-    "Swish": lambda a, alpha=1.0: a * sigmoid(a * alpha),
+    "Swish": swish,
     "HardSwish": lambda a: a * hard_sigmoid(a, 1 / 6),
     "Softplus": softplus,
     "Softsign": lambda a: a / (1 + apply("abs", a)),

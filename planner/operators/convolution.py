@@ -63,7 +63,7 @@ def conv(
             "add", shape, taps, lambda i, r: pixel(i[0], i[1] // width, i[2:], r) * weight(last, i[1], r), x.dtype
         )
     else:
-        split = (x.shape[0], group, width, *sliding.shape)
+        split = (x.shape[0], as_expr(group), width, *sliding.shape)
         y = contract(
             split, taps, lambda i, r: (pixel(i[0], i[1], i[3:], r), weight(w, i[1] * width + i[2], r)), x.dtype
         )

@@ -28,8 +28,12 @@ def checked_index(node: Node, indices: Tensor, at: Indices, size: Expr, guard: E
         for reach in (index.greatest(position), index.greatest(-1 - position)):
             if reach is not None:
                 node.require(less(reach, size) | empty, f"a table has only {size} entries")
-    elif isinstance(indices.op, Constant) and indices.op.array.min() >= 0 and indices.op.array.max() < size.low:
-        return scalar.clamped(value, 0, int(indices.op.array.max()))
+    elif guard is TRUE and isinstance(indices.op, Constant):
+        used = indices.op.array[tuple(k.value if k.op == "const" else slice(None) for k in at)]
+        low, high = int(used.min()), int(used.max())
+        node.require(less(max(high, -1 - low), size), f"a table has only {size} entries")
+        known = scalar.clamped(value, low, high)
+        return select(less(known, 0), known + size, known)
     return scalar.checked(value, size, out_of_range(node, indices, f"has {size} entries to pick from"), guard)
 
 

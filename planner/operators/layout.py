@@ -122,17 +122,23 @@ def slice_of(node: Node, x: Tensor, *given: Tensor | None, **attributes: Sequenc
     )
     shape, offsets, strides = list(x.shape), [ZERO] * x.rank, [1] * x.rank
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        size = x.shape[axis]
-        start, end = (select(less(edge, 0), edge + size, edge) for edge in (start, end))
-        last = size if step > 0 else size - 1
-        start, end = minimum(maximum(start, 0), last), minimum(maximum(end, 0 if step > 0 else -1), last)
-        shape[axis], offsets[axis], strides[axis] = steps_between(start, end, step), start, step
-        if step < 0:
-            shape[axis] = minimum(shape[axis], size)
+        offsets[axis], shape[axis] = _span(x.shape[axis], start, end, step)
+        strides[axis] = step if shape[axis].high > 1 else 1
         if shape[axis].high == 1:
             # Taking one position is worth more as a known size of 1 than the empty case that it rules out.
             shape[axis] = node.same(shape[axis], 1)
     return compute(shape, lambda i: x[[a * s + o for a, s, o in zip(i, strides, offsets, strict=True)]], x.dtype)
+
+
+def _span(size: Expr, start: Expr, end: Expr, step: int) -> tuple[Expr, Expr]:
+    """A slice's first position and its length. Ends are clamped only where that matters, so sizes stay simple."""
+    first, stop = (select(less(edge, 0), edge + size, edge) for edge in (start, end))
+    if step < 0:
+        first = minimum(maximum(first, 0), size - 1)
+        return first, steps_between(first, maximum(minimum(stop, size.high), -1), step)
+    first = maximum(minimum(first, size.high), 0)
+    count = steps_between(first, select(less(end, 0), stop, minimum(stop, size)), step)
+    return first, minimum(count, -start) if start.high < 0 and count.high > -start.low else count
 
 
 @operator("Pad")

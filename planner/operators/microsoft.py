@@ -108,7 +108,8 @@ def fused_matmul(
 
 
 def _activated(node: Node, x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
-    functions = ACTIVATIONS | {"Tanh": lambda a: apply("tanh", a), "Clip": lambda a, p, q: minimum(maximum(a, p), q)}
+    functions = dict(ACTIVATIONS)
+    functions.update(Tanh=lambda a: apply("tanh", a), Clip=lambda a, low, high: minimum(maximum(a, low), high))
     node.only("activation", name, "", *functions)
     return pointwise(node, lambda a: functions[name](a, *parameters), x) if name else x
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from planner.importer.node import Node, operator
 from planner.ir import index
 from planner.ir.dtypes import DType
-from planner.ir.expr import ONE, Expr
+from planner.ir.expr import ONE, Expr, const
 from planner.ir.scalar import apply, cast, equal, select
 from planner.ir.shaping import replaced, reshape
 from planner.ir.tensor import Indices, Tensor, compute, reduce
@@ -117,7 +117,7 @@ def group_normalization(
     width = node.divided(x.shape[1], num_groups)
     groups = reshape(x, replaced(x.shape, 1, num_groups, width))
     # Before opset 21, the scale and bias are per group, not per channel.
-    shape = (num_groups, ONE if node.opset < 21 else width, *[ONE] * (x.rank - 2))
+    shape = (const(num_groups), ONE if node.opset < 21 else width, *[ONE] * (x.rank - 2))
     for values in (scale, bias):
         node.same_shape(values, shape[1] * num_groups)
     centred, _, variance = _moments(node, groups, range(2, groups.rank))

@@ -18,8 +18,8 @@ from planner.operators.indexing import checked_count
 
 _FUNCTIONS: dict[str, tuple[Callable[..., Expr], int]] = {
     "tanh": (lambda a: apply("tanh", a), 0),
-    "affine": (lambda a, alpha=1.0, beta=0.0: a * alpha + beta, 2),
-    "scaledtanh": (lambda a, alpha=1.0, beta=1.0: alpha * apply("tanh", a * beta), 2),
+    "affine": (lambda a, alpha, beta: a * alpha + beta, 2),
+    "scaledtanh": (lambda a, alpha, beta: alpha * apply("tanh", a * beta), 2),
     "hardsigmoid": (ACTIVATIONS["HardSigmoid"], 2),
     **{name.lower(): (ACTIVATIONS[name], 1) for name in ("LeakyRelu", "ThresholdedRelu", "Elu")},
     **{name.lower(): (ACTIVATIONS[name], 0) for name in ("Relu", "Sigmoid", "Softsign", "Softplus")},
@@ -183,7 +183,8 @@ def _layer(
     node: Node, inputs: Sequence[Tensor | None], attributes: dict[str, Any]
 ) -> tuple[_Layer, list[Tensor | None]]:
     """The layer, and its inputs from the initial hidden state on."""
-    x, w, r, bias, lengths, *rest = [*inputs, *[None] * (8 - len(inputs))]
+    padded = [*inputs, *[None] * (8 - len(inputs))]
+    x, w, r, bias, lengths, *rest = padded
     assert x and w and r
     return _Layer(node, x, w, r, bias, lengths, **attributes), rest
 

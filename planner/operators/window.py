@@ -7,7 +7,7 @@ from planner.errors import InvalidModel
 from planner.importer.node import Node
 from planner.ir import index
 from planner.ir.expr import Expr, as_expr
-from planner.ir.scalar import less, maximum, select
+from planner.ir.scalar import less, maximum, minimum
 from planner.ir.tensor import Indices
 
 
@@ -55,8 +55,8 @@ def window(
             low = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             high = total - low
         elif ceil_mode:
-            count = index.ceil_div(size + low + high - span, stride) + 1
-            count = select(less((count - 1) * stride, size + low), count, count - 1)
+            # The last window may hang over the end, but must not start in the padding there.
+            count = index.ceil_div(size + low + minimum(high - span + stride, 0), stride)
         else:
             count = (size + low + high - span) // stride + 1
         node.require(less(0, count), f"a window of {span} must fit in the size {size} and its padding")

@@ -2,6 +2,7 @@
 
 from planner.importer.known_values import absorb_formulas, interpreted_bytes, is_formula
 from planner.ir import interpreter
+from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
 from planner.ir.graph import Graph, is_view, static_tensors
 from planner.ir.primitives import Computed, Constant, Copy, Map
@@ -23,9 +24,14 @@ def fold_constants(graph: Graph) -> None:
         if isinstance(tensor.op, Constant) or is_view(tensor) or is_formula(tensor):
             cheap.add(tensor)
         elif interpreted_bytes(tensor) <= _MOST_BYTES and not isinstance(tensor.op, Copy):
-            if all(_small(source) for source in tensor.sources):
+            if all(_small(source) and not _dequantises(tensor, source) for source in tensor.sources):
                 tensor.op = constant(interpreter.run([tensor])[0].copy()).op
                 cheap.add(tensor)
+
+
+def _dequantises(tensor: Tensor, source: Tensor) -> bool:
+    """Weights of one byte each stay that size on the device. Zero points are too few to matter."""
+    return source.dtype in (DType.I8, DType.U8) and tensor.dtype.size > 1 and source.rank > 1 and source.size.high > 256
 
 
 def _small(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -9,7 +10,7 @@ import onnxruntime
 
 import planner
 from gpu_runtime import Session, open_device
-from planner import Options
+from planner import InvalidInput, Options
 from planner.importer.lowering import Dimensions, ModelFile, import_graph, request_inputs
 from planner.ir import interpreter
 from planner.ir.expr import TRUE, const
@@ -35,17 +36,27 @@ def imported(path, options=None):
     return import_graph(file, options, dimensions), dimensions
 
 
+def load_within_bounds(space, load, guard, indices, unchecked=interpreter.Space._load):
+    """The interpreter clips a stray index, where a kernel would read another tensor's memory."""
+    for position, size in zip(indices, space.values[load.value].shape, strict=True):
+        assert 0 in space.shape or not (guard & ((position < 0) | (position >= size))).any(), f"{load} is out of range"
+    return unchecked(space, load, guard, indices)
+
+
 def interpret_general(path, feeds, options=None):
     """Import once with symbolic sizes, as the general plan does, and interpret that graph at each shape."""
     graph, _ = imported(path, options)
     results = []
     for feed in feeds:
         sizes = {s: n for x in graph.inputs for s, n in zip(x.shape, feed[x.name].shape, strict=True)}
-        assert all(size.low <= n <= size.high for size, n in sizes.items())
+        if not all(size.low <= n <= size.high for size, n in sizes.items()):
+            raise InvalidInput(f"{sizes} is out of bounds")
         for condition, message in graph.requirements.items():
-            assert substitute(condition, {size: const(n) for size, n in sizes.items()}) is TRUE, message
+            if substitute(condition, {size: const(n) for size, n in sizes.items()}) is not TRUE:
+                raise InvalidInput(message)
         dims = {size.value: n for size, n in sizes.items() if size.op == "symbol"}
-        arrays = interpreter.run(list(graph.outputs.values()), {x: feed[x.name] for x in graph.inputs}, dims)
+        with patch.object(interpreter.Space, "_load", load_within_bounds):
+            arrays = interpreter.run(list(graph.outputs.values()), {x: feed[x.name] for x in graph.inputs}, dims)
         results.append(dict(zip(graph.outputs, arrays, strict=True)))
     return results
 
@@ -110,7 +121,10 @@ class Example:
     @property
     def feeds(self):
         """Each shape gives the symbols' sizes in the order in which the inputs first name them."""
-        random, inputs = np.random.default_rng(0), self.model.graph.input
+        return self.feeds_for(self.model)
+
+    def feeds_for(self, model):
+        random, inputs = np.random.default_rng(0), model.graph.input
         symbols = dict.fromkeys(d.dim_param for x in inputs for d in x.type.tensor_type.shape.dim if d.dim_param)
         feeds = []
         for shape in self.shapes:

@@ -1,0 +1,74 @@
+"""What the graph reveals about its symbols."""
+
+import numpy as np
+import pytest
+
+from planner import InvalidModel, Options
+from planner.importer import known_values
+from planner.importer.lowering import NeedsFixedShapes
+from planner.ir.expr import walk
+from tests.operators.support import imported, model_of, normal, saved
+
+
+def bounds_of(folder, text, options=None, **weights):
+    _, dimensions = imported(saved(model_of(text, **weights), folder), options)
+    return {name: (bounds.low, bounds.high) for name, bounds in dimensions.bounds.items()}
+
+
+def test_a_position_table_limits_the_length_and_a_window_sets_its_least(tmp_path):
+    text = """(float[batch,4,length] x) => (y, z) {
+        size = Shape<start = 2>(x) stop = Squeeze(size) positions = Range(zero, stop, one)
+        y = Gather(table, positions)
+        z = MaxPool<kernel_shape = [5]>(x)
+    }"""
+    weights = {"zero": np.array(0), "one": np.array(1), "table": normal(77, 4)}
+    assert bounds_of(tmp_path, text, **weights) == {"batch": (0, 32), "length": (5, 77)}
+
+
+def test_a_default_bound_grows_to_what_the_graph_needs_but_a_given_one_does_not(tmp_path):
+    text = "(float[batch,features,frames] x) => (y) { c = Conv<strides = [2]>(x, w) y = Add(c, positions) }"
+    weights = {"w": normal(2, 80, 2), "positions": normal(1500)}
+    assert bounds_of(tmp_path, text, **weights) == {"batch": (0, 32), "features": (80, 80), "frames": (3000, 3001)}
+    with pytest.raises(InvalidModel, match="must be equal"):
+        bounds_of(tmp_path, text, Options(max={"frames": 100}), **weights)
+
+
+def test_two_names_for_one_axis_become_one_symbol(tmp_path):
+    assert bounds_of(tmp_path, "(float[a,3] x, float[b,3] z) => (y) { y = Add(x, z) }") == {"a": (0, 32)}
+
+
+def test_float_sizes_are_not_taken_as_exact_where_rounding_shows(tmp_path):
+    """In float32, n / 49 * 49 falls just short of n for some n."""
+    text = """(float[1,1,n] x) => (y) {
+        s = Shape(x) f = Cast<to = 1>(s) d = Div(f, k) m = Mul(d, k) t = Cast<to = 7>(m) y = ConstantOfShape(t)
+    }"""
+    sizes = np.arange(1025, dtype=np.float32)
+    assert ((sizes / np.float32(49) * np.float32(49)).astype(int) != sizes).any()
+    with pytest.raises(NeedsFixedShapes):
+        bounds_of(tmp_path, text, k=np.float32(49))
+    assert bounds_of(tmp_path, text, k=np.float32(64)) == {"n": (0, 1024)}
+
+
+@pytest.mark.parametrize(
+    "layer",
+    ["Slice({}, one, far, two)", "Slice({}, zero, back, two)", "MaxPool<kernel_shape = [2], ceil_mode = 1>({})"],
+)
+def test_sizes_stay_small_through_many_layers(layer, tmp_path):
+    nodes = " ".join(f"x{n + 1} = {layer.format(f'x{n}')}" for n in range(12))
+    weights = {"zero": [0], "one": [1], "two": [2], "back": [-1], "far": [2**63 - 1]}
+    graph, _ = imported(saved(model_of(f"(float[1,1,n] x0) => (x12) {{ {nodes} }}", **weights), tmp_path))
+    size = graph.outputs["x12"].shape[2]
+    assert len(str(size)) < 20 * len(list(walk([size])))
+
+
+def test_work_is_linear_in_the_depth_of_the_graph(tmp_path, monkeypatch):
+    visits, in_order = [], known_values.in_order
+
+    def counted(*arguments):
+        visits.extend(ordered := in_order(*arguments))
+        return ordered
+
+    monkeypatch.setattr(known_values, "in_order", counted)
+    nodes = " ".join(f"x{n + 1} = Gather(table, x{n})" for n in range(300))
+    imported(saved(model_of(f"(int64[n] x0) => (x300) {{ {nodes} }}", table=np.array([2, 0, 1])), tmp_path))
+    assert 300 <= len(visits) < 3000

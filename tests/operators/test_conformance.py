@@ -1,0 +1,26 @@
+"""ONNX's node tests: all of them in the interpreter, and a seeded sample on kernels."""
+
+import random
+
+import pytest
+
+from bench.conformance.backend import INTERPRETER
+from bench.conformance.cases import load_cases, run_case
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return load_cases()
+
+
+def test_every_case_is_right_or_refused_in_the_interpreter(cases):
+    outcomes = [(case, run_case(case, INTERPRETER)) for case in cases]
+    assert [outcome for _, outcome in outcomes if outcome.status == "failed"] == []
+    eligible = [outcome.status for case, outcome in outcomes if case.eligible]
+    assert eligible.count("passed") > 0.98 * len(eligible)
+
+
+def test_a_sample_passes_on_kernels(cases):
+    outcomes = [run_case(case, "cpu") for case in random.Random(0).sample([c for c in cases if c.eligible], 12)]
+    assert [outcome for outcome in outcomes if outcome.status == "failed"] == []
+    assert sum(outcome.status == "passed" for outcome in outcomes) >= 10
