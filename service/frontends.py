@@ -86,7 +86,10 @@ class Frontends:
                     _kill(self._spawned[position])
                     await asyncio.sleep(1)
 
-        await asyncio.gather(*map(join, self._spawned))
+        try:
+            await asyncio.gather(*map(join, self._spawned))
+        except ApiError:
+            raise Unavailable("a frontend could not start; the lines above say why") from None
         self._keepers = [asyncio.create_task(keep(position)) for position in range(len(self._spawned))]
 
     async def publish(self, name: str, version: str, entry: Entry | None) -> None:

@@ -15,6 +15,8 @@ from service.protocol.protobuf import MESSAGES
 
 _VERSION = re.compile("[1-9][0-9]{0,17}")
 _CONFIG = "config.pbtxt"
+_BARE_LIST = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*)|(?<=\w)\s*\[""")
+"""The `[` after a field's name, or in group 1 a string or comment, which must be left alone."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ def read_version(folder: Path, version_folder: Path) -> FolderVersion:
     config = MESSAGES["ModelConfig"]()
     try:
         if (folder / _CONFIG).exists():
-            text_format.Parse((folder / _CONFIG).read_text("utf-8-sig"), config, allow_unknown_field=True)
+            # protobuf skips an unknown list only after a colon, which Triton's files leave out.
+            text = _BARE_LIST.sub(lambda found: found[1] or ": [", (folder / _CONFIG).read_text("utf-8-sig"))
+            text_format.Parse(text, config, allow_unknown_field=True)
         labels = {
             output.name: tuple((folder / output.label_filename).read_text("utf-8-sig").splitlines())
             for output in config.output

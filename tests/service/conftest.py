@@ -1,5 +1,6 @@
 """Real servers. They share one cache, so each kernel is built and each model planned only once."""
 
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -10,7 +11,11 @@ from tests.service.support import ECHO, EMBEDDING, LINEAR
 
 @pytest.fixture(scope="session")
 def server_env(tmp_path_factory):
-    return {"FUSELINE_CACHE": str(tmp_path_factory.mktemp("cache")), "FUSELINE_SIMULATE_FAULTS": "1"}
+    env = {"FUSELINE_CACHE": str(tmp_path_factory.mktemp("cache")), "FUSELINE_SIMULATE_FAULTS": "1"}
+    if sys.dont_write_bytecode:
+        # Over a hundred processes start here, and would spend most of their time compiling the same modules.
+        env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(tmp_path_factory.mktemp("bytecode"))}
+    return env
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,127 @@
+"""Coverage-guided fuzzing, with atheris, of the code that reads bytes from the network.
+
+    python -m bench.fuzz {http,grpc,multipart,model} [libFuzzer's flags, such as -max_total_time=600 or -runs=5000]
+
+A refusal that a client would see as a 4xx is fine. Any other exception is a finding, and its input is saved.
+"""
+
+import asyncio
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import atheris
+import numpy as np
+
+_INSTRUMENTED = {"model": ["planner"], "multipart": ["service", "python_multipart"]}
+
+with atheris.instrument_imports(
+    include=_INSTRUMENTED.get("".join(sys.argv[1:2]), ["service"]), enable_loader_override=False
+):
+    import planner
+    from bench import tiny_models
+    from bench.server import binary_request
+    from service.errors import BadRequest
+    from service.protocol import http_codec
+    from service.protocol.protobuf import MESSAGES
+    from service.protocol.tensors import DTYPES
+    from service.rest.upload import receive_files
+    from service.rpc import codec
+
+Target = tuple[Callable[[bytes], None], list[bytes]]
+"""What to run, and the inputs to start from."""
+
+_WORDS = [*DTYPES, "NaN", "-Infinity", "null", "true", "1e400", "1.0", "-1", "[[", "]]", "{}", "\\ud800", str(2**63)]
+
+
+def http(_: Path) -> Target:
+    def run(data: bytes) -> None:
+        header, bar, tensors = data.partition(b"|")
+        with suppress(BadRequest):
+            request = http_codec.decode(header + tensors, len(header) if bar else None)
+            for name in request.outputs.keys() & request.inputs.keys() or request.inputs:
+                request.outputs = {name: request.outputs[name]} if name in request.outputs else {}
+                if name.isascii():
+                    reply, split = http_codec.encode("m", "1", request, {name: request.inputs[name]})
+                    json.loads(reply[:split], parse_constant=_refuse_bare)
+
+    more = {"id": "r", "outputs": [{"name": "x", "parameters": {"binary_data": False, "classification": 1}}]}
+    seeds = []
+    for datatype, dtype in DTYPES.items():
+        tensor = {"name": "x", "datatype": datatype, "shape": [2, 1], "data": [[1], [0.0]]}
+        seeds.append(json.dumps({"inputs": [tensor], "parameters": {"timeout": 5, "priority": 1}} | more).encode())
+        body, headers = binary_request({"x": np.ones(2, dtype)}, **more)
+        split = int(headers[http_codec.HEADER_LENGTH])
+        seeds.append(body[:split] + b"|" + body[split:])
+    return run, seeds
+
+
+def _refuse_bare(word: str) -> None:
+    raise AssertionError(f"the answer holds a bare {word}")
+
+
+def grpc(_: Path) -> Target:
+    def run(data: bytes) -> None:
+        with suppress(BadRequest):
+            request = codec.decode(codec.parse("ModelInferRequest", data))
+            codec.encode("m", "1", request, request.inputs).SerializeToString()
+
+    seeds = []
+    for datatype, dtype in DTYPES.items():
+        tensor: dict[str, Any] = {"name": "x", "datatype": datatype, "shape": [2, 1]}
+        typed = {"int_contents": [1, 2], "uint_contents": [1, 2], "fp32_contents": [1, 2], "bool_contents": [True] * 2}
+        more = {"parameters": {"timeout": {"int64_param": 5}}, "outputs": [{"name": "x"}]}
+        seeds.append(MESSAGES["ModelInferRequest"](inputs=[tensor | {"contents": typed}], **more))
+        seeds.append(MESSAGES["ModelInferRequest"](inputs=[tensor], raw_input_contents=[bytes(2 * dtype.itemsize)]))
+    return run, [seed.SerializeToString() for seed in seeds]
+
+
+def multipart(folder: Path) -> Target:
+    loop = asyncio.new_event_loop()
+
+    def run(data: bytes) -> None:
+        content_type, _, body = data.partition(b"\n")
+
+        async def receive() -> dict[str, Any]:
+            return {"type": "http.request", "body": body, "more_body": False}
+
+        with suppress(BadRequest):
+            files = loop.run_until_complete(receive_files({b"content-type": content_type}, receive, folder, 1 << 20))
+            assert all(path.parent == folder and key.count("/") <= 1 for key, path in files.items())
+
+    parts = ['name="model"', 'name="data"; filename="a\\b é"', "name=data; filename*=UTF-8''w%C3%A9"]
+    body = "".join(f"--b\r\nContent-Disposition: form-data; {part}\r\n\r\n12\r\n" for part in parts)
+    return run, [f"multipart/form-data; boundary=b\n{body}--b--\r\n".encode()]
+
+
+def model(folder: Path) -> Target:
+    def run(data: bytes) -> None:
+        (folder / "model.onnx").write_bytes(data)
+        with suppress(planner.PlannerError):
+            planner.external_files(folder / "model.onnx")
+            planner.compile_model(folder / "model.onnx", planner.Options(), planner.Target())
+
+    return run, [tiny.onnx for tiny in (tiny_models.linear(), tiny_models.embedding(), tiny_models.centred())]
+
+
+def main() -> None:
+    targets = {target.__name__: target for target in (http, grpc, multipart, model)}
+    if len(sys.argv) < 2 or sys.argv[1] not in targets:
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as name:
+        corpus, dictionary = Path(name, "corpus"), Path(name, "dictionary")
+        corpus.mkdir()
+        dictionary.write_text("".join(f"{json.dumps(word)}\n" for word in _WORDS))
+        run, seeds = targets[sys.argv[1]](Path(name))
+        for position, seed in enumerate(seeds):
+            (corpus / str(position)).write_bytes(seed)
+        atheris.Setup([sys.argv[0], f"-dict={dictionary}", "-timeout=60", *sys.argv[2:], str(corpus)], run)
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

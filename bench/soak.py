@@ -1,0 +1,175 @@
+"""Keep a server on loopback under mixed load and abuse, then check that it was never wrong and did not grow.
+
+    python -m bench.soak [--minutes 10] [--cycles 100]
+
+Clients send mixed models and shapes, as binary and JSON, while versions are swapped, workers are killed and other
+clients hang up. After that one model is loaded and unloaded many times. The exit status is 1 if any check fails.
+"""
+
+import argparse
+import random
+import socket
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+import orjson
+import psutil
+
+from bench import tiny_models
+from bench.load_generator import prepare
+from bench.server import Server, binary_outputs, binary_request
+from service.protocol.http_codec import HEADER_LENGTH
+from service.protocol.tensors import DATATYPES
+
+HUNG_SECONDS = 60
+GROWTH = 1.05
+"""Memory is level if the last quarter's is within this factor of the second's."""
+
+SWAPPED = [tiny_models.linear(seed, 256, 256) for seed in range(2)]
+"""Version n of `swapped` is the one at n % 2."""
+STEADY = {
+    "embedding": (tiny_models.embedding(), "max=batch:8,length:64&pad=length"),
+    "centred": (tiny_models.centred(), "max=batch:20"),
+    "wide": (tiny_models.linear(2, 256, 256), "max=batch:8"),
+}
+
+
+class Soak:
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.counts: Counter[str] = Counter()
+        self.memory: list[tuple[int, int]] = []
+        self._counting = threading.Lock()
+        self._version = 0
+        for name, (model, query) in STEADY.items():
+            server.upload(name, model.onnx, query)
+        self.swap()
+
+    def run(self, seconds: float) -> None:
+        stop = time.monotonic() + seconds
+
+        def repeat(action: Callable[[], None], pause: float) -> None:
+            while time.monotonic() + pause < stop:
+                time.sleep(pause)
+                action()
+
+        jobs = [(self.request, 0.0)] * 6 + [(self.hang_up, 0.05), (self.swap, 2), (self.measure, 1)]
+        jobs.append((self.kill_worker, min(30, seconds / 3)))
+        with ThreadPoolExecutor(len(jobs)) as threads:
+            for job in [threads.submit(repeat, *job) for job in jobs]:
+                job.result()
+
+    def request(self) -> None:
+        name = random.choice([*STEADY, "swapped"])
+        model = STEADY[name][0] if name in STEADY else SWAPPED[0]
+        inputs = model.inputs(random.getrandbits(32), random.randint(1, 20), random.randint(1, 64))
+        body, headers = binary_request(inputs)
+        if random.random() < 0.2:
+            entries = [
+                {"name": n, "datatype": DATATYPES[t.dtype], "shape": t.shape, "data": t} for n, t in inputs.items()
+            ]
+            document = {"inputs": entries, "parameters": {"binary_data_output": True}}
+            body, headers = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY), {}
+        try:
+            url = f"/v2/models/{name}/infer"
+            response = self.server.http.post(url, content=body, headers=headers, timeout=HUNG_SECONDS)
+        except httpx.TimeoutException:
+            return self._count("hung")
+        if response.status_code == 503:
+            time.sleep(0.1)
+            return self._count("503")
+        if response.status_code != 200:
+            print(response.status_code, response.text)
+            return self._count("failed")
+        if name == "swapped":
+            header = orjson.loads(response.content[: int(response.headers[HEADER_LENGTH])])
+            model = SWAPPED[int(header["model_version"]) % 2]
+        self._count("right" if model.is_right(inputs, binary_outputs(response.content, response.headers)) else "wrong")
+
+    def hang_up(self) -> None:
+        request = prepare("wide", SWAPPED[0].inputs(rows=40))
+        with socket.create_connection(("127.0.0.1", self.server.port)) as connection:
+            connection.sendall(request[: random.choice([20, len(request) // 2, len(request)])])
+            time.sleep(random.random() / 1000)
+        self._count("clients that hung up")
+
+    def swap(self) -> None:
+        response = self.server.put("swapped", SWAPPED[(self._version + 1) % 2].onnx, "max=batch:8")
+        if response.status_code != 201:
+            return self._count("503" if response.status_code == 503 else "failed")
+        if self._version:
+            self.server.http.delete(f"/api/models/swapped/versions/{self._version}").raise_for_status()
+            self._count("swaps")
+        self._version += 1
+
+    def kill_worker(self) -> None:
+        if (worker := self.server.worker())["state"] == "ready":
+            psutil.Process(worker["pid"]).kill()
+            self._count("workers killed")
+
+    def cycle(self) -> None:
+        model = STEADY["wide"][0]
+        for verb in ("unload", "load"):
+            self.server.http.post(f"/v2/repository/models/wide/{verb}").raise_for_status()
+        self._count("right" if model.is_right(model.inputs(), self.server.infer("wide", model.inputs())) else "wrong")
+        self.measure()
+
+    def measure(self) -> None:
+        """The memory and open files of all the server's processes together."""
+        parent = psutil.Process(self.server.process.pid)
+        with suppress(psutil.Error):
+            family = [parent, *parent.children(recursive=True)]
+            self.memory.append((sum(p.memory_full_info().pss for p in family), sum(p.num_fds() for p in family)))
+
+    def report(self, title: str) -> bool:
+        """Print what has happened since the last report, and say whether all was well."""
+        quarters = np.array_split(np.array(self.memory), 4)
+        (early, early_files), (late, late_files) = ([statistics.median(c) for c in quarters[i].T] for i in (1, 3))
+        counts = Counter(dict.fromkeys(("right", "wrong", "hung", "failed"), 0))
+        counts.update(self.counts)
+        print(f"{title}: {', '.join(f'{count:,} {what}' for what, count in counts.items())}")
+        print(f"  memory {early / 2**20:.1f} MiB in the second quarter, and {late / 2**20:.1f} MiB in the last")
+        print(f"  open files {early_files:.0f}, then {late_files:.0f}", flush=True)
+        self.counts, self.memory = Counter(), []
+        level = late <= GROWTH * early and late_files <= early_files + 8
+        return level and counts["right"] > 0 and not (counts["wrong"] or counts["hung"] or counts["failed"])
+
+    def _count(self, what: str) -> None:
+        with self._counting:
+            self.counts[what] += 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--cycles", type=int, default=100)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), "--frontends", 2) as server:
+        soak = Soak(server)
+        device_bytes = server.worker()["allocated_bytes"]
+        soak.run(60 * arguments.minutes)
+        sound = soak.report(f"{arguments.minutes:g} minutes")
+        while server.worker()["state"] != "ready":
+            time.sleep(0.1)
+        for _ in range(arguments.cycles):
+            soak.cycle()
+        sound &= soak.report(f"{arguments.cycles} cycles of unload and load")
+        at_end, faults = server.worker()["allocated_bytes"], server.log.read_text().count("Traceback")
+        print(f"device memory {device_bytes:,} bytes at the start, and {at_end:,} at the end; {faults} tracebacks")
+        if faults:
+            print(server.log.read_text()[-8000:])
+    return int(not sound or at_end != device_bytes or faults > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
