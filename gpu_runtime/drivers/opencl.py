@@ -219,7 +219,7 @@ class OpenCLQueue(Queue):
             if call.scalars != scalars:
                 _set_scalars(call, scalars)
             if status := _ENQUEUE(*arguments):
-                raise DeviceError(f"a kernel could not be launched: {cl.status_code.to_string(status, 'status %d')}")
+                raise DeviceError(f"a kernel could not be launched: OpenCL status {status}")
 
     @_checked
     def finish(self) -> None:
