@@ -81,7 +81,8 @@ def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
     per_unit = ceil(groups / target.compute_units)
     latency = ceil(per_unit / resident) * (1500 + per_warp + 300 * blocks)
     # Few resident blocks leave the multiprocessor idle while they wait for their loads.
-    return latency + per_unit * t.warps * per_warp / 3 * (1 + 1 / resident)
+    throughput = per_unit * (t.warps * per_warp / 3 + blocks * t.block * line / 24) * (1 + 1 / resident)
+    return latency + throughput
 
 
 def _key_terms(spec: Spec) -> list[Expr]:
@@ -104,7 +105,7 @@ def write(source: Source, t: Tiling) -> Candidate:
     counts = (spec.batch.extent, index.ceil_div(spec.row.extent, rows))
     groups, (batch, row_block) = place_group(setup, ("batch", "row_block"), counts)
     setup.add(f"const int first_row = {setup.value(row_block * rows)};")
-    key_count = setup.value(position.extent)
+    key_count, row_count = setup.value(position.extent), setup.value(spec.row.extent)
 
     def shared_loop(count: int, body: Callable[[Lanes], None]) -> str:
         """All threads share `count` items."""
@@ -153,7 +154,7 @@ def write(source: Source, t: Tiling) -> Candidate:
     scored = operand_at(
         remaining, (spec.batch, spec.row, position), (batch, row, at), live & present if reads else TRUE
     )
-    scoring.assign("scores[n]", scalar.select(present, scored, float("-inf")), ZERO)
+    scoring.assign("scores[n]", scored, ZERO)
 
     epilogue = setup.inner()
     row, live = run_of(epilogue, "row", "first_row + warp * 16 + r", spec.row.extent, ZERO, whole_rows)
@@ -185,6 +186,8 @@ def write(source: Source, t: Tiling) -> Candidate:
         exp=source.helper("fast_exp"),
         setup=setup,
         key_count=key_count,
+        row_count=None if whole_rows else row_count,
+        whole_keys=whole_keys,
         load_queries=load("queries", query, spec.row, "first_row", rows, whole_rows, depth, t.depth),
         load_keys="\n".join(load_keys),
         score=scoring,

@@ -61,7 +61,8 @@ def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
     )
     groups = batch * ceil(rows / t.rows) * ceil(columns / t.columns)
     per_thread = (ceil(depth / t.slab) + 1) * (t.slab * (t.thread_rows + 2) * (t.thread_columns + 2) + 150)
-    return per_thread * max(ceil(groups / target.compute_units) * t.threads / 128, 2.5)
+    crowding = 1.1 if t.threads > 128 else 1  # With few groups resident, barriers and epilogues leave a unit idle.
+    return per_thread * max(ceil(groups / target.compute_units) * t.threads / 128, 2.5) * crowding * (1 + 1 / t.slab)
 
 
 def write(source: Source, tiling: Tiling) -> Candidate:
