@@ -79,7 +79,10 @@ class Bench:
         return load
 
     def latency(self) -> None:
-        clients = {"a bare socket": lambda port, seconds: self.drive_tiny(port, 1, seconds).percentile_ms(50)}
+        def with_socket(port: int, seconds: float) -> float:
+            return self.drive_tiny(port, 1, seconds).percentile_ms(50)
+
+        clients = {"a bare socket": with_socket}
         with suppress(ImportError):
             import tritonclient.http
 

@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
+
+from service.version import VERSION
 
 __all__ = ["main"]
 
@@ -21,7 +22,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="fuseline", description="Serve ONNX models on any OpenCL device.")
-    parser.add_argument("--version", action="version", version=f"fuseline {version('fuseline')}")
+    parser.add_argument("--version", action="version", version=f"fuseline {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}
     if not arguments or arguments[0] not in _COMMANDS:

@@ -1,6 +1,5 @@
 """What the protocol says about the server and about a model, in the JSON form that both transports start from."""
 
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,12 @@ import numpy as np
 from planner import ModelPlan
 from planner.plan import Port
 from service.protocol.tensors import DATATYPES
+from service.version import VERSION
 
 PLATFORM = "onnx_onnxv1"
 SERVER = {
     "name": "fuseline",
-    "version": version("fuseline"),
+    "version": VERSION,
     "extensions": [
         "binary_tensor_data",
         "classification",

@@ -10,16 +10,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.errors import BadRequest, as_api_error, quote
 from service.operations import Operations
-from service.protocol.metadata import SERVER
 from service.rest import management, monitoring, reference, v2
 from service.rest.body import Buffers
 from service.rest.replies import send_error
+from service.version import VERSION
 
 
 def create_app(operations: Operations, buffers: Buffers) -> FastAPI:
     app = FastAPI(
         title="Fuseline",
-        version=str(SERVER["version"]),
+        version=VERSION,
         description="Upload an ONNX model under `/api`, and call it under `/v2` with any Triton or KServe client.",
         redoc_url=None,
         redirect_slashes=False,
