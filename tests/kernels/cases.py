@@ -1,0 +1,258 @@
+"""Small models that between them reach every skeleton, at sizes that do not divide its tiles.
+
+`CASES[name]()` gives a model, its options, and inputs at several shapes. Any device, target and variant can run them.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from tests.kernels.compare import reference
+from tests.planner import layers
+from tests.planner.graphs import Graph
+
+CASES = {}
+
+
+@dataclass
+class Case:
+    model: onnx.ModelProto
+    shapes: list = field(default_factory=lambda: [{}])
+    """Values for the symbols. The largest of each is its bound."""
+    fill: dict = field(default_factory=dict)
+    """For inputs that are not drawn from the normal distribution, a function of a generator and the shape."""
+
+    @property
+    def options(self):
+        return {"max": {name: max(dims[name] for dims in self.shapes) for name in self.shapes[0]}}
+
+    def examples(self):
+        """Pairs of inputs and onnxruntime's outputs."""
+        generator, run, pairs = np.random.default_rng(1), reference(self.model), []
+        for dims in self.shapes:
+            inputs = {}
+            for port in self.model.graph.input:
+                kind = port.type.tensor_type
+                shape = [dims.get(dim.dim_param, dim.dim_value) for dim in kind.shape.dim]
+                values = self.fill.get(port.name, np.random.Generator.standard_normal)(generator, shape)
+                inputs[port.name] = np.asarray(values, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
+            pairs.append((inputs, run(inputs)))
+        return pairs
+
+
+def case(build):
+    CASES[build.__name__] = build
+    return build
+
+
+def integers(low, stop):
+    return lambda generator, shape: generator.integers(low, stop, shape)
+
+
+ROWS = [{"rows": count} for count in (211, 8, 1, 0)]
+SEQUENCES = [{"batch": 2, "length": 77}, {"batch": 3, "length": 17}, {"batch": 1, "length": 1}]
+
+
+@case
+def product_of_odd_sizes():
+    g = Graph()
+    biased = g.linear(g.input("x", "rows", 37), 37, 53)
+    return Case(g.model(biased, g.Add(g.Gelu(biased), g.input("residual", "rows", 53))), ROWS)
+
+
+@case
+def deep_products_in_place():
+    g = Graph()
+    first = g.linear(g.input("x", "rows", 40), 40, 48)
+    second = g.Add(g.linear(g.Relu(g.linear(first, 48, 600)), 600, 48), first)
+    return Case(g.model(g.linear(second, 48, 3)), [{"rows": 67}, {"rows": 7}])
+
+
+@case
+def product_of_two_inputs():
+    g = Graph()
+    a, b = g.input("a", "batch", "depth", "rows"), g.input("b", "batch", "columns", "depth")
+    shapes = [(2, 270, 35, 19), (1, 3, 1, 66), (2, 0, 2, 2)]
+    return Case(
+        g.model(g.Div(g.MatMul(g.Transpose(a, perm=[0, 2, 1]), g.Transpose(b, perm=[0, 2, 1])), 8.0)),
+        [dict(zip(("batch", "depth", "rows", "columns"), shape, strict=True)) for shape in shapes],
+    )
+
+
+@case
+def product_of_one_row():
+    g = Graph()
+    return Case(g.model(g.Gemm(g.input("x", 1, 136), g.weight(70, 136, fan_in=136), g.weight(70), transB=1)))
+
+
+@case
+def weights_on_the_left_and_in_batches():
+    g = Graph()
+    return Case(g.model(g.MatMul(g.weight(3, 21, 20, fan_in=20), g.input("x", 3, 20, "rows"))), ROWS[1:])
+
+
+@case
+def weights_stored_as_bytes():
+    g = Graph()
+    scales = g.random.uniform(0.001, 0.003, 40).astype(np.float32)
+    weights = g.DequantizeLinear(g.random.integers(-127, 128, (48, 40), np.int8), scales, axis=1)
+    return Case(g.model(g.MatMul(g.input("x", "rows", 48), weights)), ROWS[:3])
+
+
+@case
+def siblings_with_their_own_epilogues():
+    g = Graph()
+    x = g.input("x", "rows", 32)
+    return Case(g.model(g.Relu(g.linear(x, 32, 32)), g.linear(x, 32, 7), g.Transpose(g.linear(x, 32, 16))), ROWS[:3])
+
+
+@case
+def stem_and_pool():
+    g = Graph()
+    y = g.Relu(g.batch_norm(g.conv(g.input("x", "batch", 3, 23, 29), 3, 24, 7, 7, strides=[2, 2]), 24))
+    return Case(g.model(g.MaxPool(y, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)), [{"batch": 2}, {"batch": 1}])
+
+
+@case
+def convolution_at_symbolic_sizes():
+    g = Graph()
+    y = g.conv(
+        g.input("x", 2, 16, "height", "width"), 16, 20, 3, 2, pads=[2, 0, 1, 1], strides=[1, 2], dilations=[2, 1]
+    )
+    return Case(g.model(y), [{"height": 11, "width": 14}, {"height": 2, "width": 1}])
+
+
+def convolution_3x3(channels, filters, height, width):
+    g = Graph()
+    x = g.Relu(g.input("x", "batch", channels, height, width))
+    y = g.Relu(g.Add(g.conv(x, channels, filters, 3, 3), g.input("residual", "batch", filters, height, width)))
+    sides = [{}] if isinstance(height, int) else [{"height": 9, "width": 14}, {"height": 1, "width": 3}]
+    return Case(g.model(y), [{"batch": batch} | side for batch, side in zip((2, 1), sides * 2, strict=False)])
+
+
+CASES["convolution_3x3"] = partial(convolution_3x3, 64, 40, "height", "width")
+CASES["deep_convolution_3x3"] = partial(convolution_3x3, 256, 144, 5, 7)
+
+
+@case
+def grouped_and_transposed_convolutions():
+    g = Graph()
+    y = g.conv(g.input("x", 2, 32, 19), 32, 48, 5, group=2)
+    return Case(g.model(g.ConvTranspose(y, g.weight(48, 5, 3, fan_in=48), strides=[2])))
+
+
+@case
+def inverted_residual():
+    g = Graph()
+    x = g.Clip(g.conv(g.input("x", "batch", 8, 14, 12), 8, 48, 1, 1), 0.0, 6.0)
+    x = g.Clip(g.batch_norm(g.conv(x, 48, 48, 3, 3, group=48), 48), 0.0, 6.0)
+    x = g.conv(x, 48, 48, 3, 3, group=48, strides=[2, 2])
+    return Case(g.model(g.conv(x, 48, 24, 1, 1)), [{"batch": 2}, {"batch": 1}])
+
+
+@case
+def windows_over_odd_channels():
+    g = Graph()
+    x = g.conv(g.conv(g.input("x", 1, 4, "height", "width"), 4, 37, 1, 1), 37, 37, 5, 5, group=37)
+    pooled = g.AveragePool(x, kernel_shape=[3, 2], pads=[1, 0, 1, 1])
+    return Case(g.model(pooled, g.GlobalAveragePool(x)), [{"height": 9, "width": 11}, {"height": 1, "width": 2}])
+
+
+@case
+def concat_written_in_parts():
+    g = Graph()
+    x = g.conv(g.input("x", "batch", 5, 6, 7), 5, 16, 1, 1)
+    joined = g.Concat(g.Relu(g.conv(x, 16, 10, 3, 3)), x, g.input("y", "batch", 6, 6, 7), axis=1)
+    return Case(g.model(g.conv(joined, 32, 4, 1, 1)), [{"batch": 2}])
+
+
+@case
+def concat_of_many_inputs():
+    g = Graph()
+    return Case(g.model(g.Concat(*(g.input(f"x{i}", "rows", 3) for i in range(70)), axis=1)), ROWS[1:])
+
+
+def masks(blocked):
+    """A causal mask in which the first query of every sequence sees nothing at all."""
+
+    def fill(_, shape):
+        return np.where(np.tril(np.ones(shape), -1), 0, blocked)
+
+    return {"mask": fill}
+
+
+def attention(spelling, heads, depth, blocked):
+    return Case(layers.attention_model(spelling, heads, depth), SEQUENCES, masks(blocked))
+
+
+CASES["attention_masked_by_the_lowest_float"] = partial(attention, "divided", 2, 32, np.finfo(np.float32).min)
+CASES["attention_whose_masked_rows_are_nan"] = partial(attention, "key_reshaped", 1, 64, -np.inf)
+CASES["attention_whose_masked_rows_are_zero"] = partial(attention, "nan_checked", 3, 10, -np.inf)
+
+
+@case
+def attention_across_two_sequences():
+    g = Graph()
+    query, key, value = g.input("q", 2, "rows", 16), g.input("k", 2, 16, "keys"), g.input("v", 2, "keys", 24)
+    y = g.MatMul(g.Softmax(g.Mul(g.MatMul(query, key), 0.25)), value)
+    return Case(g.model(g.Tanh(y)), [{"rows": 130, "keys": 5}, {"rows": 1, "keys": 150}])
+
+
+@case
+def encoder():
+    return Case(layers.encoder(positions=77), SEQUENCES, {"ids": integers(-50, 50), "mask": integers(0, 2)})
+
+
+def norm(spelling, width):
+    g = Graph(opset=23)
+    total = g.Add(g.input("x", "rows", width), g.input("y", "rows", width))
+    return Case(g.model(total, layers.norm(g, total, width, spelling)), [{"rows": 13}, {"rows": 1}])
+
+
+CASES["layer_norm_of_odd_rows"] = partial(norm, "layer", 203)
+CASES["rms_norm"] = partial(norm, "rms_spelled", 384)
+
+
+@case
+def softmax_of_any_length():
+    g = Graph()
+    y = g.LogSoftmax(g.Mul(g.input("x", 3, "length"), 30.0))
+    return Case(g.model(y), [{"length": length} for length in (9001, 16, 1)])
+
+
+@case
+def reductions_along_each_axis():
+    g = Graph()
+    x = g.input("x", "rows", 6, 35)
+    results = g.ReduceMax(x, [0]), g.Softmax(x, axis=1), g.ReduceMean(x, [0, 2]), g.ReduceSum(g.Abs(x))
+    return Case(g.model(*results), [{"rows": 29}, {"rows": 1}])
+
+
+@case
+def functions_over_their_whole_range():
+    g = Graph()
+    x = g.input("x", 1003)
+    extremes = [np.inf, -np.inf, np.nan, 0.0, -0.0, 88.0, -104.0, 1e-30]
+    fill = {"x": lambda _, shape: np.concatenate([extremes, np.linspace(-20, 20, shape[0] - len(extremes))])}
+    relative = g.Log(g.Exp(g.Clip(x, -80.0, 88.0)))
+    return Case(g.model(g.Erf(x), g.Tanh(x), g.Sigmoid(x), relative, g.IsNaN(g.Exp(x))), fill=fill)
+
+
+@case
+def types_and_broadcasts():
+    g = Graph()
+    x, n = g.input("x", "rows", 1, 21, dtype=np.float16), g.input("n", 5, 21, dtype=np.int32)
+    chosen = g.Where(g.Greater(n, np.int32(0)), g.Cast(x, to=TensorProto.FLOAT), 0.5)
+    whole = g.Div(g.Cast(n, to=TensorProto.INT64), 3)
+    outputs = g.Cast(chosen, to=TensorProto.FLOAT16), whole, g.Cast(n, to=TensorProto.INT8), g.Less(chosen, 0.0)
+    return Case(g.model(*outputs), ROWS[1:], {"n": integers(-100, 100)})
+
+
+@case
+def index_maps():
+    g = Graph()
+    x = g.Pad(g.Transpose(g.input("x", "rows", 9, 6), perm=[2, 0, 1]), [1, 0, 2, 0, 0, 1], mode="reflect")
+    return Case(g.model(g.Tile(g.Slice(g.Exp(x), [-2], [0], [2], [-3]), [1, 2, 1])), ROWS[1:3])
