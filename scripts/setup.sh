@@ -41,6 +41,8 @@ find_python() {
 # install_packages [UV_SYNC_FLAG...]: create .venv, and give it the locked versions. Other packages in it stay.
 install_packages() {
     local python
+    # The service is many processes, and without bytecode each would compile every library again.
+    unset PYTHONDONTWRITEBYTECODE
     if ! "$venv/bin/uv" --version >/dev/null 2>&1; then
         python=$(find_python)
         "$python" -c "import ensurepip" 2>/dev/null || apt_install "Python cannot make environments" "$python-venv"
