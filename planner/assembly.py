@@ -186,6 +186,8 @@ def _work(kernel: Lowered) -> tuple[Expr, Expr]:
     points = elements * index.product(extents(spec.over))
     if spec.kind == "attention":
         flops = 2 * rows * spec.over[0].extent * (spec.over[1].extent + spec.column.extent)
+    elif spec.winograd:
+        flops = 2 * elements * 9 * spec.runs[-1]  # Those of the direct form, so that rates compare.
     else:
         flops = 2 * points if spec.over else elements * len(spec.steps)
     traffic = ZERO

@@ -23,8 +23,7 @@ from planner.layout.precision import resolve_precision
 from planner.model_plan import Batching, Compiled, ModelPlan
 from planner.options import Options
 from planner.plan import Plan, Port, Requirement, Symbol
-from planner.simplify.duplicates import Canonical
-from planner.stages import RunStage, plan_prepare, plan_run
+from planner.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.target import Target
 
 
@@ -65,7 +64,7 @@ class _Model:
         self.file, self.options, self.target, self.fused = file, options, target, fused
         self.precision = resolve_precision(options.precision, target)
         self.dimensions = Dimensions.declared(request_inputs(file, options), options)
-        self.shared = Canonical()
+        self.shared = Shared()
         self.batching: Batching | None = None
         self.notes: list[str] = []
         if options.precision not in ("auto", self.precision):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from planner.fusion.fuser import fuse
 from planner.ir.graph import Graph, in_order, static_tensors
@@ -21,6 +21,15 @@ from planner.target import Target
 
 log = logging.getLogger("planner.stages")
 """At the DEBUG level, prints the result of each stage."""
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What makes a model's plans read one copy of the weights."""
+
+    weights: Canonical = field(default_factory=Canonical)
+    squares: dict[str, int] = field(default_factory=dict)
+    """Winograd's form for each convolution."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +57,15 @@ class RunStage:
         return self.lifetimes.peak(size) + sum(map(size, self.user))
 
 
-def plan_run(graph: Graph, target: Target, precision: str, shared: Canonical, fused: bool) -> RunStage:
-    """`shared` holds the weights of the model's other plans."""
+def plan_run(graph: Graph, target: Target, precision: str, shared: Shared, fused: bool) -> RunStage:
     log.debug("imported:\n%s", graph)
     results, values = dict(graph.outputs), _values(graph)
     if fused:
         simplify(graph)
     log.debug("simplified:\n%s", graph)
-    choose_layout(graph, target, precision)
+    choose_layout(graph, target, precision, shared.squares)
     static = static_tensors(graph.tensors()).difference(graph.outputs.values())
-    shared.merge(graph, static.__contains__)
+    shared.weights.merge(graph, static.__contains__)
     log.debug("laid out:\n%s", graph)
     weights, faults = dict.fromkeys(weights_read_by(graph)), Faults()
     groups = fuse(list(graph.outputs.values()), {*graph.inputs, *weights}, _most_arguments(target), fused)

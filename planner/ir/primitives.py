@@ -103,6 +103,27 @@ class Contract(Computed):
     def columns(self) -> tuple[Expr, ...]:
         return tuple(axis for axis in self.axes if axis in self.right.variables and axis not in self.left.variables)
 
+    @property
+    def right_depth(self) -> tuple[Expr, ...]:
+        """The axes, other than columns and batch axes, that the right operand runs over."""
+        return self.over
+
+
+@dataclass(frozen=True, eq=False)
+class Winograd(Contract):
+    """A 3 x 3 convolution whose `right` holds the weights as transformed for Winograd's algorithm, over `points`.
+
+    Only the layout stage makes these, so the interpreter never meets one.
+    """
+
+    points: tuple[Expr, ...]
+    image: tuple[Expr, ...]
+    """The result's height and width."""
+
+    @property
+    def right_depth(self) -> tuple[Expr, ...]:
+        return (*self.points, self.over[-1])
+
 
 PRODUCT = node("product_of_query_and_key", DType.F32)
 

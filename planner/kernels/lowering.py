@@ -8,7 +8,7 @@ from planner.fusion.tiles import assign_tiles
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, const, node, variable, walk
-from planner.ir.primitives import Attention, Contract, Copy, Input
+from planner.ir.primitives import Attention, Contract, Copy, Input, Winograd
 from planner.ir.rewrite import binding, substitute, transform
 from planner.ir.tensor import Tensor, extents
 from planner.kernels.spec import Slot, Spec, Step, Store
@@ -133,6 +133,10 @@ class _Lowering:
     def contraction(self, op: Contract) -> Spec:
         batch, rows, columns = ([a for a in self.group.axes if a in axes] for axes in (op.batch, op.rows, op.columns))
         depth, at = _flattened("k", op.over)
+        if isinstance(op, Winograd):
+            point, by_point = _flattened("point", op.points)
+            spec = self.spec("contraction", batch, rows, columns, at | by_point, (op.left, op.right))
+            return replace(spec, over=(depth, point), runs=extents(op.over), winograd=op.image)
         spec = self.spec("contraction", batch, rows, columns, at, (op.left, op.right))
         packed = op.right.op == "load" and isinstance(op.right.value.op, Copy) and op.right.value in self.weights
         return replace(spec, over=(depth,), runs=extents(op.over), packed=packed)

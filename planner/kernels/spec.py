@@ -60,6 +60,8 @@ class Spec:
     operand_type: DType = DType.F32
     packed: bool = False
     """Whether the right operand may be read past its last column, up to the edge of its packing."""
+    winograd: tuple[Expr, ...] = ()
+    """The image's height and width, if the contraction is in Winograd's form. Its points are `over[1]`."""
     zero_if_masked: bool = False
     relaxed: bool = False
     """Whether every result is rounded to 11 bits, so that approximate instructions make no difference."""

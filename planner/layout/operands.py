@@ -19,6 +19,7 @@ from planner.ir.tensor import Tensor, axes_for, extents
 from planner.layout.order import in_memory_order, sorted_by_stride
 from planner.layout.packing import VECTOR_BYTES, pack_weights, pack_window, uses_tensor_cores
 from planner.layout.precision import operand_type
+from planner.layout.winograd import as_winograd
 from planner.simplify.constants import is_static
 from planner.target import Target
 
@@ -36,9 +37,9 @@ def put_weights_right(graph: Graph) -> None:
             tensor.op = replace(op, left=op.right, right=op.left)
 
 
-def arrange_operands(graph: Graph, target: Target, precision: str) -> None:
+def arrange_operands(graph: Graph, target: Target, precision: str, squares: dict[str, int]) -> None:
     tensors = graph.tensors()
-    arranger = _Arranger(graph, target, static_tensors(tensors))
+    arranger = _Arranger(graph, target, static_tensors(tensors), squares)
     for tensor in tensors:
         op = tensor.op
         if tensor in arranger.static:
@@ -70,8 +71,8 @@ def is_vectorisable(load: Expr, axes: Sequence[Expr], width: int) -> bool:
 
 
 class _Arranger:
-    def __init__(self, graph: Graph, target: Target, static: set[Tensor]) -> None:
-        self.target, self.static = target, static
+    def __init__(self, graph: Graph, target: Target, static: set[Tensor], squares: dict[str, int]) -> None:
+        self.target, self.static, self.squares = target, static, squares
         self.user = {*graph.inputs, *graph.outputs.values()}
         self.user.update(tensor for tensor in graph.tensors() if isinstance(tensor.op, Sequential))
         self.copies: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
@@ -85,10 +86,12 @@ class _Arranger:
         awkward = channels.high < _FEW_CHANNELS if on_cpu else content(channels) % width != 0
         if weighted and awkward and (len(op.over) > 1 or (large and not on_cpu)):
             op = _padded(op, width, tensor.name) or op
-        left = self._operand(
-            tensor, op.left, op.over if not on_cpu else op.over[-1:], width, wanted, large or len(op.over) > 1
-        )
-        tensor.op = op = replace(op, left=left)
+        along, has_taps = op.over[-1:] if on_cpu else op.over, len(op.over) > 1
+        left = self._operand(tensor, op.left, along, width, wanted, large or has_taps, contiguous=has_taps)
+        op = replace(op, left=left)
+        if on_cpu and weighted and wanted is DType.F32:
+            op = as_winograd(tensor, op, self.target, self.squares) or op
+        tensor.op = op
         if weighted and (op.right.loads or on_cpu):
             right = pack_weights(tensor, op.batch, self.target, wanted)
         else:

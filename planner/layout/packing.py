@@ -21,6 +21,11 @@ def panel_width(target: Target) -> int:
     return 2 * target.vector_width
 
 
+def tile_rows(target: Target) -> int:
+    """Rows in a CPU's register tile."""
+    return 6 if target.vector_registers < 32 else 8
+
+
 def uses_tensor_cores(target: Target, operand: DType) -> bool:
     return target.tensor_cores and operand is not DType.F32
 
@@ -32,10 +37,11 @@ def pack_weights(product: Tensor, batch: Sequence[Expr], target: Target, stored_
     """
     op = product.op
     assert isinstance(op, Contract)
-    weights, stored_as = _part_to_pack(op.right, {*op.over, *op.columns}, stored_as)
+    over = op.right_depth
+    weights, stored_as = _part_to_pack(op.right, {*over, *op.columns}, stored_as)
     whole = expand(op.right, _is_elementwise) if stored_as.is_integer else op.right
-    depth, width = index.product(extents(op.over)), index.product(extents(op.columns))
-    k, n = index.flatten(op.over, extents(op.over)), index.flatten(op.columns, extents(op.columns))
+    depth, width = index.product(extents(over)), index.product(extents(op.columns))
+    k, n = index.flatten(over, extents(over)), index.flatten(op.columns, extents(op.columns))
     outer = extents(batch)
     if target.kind == "cpu":
         panel = panel_width(target)
@@ -49,10 +55,10 @@ def pack_weights(product: Tensor, batch: Sequence[Expr], target: Target, stored_
         at, k_packed, n_packed = [k, n], axes[-2], axes[-1]
     original = (
         *axes[: len(outer)],
-        *index.unflatten(k_packed, extents(op.over)),
+        *index.unflatten(k_packed, extents(over)),
         *index.unflatten(n_packed, extents(op.columns)),
     )
-    element = substitute(weights, binding((*batch, *op.over, *op.columns), original))
+    element = substitute(weights, binding((*batch, *over, *op.columns), original))
     body = branch(less(k_packed, depth) & less(n_packed, width), element, 0)
     return replace(whole, {weights: _packed(product, weights, axes, body, stored_as)[(*batch, *at)]})
 
@@ -64,6 +70,10 @@ def pack_window(owner: Tensor, weights: Expr, order: Sequence[Expr]) -> Expr:
     used = [axis for axis in order if axis in part.variables]
     axes = axes_for(extents(used))
     return replace(whole, {part: _packed(owner, part, axes, substitute(part, binding(used, axes)), stored_as)[used]})
+
+
+def stays_bytes(weights: Expr) -> bool:
+    return _part_to_pack(weights, set(weights.variables), DType.F32)[1].is_integer
 
 
 def _part_to_pack(weights: Expr, axes: set[Expr], stored_as: DType) -> tuple[Expr, DType]:

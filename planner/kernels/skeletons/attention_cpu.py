@@ -1,18 +1,31 @@
 """Attention for CPUs."""
 
 from collections.abc import Iterator
+from math import ceil
 
 from planner.ir import index, scalar
 from planner.ir.dtypes import DType
-from planner.ir.expr import Expr, variable
+from planner.ir.expr import Expr
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
-from planner.kernels.skeletons.schedule import Schedule, finish_elements, operand_at, place_group, run_of, widest_lanes
+from planner.kernels.skeletons.schedule import (
+    Schedule,
+    even_part,
+    finish_elements,
+    operand_at,
+    place_group,
+    run_of,
+    widest_lanes,
+)
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.kernels.writer.source import Candidate, Source
 from planner.kernels.writer.steps import Elements
 from planner.target import Target
+
+_BLOCK_BYTES = 24 * 1024
+"""A block of keys and values, which stays in L1."""
+_MOST_QUERIES = 112
 
 
 def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
@@ -24,55 +37,60 @@ def write(source: Source) -> Candidate:
     query, key, value, score = spec.operands
     position, depth = spec.over
     lanes = min(2 * target.vector_width, 16)
-    at_once = 4 if lanes > target.vector_width and target.vector_registers < 32 else 8
+    at_once = 6 if lanes > target.vector_width and target.vector_registers < 32 else 12
     lane, rows, keys, width = lane_of(lanes), spec.row.extent, position.extent, spec.column.extent
+    block = even_part(keys, min(_BLOCK_BYTES // (4 * (depth.extent.high + width.high)), 72), at_once)
+    queries = even_part(rows, max(_MOST_QUERIES // ceil(target.compute_units / 4), lanes), lanes)
 
     setup = Lanes(source)
-    groups, (batch, row_block) = place_group(
-        setup, ("batch", "row_block"), (spec.batch.extent, index.ceil_div(rows, lanes))
-    )
-    setup.add(f"const int first_row = {setup.value(row_block * lanes)};")
-    counts = {"row_count": setup.value(rows), "key_count": setup.value(keys)}
-    d = variable("d", depth.extent)
+    counts = (spec.batch.extent, index.ceil_div(rows, queries))
+    groups, (batch, row_block) = place_group(setup, ("batch", "row_block"), counts)
+    setup.add(f"const int first_row = {setup.value(row_block * queries)};")
+    sizes = {"row_count": setup.value(rows), "key_count": setup.value(keys)}
 
-    def statement(text: str, operand: Expr, *places: tuple[Expr, str]) -> Lanes:
-        block = setup.inner()
-        positions = [block.declare("at", place, axis.extent) for axis, place in places]
-        element = operand_at(operand, (spec.batch, depth, *(axis for axis, _ in places)), (batch, d, *positions))
-        block.add(text.format(block.value(element)))
-        return block
+    def copy(statement: str, operand: Expr, outer: Expr, place: str, inner: Expr) -> Lanes:
+        """A loop that runs `statement` for the operand's elements `c + l` along `inner`, at `place` along `outer`."""
+        code, run = setup.inner(), lane_of(widest_lanes(inner.extent, target.vector_width))
+        at = code.declare("at", place, outer.extent)
+        body = code.inner()
+        along, _ = run_of(body, "run", "c", inner.extent, run, whole=True)
+        element = operand_at(operand, (spec.batch, outer, inner), (batch, at, along))
+        body.each_lane(run, statement if run.op == "variable" else statement.replace(" + l", ""), element)
+        code.add(f"#pragma nounroll\nfor (int c = 0; c < {inner.extent}; c += {run.extent}) {{\n{body}\n}}")
+        return code
 
     scoring = setup.inner()
-    row = scalar.minimum(row_block * lanes + lane, rows - 1)
-    at = (batch, row, scoring.declare("key", "first_key + j", keys))
+    vector = scoring.declare("vector", "first_row / LANES + q", index.ceil_div(rows, lanes))
+    at = (batch, scalar.minimum(vector * lanes + lane, rows - 1), scoring.declare("key", "first_key + j", keys))
     scored = operand_at(score, (spec.batch, spec.row, position), at)
     scoring.assign("scores[j]", replace(scored, {PRODUCT: scoring.register("scores[j]", DType.F32, lane)}), lane)
 
     epilogue, store_lane = setup.inner(), lane_of(widest_lanes(width, target.vector_width))
     row = epilogue.declare("row", "first_row + r", rows)
     column, _ = run_of(epilogue, "run", "c", width, store_lane, whole=True)
-    finish_elements(
-        epilogue, Elements({spec.batch: batch, spec.row: row, spec.column: column}, store_lane), "sums[c + l][r]"
-    )
+    elements = Elements({spec.batch: batch, spec.row: row, spec.column: column}, store_lane)
+    finish_elements(epilogue, elements, "sums[r / LANES][c + l][r % LANES]")
 
     return source.finish(
         "attention_cpu",
-        f"{lanes} queries",
+        f"{queries} queries",
         groups,
         setup=setup,
         lanes=lanes,
+        vectors=queries // lanes,
         depth=depth.extent,
-        width=width,
-        block=64,
-        keys_at_once=at_once,
-        columns_at_once=widest_lanes(width, at_once),
+        width=int(width),
+        block=block,
+        at_once=at_once,
         store_lanes=store_lane.extent,
         zero_if_masked=spec.zero_if_masked,
-        exp=source.helper("inline_exp", f"float{lanes}"),
-        load_query=statement("query[d][r] = {};", query, (spec.row, "first_row + min(r, rows - 1)")),
-        multiply_key=statement("products[t] += q * {};", key, (position, "first_key + min(j + t, keys - 1)")),
-        multiply_value=statement("part[t] += weight * {};", value, (position, "first_key + j"), (spec.column, "c + t")),
+        exp=source.helper("inline_decay", f"float{lanes}"),
+        load_query=copy(
+            "query[r / LANES][c + l][r % LANES] = {0};", query, spec.row, "first_row + min(r, rows - 1)", depth
+        ),
+        load_key=copy("key[j][c + l] = {0};", key, position, "first_key + min(j, keys - 1)", depth),
+        load_value=copy("value[j][c + l] = {0};", value, position, "first_key + j", spec.column),
         score=scoring,
         epilogue=epilogue,
-        **counts,
+        **sizes,
     )

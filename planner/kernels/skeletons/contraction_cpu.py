@@ -1,20 +1,20 @@
-"""The contraction body for CPUs: packed blocks, and a register tile of wide vectors."""
+"""The contraction body for CPUs that takes any operands: it packs blocks of them for a register tile of wide vectors."""
 
 from collections.abc import Iterator
 from itertools import accumulate
-from math import ceil
 
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr, const
 from planner.ir.polynomial import content
 from planner.ir.scalar import less
-from planner.kernels.skeletons.schedule import Schedule, fetch_tile, finish_elements, operand_at, place_group, run_of
+from planner.kernels.skeletons import contraction_direct, contraction_winograd
+from planner.kernels.skeletons.schedule import Schedule, even_part, fetch_tile, finish_elements, operand_at, place_group, run_of
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.kernels.writer.source import Candidate, Source
 from planner.kernels.writer.steps import Elements
-from planner.layout.packing import panel_width
+from planner.layout.packing import panel_width, tile_rows
 from planner.target import Target
 
 _SLAB_BYTES = 16 * 1024
@@ -22,17 +22,17 @@ _SLAB_BYTES = 16 * 1024
 
 
 def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
-    yield Schedule(write)
+    yield next((contraction_winograd if spec.winograd else contraction_direct).schedules(spec, target), Schedule(write))
 
 
 def write(source: Source) -> Candidate:
     spec, target = source.spec, source.target
     lanes, panel, (depth,) = target.vector_width, panel_width(target), spec.over
-    tile_rows = min(6 if target.vector_registers < 32 else 8, max(spec.row.extent.high, 1))
-    block_rows = _even_part(spec.row.extent, 72, tile_rows)
-    block_columns = _even_part(spec.column.extent, 256 if spec.row.extent.low > 4 * block_rows else 128, panel)
+    tile = min(tile_rows(target), max(spec.row.extent.high, 1))
+    block_rows = even_part(spec.row.extent, 72, tile)
+    block_columns = even_part(spec.column.extent, 256 if spec.row.extent.low > 4 * block_rows else 128, panel)
     left_lanes = _left_lanes(spec, lanes)
-    slab = _even_part(depth.extent, _SLAB_BYTES // (4 * panel), left_lanes)
+    slab = even_part(depth.extent, _SLAB_BYTES // (4 * panel), left_lanes)
 
     setup = Lanes(source)
     counts = (
@@ -71,7 +71,7 @@ def write(source: Source) -> Candidate:
         groups,
         setup=setup,
         lanes=lanes,
-        tile_rows=tile_rows,
+        tile_rows=tile,
         block_rows=block_rows,
         block_columns=block_columns,
         slab=slab,
@@ -105,13 +105,6 @@ def _right_panel(block: Lanes, batch: Expr, panel: int) -> dict[str, object]:
         tile = fetch_tile(block, operand_at(right, axes, (batch, k, column), live), lane)
         block.add(f"right[2 * k + {half}] = VECTOR({lane.extent}, {tile});")
     return {"pack_right": block}
-
-
-def _even_part(extent: Expr, most: int, unit: int) -> int:
-    """A multiple of `unit`, near `most` at the largest, that cuts the extent into even parts."""
-    size = max(extent.high, 1)
-    parts = ceil(size / most)
-    return ceil((most if extent.symbols and parts > 1 else size / parts) / unit) * unit
 
 
 def _left_lanes(spec: Spec, lanes: int) -> int:

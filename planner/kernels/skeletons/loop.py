@@ -9,13 +9,13 @@ from functools import partial
 from itertools import product
 
 from planner.ir import index
-from planner.ir.expr import ZERO, Expr, const, variable
+from planner.ir.expr import Expr, const, variable
 from planner.ir.index import value_at
 from planner.ir.polynomial import content
 from planner.ir.primitives import identity_of
 from planner.ir.rewrite import binding
-from planner.ir.scalar import equal
 from planner.ir.tensor import extents
+from planner.kernels.skeletons import loop_cpu
 from planner.kernels.skeletons.schedule import Dims, Schedule, widest_lanes
 from planner.kernels.spec import Spec
 from planner.kernels.writer.block import c_type
@@ -25,8 +25,7 @@ from planner.kernels.writer.steps import Elements, accumulate
 from planner.target import Target
 
 _MOST_UNROLLED_TAPS = 64
-_CPU_WORK_PER_GROUP = 1024
-"""Vector operations that make a work-group worth its dispatch."""
+_CPU_ITEMS_PER_GROUP = 1024
 
 
 def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
@@ -35,15 +34,20 @@ def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
     small = 1 < _taps(spec).high <= 9 and not _taps(spec).symbols
     row_counts = [count for count in (1, 2, 4, 7) if content(width) % count == 0 and (small or count == 1)]
     if target.kind == "cpu":
-        lanes = widest_lanes(columns, target.vector_width)
-        lanes = target.vector_width if columns.high >= 2 * target.vector_width else lanes
-        yield Schedule(partial(write, lanes=lanes, rows=max(row_counts, key=lambda count: count % 7 or 1.5)))
+        yield Schedule(_write_for_cpu)
         return
     narrowest = min(slot.dtype.size for slot in spec.slots if slot.dtype.is_float or slot.writes)
     widest = widest_lanes(columns, 8 if narrowest < 4 else 4)
     for lanes, rows in product(sorted({widest, max(widest // 2, 1), max(widest // 4, 1)}), row_counts):
         if spec.over or lanes == widest:
             yield Schedule(partial(write, lanes=lanes, rows=rows), partial(_cost, spec, target, lanes, rows))
+
+
+def _write_for_cpu(source: Source) -> Candidate:
+    """One flat loop has the fewest forms, and so lets the most kernels of the prepare stage share a program."""
+    if source.generic:
+        return write(source, widest_lanes(source.spec.column.extent, source.target.vector_width), rows=1)
+    return loop_cpu.write(source, _write_steps)
 
 
 def _taps(spec: Spec) -> Expr:
@@ -66,26 +70,12 @@ def write(source: Source, lanes: int, rows: int) -> Candidate:
     item = variable("item", items)
     first_row, run = index.unflatten(item, (spec.row.extent // rows, runs))
 
-    def steps(block: Lanes, column: Expr, lane: Expr) -> Lanes:
-        _write_steps(
-            block, [Elements({spec.row: first_row * rows + r, spec.column: column}, lane) for r in range(rows)]
-        )
-        return block
-
-    outer, tail = Lanes(source), None
-    if content(columns) % lanes:
-        setup = Lanes(source)
-        tail = {
-            "is_partial": setup.value(equal(run, columns // lanes)),
-            "start": setup.value(columns // lanes * lanes),
-            "stop": setup.value(columns),
-            "steps": steps(setup.inner(), variable("column", columns), ZERO),
-            "setup": setup,
-        }
-    lane = lane_of(lanes)
+    outer, lane = Lanes(source), lane_of(lanes)
     threads = 1 if target.kind == "cpu" else min(128, target.max_group_size)
-    per_group = (
-        max(_CPU_WORK_PER_GROUP // (min(_taps(spec).high, 256) * rows or 1), 1) if target.kind == "cpu" else threads
+    per_group = _CPU_ITEMS_PER_GROUP if target.kind == "cpu" else threads
+    count, steps = outer.value(items), outer.inner()
+    _write_steps(
+        steps, [Elements({spec.row: first_row * rows + r, spec.column: run * lanes + lane}, lane) for r in range(rows)]
     )
     return source.finish(
         "loop",
@@ -95,11 +85,10 @@ def write(source: Source, lanes: int, rows: int) -> Candidate:
         lanes=lanes,
         rows=rows,
         index=c_type(items + per_group),
-        items=outer.value(items),
+        items=count,
         outer=outer,
         items_per_group=per_group,
-        tail=tail,
-        steps=steps(outer.inner(), run * lanes + lane, lane),
+        steps=steps,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import ceil
 
 from planner.ir import index
 from planner.ir.dtypes import DType
@@ -32,6 +33,13 @@ def widest_lanes(extent: Expr, most: int) -> int:
     while content(extent) % lanes:
         lanes //= 2
     return lanes
+
+
+def even_part(extent: Expr, most: int, unit: int) -> int:
+    """A multiple of `unit`, near `most` at the largest, that cuts the extent into even parts."""
+    size = max(extent.high, 1)
+    parts = ceil(size / most)
+    return ceil((most if extent.symbols and parts > 1 else size / parts) / unit) * unit
 
 
 def place_group(block: Block, names: Sequence[str], counts: Sequence[Expr | int]) -> tuple[Expr, list[Expr]]:

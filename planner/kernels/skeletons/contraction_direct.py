@@ -1,0 +1,118 @@
+"""The contraction body for CPUs where both operands can be read as they lie: float32 data and packed weights.
+
+Nothing is copied, and a register tile holds its sums over the whole depth. A convolution takes one tap at a time, with
+a pointer for each row, which leads to zeros where the tap falls on padding.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from math import ceil
+
+from planner.ir import index, scalar
+from planner.ir.dtypes import DType
+from planner.ir.expr import ONE, TRUE, ZERO, Expr, variable
+from planner.kernels.skeletons.register_tile import GROUPS_PER_CORE, SHORT_TILE, tile_epilogue, typical
+from planner.kernels.skeletons.schedule import Schedule, even_part, operand_at, place_group
+from planner.kernels.spec import Spec
+from planner.kernels.writer.lanes import Lanes
+from planner.kernels.writer.source import Candidate, Source
+from planner.layout.packing import panel_width, tile_rows
+from planner.target import Target
+
+_BLOCK_BYTES = 96 * 1024
+"""A work-item's weights. They share L2 with its rows and with the next work-item's weights."""
+_BLOCK_ROWS = 200
+_SHALLOW = 192
+"""A depth at which the epilogue takes enough of the time to be worth unrolling."""
+_SHORTEST_RUN, _LONGEST_GUARDED_RUN = 4, 8192
+
+
+def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+    if target.kind != "cpu" or not spec.packed or spec.over[0].extent.high < 1:
+        return
+    if any(e.op != "read" or spec.slots[e.value].dtype is not DType.F32 for e in spec.operands):
+        return
+    for run in reversed(list(accumulate(reversed(spec.runs), index.multiply))):
+        if (run.high >= _SHORTEST_RUN or run is spec.over[0].extent) and (step := _step(spec, run)) is not None:
+            yield Schedule(partial(write, run=int(run), step=step))
+            return
+
+
+def _step(spec: Spec, run: Expr) -> Expr | None:
+    """The distance between neighbouring elements of the left operand, if it is even within each run of the depth."""
+    (depth,), k = spec.over, variable("along", run)
+    left = operand_at(spec.operands[0], (depth,), (variable("tap", depth.extent // run) * run + k,))
+    if left.op != "read" or k in left.args[0].variables:
+        return None
+    step = index.stride_along(left.args[1], k)
+    return step if left.args[0] is TRUE or (step is ONE and run.high <= _LONGEST_GUARDED_RUN) else None
+
+
+def _blocks(spec: Spec, target: Target, tile: int, panel: int) -> tuple[int, int]:
+    """Rows and columns for one work-item: as many as L2 holds, but few enough that a batch of one occupies every core."""
+    rows, panel_bytes = spec.row.extent, 4 * panel * int(spec.over[0].extent)
+    panels, wanted = ceil(spec.column.extent.high / panel), GROUPS_PER_CORE * target.compute_units
+    most_rows, most_panels = _BLOCK_ROWS, max(_BLOCK_BYTES // panel_bytes, 1)
+    while max(spec.batch.extent.low, 1) * ceil(typical(rows) / most_rows) * ceil(panels / most_panels) < wanted:
+        if most_rows > 4 * tile and (most_panels == 1 or panels * panel_bytes <= 2 * _BLOCK_BYTES):
+            most_rows //= 2
+        elif most_panels > 1:
+            most_panels = min(most_panels, panels + 1) // 2
+        else:
+            break
+    return even_part(rows, most_rows, tile), even_part(spec.column.extent, most_panels * panel, panel)
+
+
+def write(source: Source, run: int, step: Expr) -> Candidate:
+    spec, target = source.spec, source.target
+    (depth,), (left, right) = spec.over, spec.operands
+    rows, columns = spec.row.extent, spec.column.extent
+    panel = panel_width(target)
+    tile = min(tile_rows(target), max(rows.high, 1))
+    block_rows, block_columns = _blocks(spec, target, tile, panel)
+    uneven = rows.symbols or (-rows.high % tile) * 50 > rows.high
+
+    setup = Lanes(source)
+    counts = (spec.batch.extent, index.ceil_div(rows, block_rows), index.ceil_div(columns, block_columns))
+    groups, (batch, row_block, column_block) = place_group(setup, ("batch", "row_block", "column_block"), counts)
+    bounds = {
+        "first_row": row_block * block_rows,
+        "stop_row": scalar.minimum((row_block + 1) * block_rows, rows),
+        "first_column": column_block * block_columns,
+        "stop_column": scalar.minimum((column_block + 1) * block_columns, columns),
+    }
+    for name, value in bounds.items():
+        setup.add(f"const int {name} = {setup.value(value)};")
+    weights = operand_at(right, (spec.batch, depth, spec.column), (batch, ZERO, bounds["first_column"]))
+    setup.add(f"GLOBAL const float *const weights = {source.pointer(right.value)} + {setup.value(weights.args[1])};")
+    step_text = setup.value(step)
+
+    find_row = setup.inner()
+    row = find_row.declare("row", "r + min(i, rows - 1)", rows)
+    k = variable("tap", depth.extent // run) * run
+    guard, address = operand_at(left, (spec.batch, spec.row, depth), (batch, row, k)).args
+    pointer = f"{source.pointer(left.value)} + {find_row.value(address)}"
+    find_row.add(f"left[i] = {pointer if guard is TRUE else f'{find_row.value(guard)} ? {pointer} : padding'};")
+
+    find_result = setup.inner()
+    row = find_result.declare("row", "r + i", rows)
+    return source.finish(
+        "contraction_direct",
+        f"{block_rows}x{block_columns}/{tile}x{panel}",
+        groups,
+        setup=setup,
+        lanes=target.vector_width,
+        panel=panel,
+        tile=tile,
+        short=SHORT_TILE if uneven and tile > SHORT_TILE else 0,
+        run=run,
+        taps=int(depth.extent) // run,
+        step=step_text,
+        guarded=guard is not TRUE,
+        prefetches=4 * int(depth.extent) * columns.high > _BLOCK_BYTES,
+        find_row=find_row,
+        find_result=find_result,
+        unrolled_epilogue=depth.extent.high <= _SHALLOW and len(spec.steps) <= 4 and columns.high % panel == 0,
+        **tile_epilogue(find_result, batch, row, "sums[i]"),
+    )
