@@ -72,6 +72,13 @@ def deep_products_in_place():
 
 
 @case
+def wide_and_deep_product():
+    g = Graph()
+    first = g.linear(g.input("x", "rows", 24), 24, 1000)
+    return Case(g.model(g.Add(g.linear(first, 1000, 264), g.input("residual", "rows", 264))), ROWS)
+
+
+@case
 def product_of_two_inputs():
     g = Graph()
     a, b = g.input("a", "batch", "depth", "rows"), g.input("b", "batch", "columns", "depth")
@@ -134,6 +141,7 @@ def convolution_3x3(channels, filters, height, width):
 
 
 CASES["convolution_3x3"] = partial(convolution_3x3, 64, 40, "height", "width")
+CASES["small_convolution_3x3"] = partial(convolution_3x3, 32, 48, 13, 15)
 CASES["deep_convolution_3x3"] = partial(convolution_3x3, 256, 144, 5, 7)
 
 
@@ -199,6 +207,14 @@ def attention_across_two_sequences():
     query, key, value = g.input("q", 2, "rows", 16), g.input("k", 2, 16, "keys"), g.input("v", 2, "keys", 24)
     y = g.MatMul(g.Softmax(g.Mul(g.MatMul(query, key), 0.25)), value)
     return Case(g.model(g.Tanh(y)), [{"rows": 130, "keys": 5}, {"rows": 1, "keys": 150}])
+
+
+@case
+def causal_attention_of_197():
+    g = Graph()
+    query, key, value = g.input("q", 2, 197, 64), g.input("k", 2, 64, 197), g.input("v", 2, 197, 64)
+    ahead = np.triu(np.full((197, 197), -np.inf, np.float32), 1)
+    return Case(g.model(g.MatMul(g.Softmax(g.Add(g.Mul(g.MatMul(query, key), 0.125), ahead)), value)))
 
 
 @case
