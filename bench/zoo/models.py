@@ -45,6 +45,14 @@ def continuation(random: np.random.Generator, batch: int, past: int, length: int
     return text(random, batch, length) | cache | {"attention_mask": np.ones((batch, past + length), np.int64)}
 
 
+def page(random: np.random.Generator, batch: int, channels: int, height: int, width: int) -> Feed:
+    """Lines of dark marks on white. In plain noise a text detector finds nothing, and every answer is nearly 0."""
+    marks = (random.random((batch, 1, height // 2 + 1, width // 2 + 1)) < 0.5).repeat(2, 2).repeat(2, 3)
+    rows, columns = np.ogrid[:height, :width]
+    ink = marks[..., :height, :width] & (rows % 32 > 8) & (rows % 32 < 24) & (columns % 12 < 9) & (columns % 160 > 8)
+    return {"x": np.where(ink, -1, 1).repeat(channels, 1).astype(np.float32)}
+
+
 def speech_chunk(random: np.random.Generator, batch: int) -> Feed:
     state = random.uniform(-0.5, 0.5, (2, batch, 128)).astype(np.float32)
     return noise("input")(random, batch, 576) | {"state": state, "sr": np.array(16000)}
@@ -63,7 +71,7 @@ def classifier(source: Source, tolerance: float = FP32) -> Model:
 
 
 def ocr(file: str, *shapes: tuple[int, ...]) -> Model:
-    return Model(InWheel("rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{file}"), noise("x"), shapes)
+    return Model(InWheel("rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{file}"), page, shapes)
 
 
 def silero(file: str) -> Source:

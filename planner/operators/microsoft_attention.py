@@ -71,6 +71,7 @@ def packed_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor | None]:
+    node.only("unidirectional", unidirectional, 0, 1)
     node.only("do_rotary", do_rotary, 0)
     node.only("past_present_share_buffer", past_present_share_buffer, 0)
     widths = node.valid_shape(node.sizes(qkv_hidden_sizes)) or [node.divided(weights.shape[1], 3)] * 3
@@ -105,6 +106,7 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Tensor]:
+    node.only("unidirectional", unidirectional, 0, 1)
     if shared_cache or node.gives(3):
         raise UnsupportedModel("a cache that is updated in place, and the output of scores, are not supported")
     if key is None:

@@ -39,6 +39,7 @@ def window(
     strides: Sequence[int] = (),
 ) -> Window:
     node.only("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
+    node.only("ceil_mode", ceil_mode, 0, 1)
     rank = len(sizes)
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank

@@ -102,6 +102,14 @@ for mode, padding, corners in product(("linear", "nearest", "cubic"), ("zeros", 
         IMAGES,
     )
 
+EXAMPLES["norm_of_strided_rows"] = Example(
+    "(float[n,40,m] x) => (y) { p = MaxPool<kernel_shape = [2], strides = [2]>(x) t = Transpose<perm = [0, 2, 1]>(p) "
+    "y = LayerNormalization(t, g) }",
+    [(1, 2), (3, 11)],
+    weights={"g": normal(40)},
+)
+EXAMPLES["unaligned_halves"] = Example("(float16[n,35] x) => (y) { y = Softmax(x) }", [(1,), (7,)], tolerance=1e-3)
+
 on_rows("arg_max", "a = ArgMax<axis = 1>(x) b = ArgMin<select_last_index = 1>(x)", results="a, b", kind="int8")
 on_rows("trilu", "y = Trilu<upper = 0>(x, k)", k=np.array(1))
 on_rows("reductions_11", "a = ReduceL2<axes = [1]>(x) b = ReduceLogSumExp<keepdims = 0>(x)", 11, "a, b")

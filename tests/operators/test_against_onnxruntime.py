@@ -10,6 +10,7 @@ from tests.operators.support import gpu_like, run_kernels
 ON_KERNELS = (
     *("conv_transpose_groups", "average_pool_ceil_0", "sizes_through_floats", "pad_reflect", "stft"),
     *("grid_sample_linear_border_0", "attention_cache", "dynamic_quantisation", "integer_division"),
+    *("norm_of_strided_rows", "unaligned_halves"),
 )
 """Building kernels is slow, so the rest run on them only if FUSELINE_TEST_ALL_KERNELS is set."""
 
