@@ -13,6 +13,7 @@ from pathlib import Path
 
 import planner
 from planner import ModelPlan, Options, Target
+from service.errors import Unavailable
 from service.models import scratch
 
 _CHECKSUMS = "checksums.json"
@@ -29,6 +30,10 @@ class PlanCache:
     def __init__(self, root: Path, spare_bytes: int) -> None:
         self._root = root.absolute() / "plans"
         self._spare_bytes = spare_bytes
+        with suppress(OSError):
+            self._root.mkdir(parents=True, exist_ok=True)
+        if not os.access(self._root, os.W_OK):
+            raise Unavailable(f"the cache {root} cannot be written; choose another with --cache")
 
     def folder(self, digest: str, options: Options, target: Target, check: bool) -> Path:
         key = repr((digest, options.pairs(), target, check, _code_digest()))

@@ -32,6 +32,7 @@ class Sample:
     def save(self, folder: Path, plan: ModelPlan) -> None:
         ports = zip((plan.inputs, plan.outputs), (self.inputs, self.outputs), strict=True)
         tensors = [values[port.name] for side, values in ports for port in side if values]
+        folder.mkdir(parents=True, exist_ok=True)
         # NumPy's format has no bfloat16.
         np.savez(folder / SAMPLE_FILE, *(t.astype(np.float32) if t.dtype.kind == "V" else t for t in tensors))
 

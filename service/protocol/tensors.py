@@ -18,7 +18,7 @@ Array = NDArray[Any]
 MAX_RANK = 32
 _MAX_ELEMENTS = 2**48
 _EXACT_FLOATS = 2**53
-_JSON_SLICE = 1 << 16
+_SLICE = 1 << 16
 """Elements written in one call. The call holds the interpreter's lock, so it has to be short."""
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -163,10 +163,11 @@ def _bad_value(name: str, dtype: np.dtype[Any], position: int, value: object, wa
     )
 
 
-def to_bytes(tensor: Array) -> bytes:
+def to_bytes(tensor: Array) -> bytes | memoryview:
+    """A large tensor is not copied."""
     if tensor.dtype.kind == "O":
         return b"".join(struct.pack("<I", len(item)) + item for item in tensor.flat)
-    return tensor.tobytes()
+    return tensor.tobytes() if tensor.size < _SLICE else np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
 
 
 def to_json(tensor: Array) -> bytes:
@@ -174,7 +175,7 @@ def to_json(tensor: Array) -> bytes:
     flat = tensor.reshape(-1)
     if flat.dtype.kind == "O":
         return orjson.dumps([item.decode() for item in flat])
-    slices = (_slice_to_json(flat[start : start + _JSON_SLICE]) for start in range(0, flat.size, _JSON_SLICE))
+    slices = (_slice_to_json(flat[start : start + _SLICE]) for start in range(0, flat.size, _SLICE))
     return b"[%b]" % b",".join(slices)
 
 

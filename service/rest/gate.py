@@ -41,7 +41,7 @@ class Gate:
         elif inference:
             await send_error(send, WrongMethod(f"{method} is not allowed here; use POST"), [(b"allow", b"POST")])
         else:
-            await self._app(scope, receive, send)
+            await self._app({**scope, "method": "GET"} if method == "HEAD" else scope, receive, send)
 
 
 def role_for(method: str, path: str) -> Role:

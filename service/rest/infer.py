@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope, Send
 
 from service.calls import Call
 from service.decoder import LARGE_JSON, MANY_VALUES
-from service.errors import BadRequest, ClientGone, as_api_error, quote
+from service.errors import BadRequest, ClientGone, Unavailable, as_api_error, quote
 from service.operations import Operations
 from service.protocol import http_codec
 from service.protocol.request import InferRequest
@@ -51,7 +51,10 @@ async def infer(
         else:
             reply, json_length = http_codec.encode(call.model, call.version, request, outputs)
     except asyncio.CancelledError:
-        call.error = ClientGone("the client went away, or the server stopped")
+        stopping = operations.phase == "draining"
+        call.error = (
+            Unavailable("the server is stopping; try again") if stopping else ClientGone("the client went away")
+        )
     except Exception as error:
         call.error = as_api_error(error)
     del scope[ON_DISCONNECT]

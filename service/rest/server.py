@@ -23,6 +23,24 @@ _KEEP_ALIVE_SECONDS = 75
 """Longer than the 60 s of common proxies, so that they close first and never reuse a connection that we are closing."""
 
 
+class _OneWrite:
+    """Holds an answer's head until its body follows, which saves a system call and a wake-up of the client."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        elif self._head is None and not data.startswith(b"HTTP/1.1 100"):
+            self._head = data
+        else:
+            self._transport.write(data)
+
+
 class _Connection(HttpToolsProtocol):
     """A request has `read_timeout` seconds in hand, and earns them back at `MIN_BYTES_PER_SECOND` while it arrives."""
 
@@ -72,6 +90,8 @@ class _Connection(HttpToolsProtocol):
             self._refuse_headers()
             return
         super().on_headers_complete()
+        if self.scope["method"] == "POST":
+            self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport))
         self._header_bytes = None
         self._read_by = self.loop.time() + self.settings.read_timeout
 

@@ -66,5 +66,5 @@ def encode(model: str, version: str, request: InferRequest, outputs: Mapping[str
     response = MESSAGES["ModelInferResponse"](model_name=model, model_version=version, id=request.id)
     for name, tensor in outputs.items():
         response.outputs.add(name=name, datatype=DATATYPES[tensor.dtype], shape=tensor.shape)
-        response.raw_output_contents.append(tensors.to_bytes(tensor))
+        response.raw_output_contents.append(bytes(tensors.to_bytes(tensor)))
     return response

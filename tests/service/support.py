@@ -24,10 +24,10 @@ ECHO = tiny_models.build(
 EIGHT_ROWS = "max=batch:8"
 
 
-def marked(fault):
+def marked(fault, variant=0):
     """An input for the linear models that makes the driver simulate `error`, `crash`, `hang` or `stall`."""
     marker = {"error": b"!!error!", "crash": b"!!crash!", "hang": b"!!hang!!", "stall": b"!!stall!"}[fault]
-    return {"x": np.frombuffer(marker * 2, np.float32).reshape(1, 4)}
+    return {"x": np.frombuffer(marker + bytes([variant] * 8), np.float32).reshape(1, 4)}
 
 
 def serves(server, name, model=LINEAR, **size):
@@ -57,10 +57,10 @@ def together(*calls):
 
 
 @contextmanager
-def stalled(server, name="linear"):
+def stalled(server, rows=1):
     """Keeps a lane busy for a second from about now, so that requests queue up behind it."""
     with ThreadPoolExecutor(1) as thread:
-        request = thread.submit(server.post, name, marked("stall"))
+        request = thread.submit(server.post, "linear", {"x": marked("stall")["x"].repeat(rows, 0)})
         time.sleep(0.2)
         yield request
         assert request.result().status_code == 200

@@ -83,10 +83,36 @@ def test_a_timeout_fires_while_the_long_batch_still_runs(server):
 
 
 def test_an_urgent_request_passes_those_before_it(server):
-    """Behind two more stalls, it is answered while one of them is still to finish."""
-    with stalled(server), stalled(server) as second, stalled(server) as third:
+    """It comes after two full batches that stall too, and is answered before they are."""
+    with stalled(server), stalled(server, rows=8) as second, stalled(server, rows=8) as third:
         server.infer("linear", LINEAR.inputs(rows=8), parameters={"priority": 1})
         assert not (second.done() and third.done())
+
+
+def test_a_busy_model_does_not_starve_another(server):
+    """The other model comes last, and is answered before the backlog is."""
+    with stalled(server), stalled(server, rows=8) as second, stalled(server, rows=8) as third:
+        assert serves(server, "embedding", EMBEDDING)
+        assert not (second.done() and third.done())
+
+
+def test_all_models_share_one_arena(server):
+    for copy in range(10):
+        server.upload(f"copy{copy}", LINEAR.onnx, EIGHT_ROWS)
+    versions = [version for model in server.get("/api/models") for version in model["versions"]]
+    plans = [version["memory"] for version in versions if version["resident"]]
+    predicted = sum(plan["persistent"] for plan in plans) + max(plan["workspace"] for plan in plans)
+    assert server.worker()["allocated_bytes"] == predicted
+
+
+def test_a_request_goes_to_the_device_that_is_free(server, start):
+    spec = server.worker()["spec"]
+    pair = start("--device", spec, "--device", spec, "--lanes", 1, "--grpc-port", 0)
+    pair.upload("linear", LINEAR.onnx, EIGHT_ROWS)
+    assert len({worker["pid"] for worker in pair.get("/api/workers")}) == 2
+    with stalled(pair) as long_batch:
+        assert all(serves(pair, "linear") for _ in range(3))
+        assert not long_batch.done()
 
 
 def test_work_whose_client_has_gone_is_dropped(server):

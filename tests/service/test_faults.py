@@ -63,6 +63,17 @@ def test_a_request_that_stops_workers_is_isolated(fragile, fault):
     assert fragile.worker()["restarts"] == restarts
 
 
+def test_a_model_that_keeps_stopping_workers_is_isolated_until_it_is_loaded(fragile):
+    fragile.upload("deadly", LINEAR.onnx, EIGHT_ROWS)
+    for variant in range(3):
+        refusal(fragile.post("deadly", marked("crash", variant)), 503)
+        assert recovered(fragile)
+    assert "isolated" in refusal(fragile.http.get("/v2/models/deadly/ready"), 503)
+    refusal(fragile.post("deadly", LINEAR.inputs()), 503)
+    assert fragile.http.post("/v2/repository/models/deadly/load").status_code == 200
+    assert serves(fragile, "deadly")
+
+
 def test_a_killed_frontend_is_replaced_with_the_models(fragile):
     (frontend,) = descendants(fragile, "service.frontend")
     frontend.kill()

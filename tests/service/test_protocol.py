@@ -175,6 +175,18 @@ def test_bad_framing(server):
     assert "not valid HTTP" in json.loads(text)["error"]
 
 
+def test_head_and_expect_continue(server):
+    assert server.http.head("/v2/health/ready").status_code == 200
+    with connect(server) as connection:
+        head = (
+            f"POST {INFER} HTTP/1.1\r\nContent-Length: {len(BODY)}\r\nExpect: 100-continue\r\nConnection: close\r\n\r\n"
+        )
+        connection.sendall(head.encode())
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(BODY)
+        assert is_right(json.loads(read_to_end(connection).partition(b"\r\n\r\n")[2]))
+
+
 def test_config_is_what_perf_analyzer_reads(server):
     assert server.get("/v2/models/embedding/versions/1/config") == {
         "name": "embedding",

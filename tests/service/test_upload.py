@@ -204,6 +204,15 @@ def test_pad_is_refused_where_it_changes_answers(server):
     assert server.worker()["models"].keys() == before
 
 
+def test_a_version_that_differs_from_the_interpreter_is_refused(server):
+    """Its weights overflow in fp16."""
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
+    model = tiny_models.build(
+        nodes, {"x": ROWS}, {"y": ROWS}, {"w": np.arange(16, dtype=np.float32).reshape(4, 4) * 1e6}
+    )
+    assert "precision=fp32" in refusal(server.put("bad", model, f"{EIGHT_ROWS}&precision=fp16"), 422)
+
+
 def test_hot_shapes_and_fixed_inputs(server):
     model = tiny_models.build(
         [helper.make_node("Mul", ["x", "k"], ["y"])], {"x": ROWS, "k": (np.float32, [])}, {"y": ROWS}
