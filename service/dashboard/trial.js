@@ -85,7 +85,7 @@ async function sendTrial() {
   const row = ({ name, datatype, shape, data }) => {
     const shown = data.slice(0, SHOWN_VALUES).map((value) => (Number.isInteger(value) || !value.toPrecision ? value : +value.toPrecision(5)));
     const values = element("code", { class: "values" }, shown.join(", ") + (data.length > SHOWN_VALUES ? ", …" : ""));
-    return element("tr", {}, cell(element("code", {}, name)), cell(datatype), cell(shape.join(" × ") || "scalar"), cell(values));
+    return element("tr", {}, cell(element("code", {}, name)), cell(datatype), numberCell(shape.join(" × ") || "scalar"), cell(values));
   };
   const rows = (await response.json()).outputs.map(row);
   return [
