@@ -11,7 +11,7 @@ from math import ceil
 
 from planner.ir import index, scalar
 from planner.ir.dtypes import DType
-from planner.ir.expr import ONE, TRUE, ZERO, Expr, variable
+from planner.ir.expr import ONE, TRUE, ZERO, Expr, const, variable
 from planner.kernels.skeletons.register_tile import GROUPS_PER_CORE, SHORT_TILE, tile_epilogue, typical
 from planner.kernels.skeletons.schedule import Schedule, even_part, operand_at, place_group
 from planner.kernels.spec import Spec
@@ -23,6 +23,7 @@ from planner.target import Target
 _BLOCK_BYTES = 96 * 1024
 """A work-item's weights. They share L2 with its rows and with the next work-item's weights."""
 _BLOCK_ROWS = 200
+_SHORT_ROWS = 512
 _SHALLOW = 192
 """A depth at which the epilogue takes enough of the time to be worth unrolling."""
 _SHORTEST_RUN, _LONGEST_GUARDED_RUN = 4, 8192
@@ -95,6 +96,16 @@ def write(source: Source, run: int, step: Expr) -> Candidate:
     pointer = f"{source.pointer(left.value)} + {find_row.value(address)}"
     find_row.add(f"left[i] = {pointer if guard is TRUE else f'{find_row.value(guard)} ? {pointer} : padding'};")
 
+    next_rows, row_pace = None, 16 * tile / (block_columns // panel)
+    if guard is TRUE and step is ONE and index.stride_along(address, row) is const(run) and run <= _SHORT_ROWS:
+        next_rows = setup.inner()
+        start = operand_at(
+            left, (spec.batch, spec.row, depth), (batch, next_rows.declare("row", "r", rows), ZERO)
+        ).args[1]
+        next_rows.add(
+            f"size_t next_rows = (size_t)({source.pointer(left.value)} + {next_rows.value(start)} + rows * RUN);"
+        )
+
     find_result = setup.inner()
     row = find_result.declare("row", "r + i", rows)
     return source.finish(
@@ -111,8 +122,11 @@ def write(source: Source, run: int, step: Expr) -> Candidate:
         step=step_text,
         guarded=guard is not TRUE,
         prefetches=4 * int(depth.extent) * columns.high > _BLOCK_BYTES,
+        next_rows=next_rows,
+        next_lines=ceil(row_pace / 64),
+        next_pace=ceil(row_pace / ceil(row_pace / 64)),
         find_row=find_row,
         find_result=find_result,
         unrolled_epilogue=depth.extent.high <= _SHALLOW and len(spec.steps) <= 4 and columns.high % panel == 0,
-        **tile_epilogue(find_result, batch, row, "sums[i]"),
+        **tile_epilogue(find_result, batch, row, "sums[i]", ahead=tile if depth.extent.high <= _SHORT_ROWS else 0),
     )

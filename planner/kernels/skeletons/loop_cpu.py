@@ -19,6 +19,8 @@ from planner.kernels.writer.steps import Elements
 
 _WORK_PER_GROUP = 2048
 """Vector operations that make a work-group worth its dispatch."""
+_CACHE_LINE = 16
+"""In floats."""
 _MOST_ZEROS = 4096
 
 
@@ -32,7 +34,9 @@ class _RowBlock(Lanes):
     def _fetch_vector(self, read: Expr, lane: Expr) -> None:
         guard, address = read.args
         first = address - self.run * lane.extent - lane
-        fixed = all(e.op not in ("read", "checked") and e is not self.run and e is not lane for e in walk([guard, first]))
+        fixed = all(
+            e.op not in ("read", "checked") and e is not self.run and e is not lane for e in walk([guard, first])
+        )
         plain = self.source.spec.slots[read.value].dtype is DType.F32 and len(read.loads) == 1
         if self.row is not None and read not in self.elements and guard is not TRUE and fixed and plain:
             pointer, name, count = self.source.fresh("tap"), self.source.fresh("v"), int(lane.extent)
@@ -48,13 +52,14 @@ class _RowBlock(Lanes):
 def write(source: Source, write_steps: Callable[[Lanes, list[Elements]], None]) -> Candidate:
     spec, target = source.spec, source.target
     columns, taps = spec.column.extent, index.product(extents(spec.over))
-    lanes = target.vector_width if columns.high >= 2 * target.vector_width else widest_lanes(columns, target.vector_width)
+    lanes = (
+        target.vector_width if columns.high >= 2 * target.vector_width else widest_lanes(columns, target.vector_width)
+    )
     width = spec.runs[-1] if spec.runs else ONE
     overlapping = 1 < taps.high <= 9 and not taps.symbols
     rows = next(count for count in (4, 7, 2, 1) if count == 1 or (overlapping and content(width) % count == 0))
-    import os; rows = int(os.environ.get("ROWS", rows))
-    if os.environ.get("WIDE"):
-        lanes *= 2
+    if rows > 1 and lanes < _CACHE_LINE and content(columns) % (2 * lanes) == 0 and content(width) % 2 == 0:
+        rows, lanes = 2, 2 * lanes
     lines, steps, runs = index.product(spec.runs[:-1]), width // rows, columns // lanes
 
     work = max(_WORK_PER_GROUP // (min(taps.high, 256) * rows or 1), 1)
@@ -71,7 +76,10 @@ def write(source: Source, write_steps: Callable[[Lanes, list[Elements]], None]) 
         axis, stop = variable(name, extent), scalar.minimum((part + 1) * size, extent)
         if axis is ZERO:
             return axis, ""
-        return axis, f"for ({c_type(extent + size)} {name} = {setup.value(part * size)}; {name} < {setup.value(stop)}; ++{name}) "
+        return (
+            axis,
+            f"for ({c_type(extent + size)} {name} = {setup.value(part * size)}; {name} < {setup.value(stop)}; ++{name}) ",
+        )
 
     line, each_line = loop("line", lines, parts[0], group_lines)
     step, each_step = loop("step", steps, parts[1], group_steps)
