@@ -89,9 +89,9 @@ class Assembler:
             )
             donor = run.lifetimes.overwrites.get(tensor)
             placements.append(replace(placement, overwrites=donor and names.of[donor]))
-        stored = {*user.offsets, *aux.offsets, *run.weights}
+        aliases = shared_memory(run.values, {*user.offsets, *aux.offsets, *run.weights})
         for view in run.values:
-            if view.name not in names.taken and (found := shared_memory(view, stored)) is not None:
+            if view.name not in names.taken and (found := aliases.get(view)) is not None:
                 owner, size = found[0], found[0].stored_as.size
                 length = min(view.size.high * size, bytes_of(owner) - found[1] * size)
                 placements.append(_alias(names.add(view), view, names.of[owner], found[1] * size, length))

@@ -14,6 +14,7 @@ from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.graph import axes_of, expand, in_order, is_view
 from planner.ir.primitives import Attention, Computed, Concat, Contract, Copy, Map, Reduce
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
+from planner.ir.scalar import select
 from planner.ir.shaping import replaced
 from planner.ir.tensor import Indices, Tensor, compute
 from planner.layout.order import in_memory_order, sorted_by_stride
@@ -71,7 +72,7 @@ class _Fuser:
         stored = tensor in self.needs_memory
         if isinstance(op, Concat) and (stored or not rules.may_float(tensor, body, self.readers, self.most_arguments)):
             self._write_in_parts(tensor, op)
-        elif is_view(tensor) and body.op == "load" and not stored:
+        elif is_view(tensor) and body.op == "load" and not stored and not rules.is_long(body):
             if not (self._join(tensor, body) and self._is_stored_apart(tensor)):
                 self.floating[tensor] = body
         elif not stored and self.fused and rules.belongs_to_its_reduction(tensor, body, self.readers):
@@ -329,11 +330,23 @@ class _Fuser:
         return kept[::-1]
 
 
+def _taken(body: Expr, at: dict[Expr, Expr]) -> Expr:
+    """Like `substitute`, but it never visits the parts of a concatenation that cannot be chosen."""
+    if body.op != "select":
+        return substitute(body, at)
+    condition = substitute(body.args[0], at)
+    if condition.op == "const":
+        return _taken(body.args[1 if condition is TRUE else 2], at)
+    return select(condition, _taken(body.args[1], at), _taken(body.args[2], at))
+
+
 def _piece(tensor: Tensor, op: Concat, start: Expr, stop: Expr) -> Tensor:
     """The part of a concatenation between two of its starts."""
     shape = replaced(tensor.shape, op.axis, stop - start)
-    piece = compute(
-        shape, lambda i: substitute(op.body, binding(op.axes, replaced(i, op.axis, i[op.axis] + start))), tensor.dtype
-    )
+
+    def element(i: Indices) -> Expr:
+        return _taken(op.body, binding(op.axes, replaced(i, op.axis, i[op.axis] + start)))
+
+    piece = compute(shape, element, tensor.dtype)
     piece.name, piece.origins, piece.order = f"{tensor.name}#part", tensor.origins, tensor.order
     return piece

@@ -16,6 +16,7 @@ _MOST_FOLDED = 40
 """The cost of a Map that is folded into its one reader."""
 _MOST_REPEATED = 8
 """The cost of a Map that is computed again wherever it is read."""
+_MOST_NODES = 400
 _CHEAP = {"add", "sub", "mul", "neg", "abs", "min", "max", "cast", "narrow", "select", "load"}
 
 Readers = Mapping[Tensor, list[Tensor]]
@@ -31,9 +32,14 @@ def is_cheap(body: Expr) -> bool:
     return cost(body) <= _MOST_REPEATED
 
 
+def is_long(body: Expr) -> bool:
+    """Whether an expression is too large to fold into another. This keeps planning linear, and kernels short."""
+    return sum(1 for _ in walk([body])) > _MOST_NODES
+
+
 def may_float(tensor: Tensor, body: Expr, readers: Readers, most_arguments: int) -> bool:
     """No duplicated expensive work: only a cheap Map is folded into several readers, or into one that rereads it."""
-    if len({load.value for load in body.loads}) > most_arguments // 2 or sum(1 for _ in walk([body])) > 400:
+    if len({load.value for load in body.loads}) > most_arguments // 2 or is_long(body):
         return False
     return cost(body) <= (_MOST_FOLDED if _is_read_once(tensor, readers) else _MOST_REPEATED)
 

@@ -1,9 +1,13 @@
 """Aliases: tensors that are another tensor's bytes under a new shape, and so cost neither a kernel nor memory."""
 
+from collections.abc import Collection
+
+from planner.fusion.rules import is_long
 from planner.ir import index
 from planner.ir.expr import ONE, TRUE, Expr
-from planner.ir.graph import axes_of, expand, is_view
+from planner.ir.graph import axes_of, in_order, is_view
 from planner.ir.primitives import Map, Reshape
+from planner.ir.rewrite import inline
 from planner.ir.tensor import Tensor
 
 
@@ -19,16 +23,21 @@ def first_source(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def shared_memory(view: Tensor, stored: set[Tensor]) -> tuple[Tensor, int] | None:
-    """The stored tensor in which a view lies as one dense run, and the run's first element, if there is one."""
-    if not is_view(view):
-        return None
-    assert isinstance(view.op, Map)
-    load = expand(view.op.body, lambda t: t not in stored and is_view(t))
-    if load.op != "load" or load.value not in stored or load.args[0] is not TRUE:
-        return None
-    address: Expr = load.value.address(load.args[1:])
-    for own in (view.address(axes_of(view)), index.flatten(axes_of(view), view.shape)):
-        if (start := address - own).op == "const":
-            return load.value, int(start)
-    return None
+def shared_memory(views: Collection[Tensor], stored: set[Tensor]) -> dict[Tensor, tuple[Tensor, int]]:
+    """For each view that lies in a stored tensor as one dense run: that tensor, and the run's first element."""
+    loads: dict[Tensor, Expr] = {}
+    for view in in_order(views, lambda t: t not in stored and is_view(t)):
+        if view not in stored and is_view(view):
+            assert isinstance(view.op, Map)
+            load = view.op.body
+            if load.value in loads:
+                load = inline(load, axes_of(load.value), loads[load.value])
+            if load.op == "load" and load.value in stored and load.args[0] is TRUE and not is_long(load):
+                loads[view] = load
+    found = {}
+    for view, load in loads.items():
+        address = load.value.address(load.args[1:])
+        for own in (index.flatten(axes_of(view), view.shape), view.address(axes_of(view))):
+            if (start := address - own).op == "const":
+                found[view] = load.value, int(start)
+    return found

@@ -2,6 +2,7 @@
 
 from planner.ir.graph import Graph
 from planner.simplify.attention import find_attention
+from planner.simplify.concats import flatten_concats
 from planner.simplify.constants import fold_constants
 from planner.simplify.duplicates import Canonical
 from planner.simplify.scales import fold_scales
@@ -11,6 +12,7 @@ from planner.simplify.siblings import merge_siblings
 def simplify(graph: Graph) -> None:
     fold_constants(graph)
     Canonical().merge(graph)
+    flatten_concats(graph)
     find_attention(graph)
     fold_scales(graph)
     merge_siblings(graph)
