@@ -25,7 +25,7 @@ def check_seed(device, target, seed, fused=True):
             examples.append((inputs, run(inputs)))
         except (failures.Fail, failures.InvalidArgument, failures.RuntimeException):
             assert examples, "onnxruntime refuses some empty tensors, but must run the graph at its bounds"
-    hot = ({name: high for name, high in drawn.bounds.items()},) if drawn.bounds and seed % 3 == 0 else ()
+    hot = (drawn.bounds,) if drawn.bounds and seed % 3 == 0 else ()
     check(device, target, drawn.model, examples, 4e-3 * drawn.rounds_to_half, seed, fused, max=drawn.bounds, hot=hot)
 
 

@@ -1,0 +1,39 @@
+"""Default bounds: sensible, within the graph's own limits, and reported."""
+
+import pytest
+
+from planner import InvalidInput, InvalidOptions
+from tests.planner import layers
+from tests.planner.graphs import Graph, compiled
+
+
+def highs(plan):
+    return {symbol.name: symbol.high for symbol in plan.symbols}
+
+
+def test_a_position_table_limits_the_length():
+    plan = compiled(layers.encoder(positions=77)).plan
+    assert highs(plan) == {"batch": 32, "length": 77}
+    assert any("length" in note and "limited by the graph" in note for note in plan.notes)
+    with pytest.raises(InvalidInput, match="over its bound of 77"):
+        plan.select({"batch": 1, "length": 78})
+    with pytest.raises(InvalidOptions, match="at most 77"):
+        compiled(layers.encoder(positions=77), max={"length": 78})
+
+
+def wide_image():
+    g = Graph()
+    return g.model(g.conv(g.Relu(g.conv(g.input("x", "batch", 3, "height", "width"), 3, 256, 3, 3)), 256, 1, 1, 1))
+
+
+def test_defaults_shrink_until_the_workspace_is_modest():
+    plan = compiled(wide_image()).plan
+    assert plan.workspace_bytes <= 1 << 30
+    assert min(highs(plan)["height"], highs(plan)["width"]) >= 256
+    assert any("lowered" in note for note in plan.notes)
+
+
+def test_bounds_that_were_asked_for_never_shrink():
+    plan = compiled(wide_image(), max={"height": 640}, hot=({"batch": 6, "height": 64, "width": 320},)).plan
+    assert highs(plan)["height"] == 640
+    assert plan.select({"batch": 6, "height": 64, "width": 320}) == 1
