@@ -1,14 +1,15 @@
 """The `com.microsoft` operators that onnxruntime's optimiser and quantiser write, other than attention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from planner.errors import UnsupportedModel
 from planner.importer.node import Node, operator
 from planner.ir.dtypes import DType
-from planner.ir.expr import const
+from planner.ir.expr import Expr, const
 from planner.ir.scalar import apply, cast, equal, maximum, minimum
-from planner.ir.shaping import transpose
-from planner.ir.tensor import Tensor, compute, reduce
+from planner.ir.shaping import reshape, transpose
+from planner.ir.tensor import Indices, Tensor, compute, reduce
 from planner.operators.activation import ACTIVATIONS, gelu, sigmoid
 from planner.operators.convolution import conv
 from planner.operators.elementwise import converted, pointwise
@@ -157,6 +158,53 @@ def dynamic_quantize_matmul(
 ) -> Tensor:
     a, a_scale, a_zero = quantize_dynamically(node, x)
     return matmul_integer_to_float(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@operator("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    node: Node,
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Tensor:
+    """Each column's weights lie in blocks with one scale and zero point each, several to a byte, lowest bits first."""
+    node.only("bits", bits, 2, 4, 8)
+    node.positive("each of K, N and block_size", K, N, block_size)
+    if groups is not None or packed.dtype is not DType.U8:
+        raise UnsupportedModel("only uint8 weights without g_idx are supported")
+    blocks, per_byte, wide = -(-K // block_size), 8 // bits, x.dtype.computed
+
+    def by_column(values: Tensor, count: int) -> Callable[[Expr, Expr], Expr]:
+        width = -(-count // per_byte) if values.dtype is DType.U8 else count
+        node.same(values.size, N * width)
+        rows = reshape(values, (N, width))
+        if values.dtype is not DType.U8:
+            return lambda n, at: cast(rows[n, at], wide)
+        mask = const((1 << bits) - 1, DType.U8)
+        return lambda n, at: cast(
+            apply("shift_right", rows[n, at // per_byte], cast(at % per_byte * bits, DType.U8)) & mask, wide
+        )
+
+    level, scale, zero = (
+        by_column(packed, blocks * block_size),
+        by_column(scales, blocks),
+        zeros and by_column(zeros, blocks),
+    )
+
+    def weight(i: Indices) -> Expr:
+        k, n = i
+        return (level(n, k) - (zero(n, k // block_size) if zero else 1 << (bits - 1))) * scale(n, k // block_size)
+
+    return added(node, matmul(node, x, compute((K, N), weight, x.dtype)), bias)
 
 
 @operator("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")

@@ -21,10 +21,15 @@ _FAR = 1 << 29
 """Coordinates are held within this distance of the image, so that they fit an index."""
 
 
+def _pixel(whole: Expr) -> Expr:
+    """The float is limited before the cast, which would otherwise lose its sign, and the index after it, for NaN."""
+    return clamped(minimum(maximum(whole, -_FAR), _FAR), -_FAR, _FAR)
+
+
 def _neighbour(coordinate: Expr, offset: Expr) -> tuple[Expr, Expr]:
     """The pixel at an offset from the one below a coordinate, and its distance from the coordinate."""
     below = apply("floor", coordinate)
-    return clamped(below, -_FAR, _FAR) + offset, cast(offset, below.dtype) - (coordinate - below)
+    return _pixel(below) + offset, cast(offset, below.dtype) - (coordinate - below)
 
 
 @operator("GridSample")
@@ -58,7 +63,7 @@ def grid_sample(
         return x[(*i[:2], *(_within(a, size, padding_mode, align_corners) for a, size in zip(at, sizes, strict=True)))]
 
     def nearest(i: Indices) -> Expr:
-        return pixel(i, [clamped(apply("round", place[(i[0], *i[2:])]), -_FAR, _FAR) for place in places])
+        return pixel(i, [_pixel(apply("round", place[(i[0], *i[2:])])) for place in places])
 
     def weighted(i: Indices, r: Indices) -> Expr:
         taps = [_neighbour(place[(i[0], *i[2:])], k + 1 - radius) for place, k in zip(places, r, strict=True)]

@@ -259,6 +259,12 @@ on_images(
     b=normal(6),
 )
 
+EXAMPLES["four_bit_weights"] = Example(
+    "(float[n,s,40] x) => (y, z) { y = com.microsoft.MatMulNBits<K = 40, N = 6, block_size = 16>(x, w, scales) "
+    "z = com.microsoft.MatMulNBits<K = 40, N = 6, block_size = 16>(x, w, scales, zeros) }",
+    TOKENS,
+    weights={"w": integers(np.uint8, 6, 3, 8), "scales": normal(6, 3), "zeros": integers(np.uint8, 6, 2)},
+)
 EXAMPLES["integer_product_beyond_float32"] = Example(
     "(uint8[n,600] a, uint8[600,9] b) => (y) { y = MatMulInteger(a, b) }",
     [(1,), (5,)],
