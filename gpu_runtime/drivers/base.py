@@ -88,6 +88,8 @@ class Device(ABC):
     driver: str
     shares_memory = False
     """Whether new buffers are host memory, used in place."""
+    timing_noise = 0.0
+    """Seconds by which two timings of a kernel may differ for no reason of its own."""
 
     def __init__(
         self, spec: str, name: str, version: str, target: Target, memory_bytes: int, compiler: Compiler, cache: Path

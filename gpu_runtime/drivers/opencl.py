@@ -81,6 +81,7 @@ class _Executable:
     built: cl.Program
     entry: str
     group: tuple[int, int, int]
+    fallbacks: tuple[int, ...]
 
 
 @dataclass(eq=False, slots=True)
@@ -115,6 +116,8 @@ class OpenCLDevice(Device):
             f"opencl:{index}", device.name.strip(), version, target, _memory_bytes(device), OpenCLCompiler(index), cache
         )
         self.shares_memory = target.kind == "cpu" and self._uses_host_memory_in_place()
+        if target.kind == "gpu":
+            self.timing_noise = 2e-6  # A short kernel's events also span the host's work to submit it.
         if target.capability:
             if (known := self.measurements.read("local-bytes")) is None:
                 known = str(opencl_target.real_local_bytes(device, target)).encode()
@@ -161,7 +164,7 @@ class OpenCLDevice(Device):
         return memory
 
     def load(self, program: Program, binary: bytes) -> _Executable:
-        return _Executable(from_binary(self._context, program, binary), program.entry, program.group)
+        return _Executable(from_binary(self._context, program, binary), program.entry, program.group, program.fallbacks)
 
     @_checked
     def queue(self) -> Queue:
@@ -200,7 +203,9 @@ class OpenCLQueue(Queue):
     def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _Call:
         kernel = cl.Kernel(executable.built, executable.entry)
         for position, (buffer, offset) in enumerate(addresses):
-            kernel.set_arg(2 * position, None if buffer is None else buffer.handle)
+            twin = executable.fallbacks[position] if executable.fallbacks else position
+            repeated = twin < position and addresses[twin][0] is buffer
+            kernel.set_arg(2 * position, None if buffer is None or repeated else buffer.handle)
             kernel.set_arg(2 * position + 1, _LONG(offset))
         return _Call(kernel, executable, 2 * len(addresses))
 

@@ -60,6 +60,7 @@ class _Contest:
     choice: int
     dims: dict[str, int]
     steps: list[Step]
+    noise: float
     positions: list[int] = field(default_factory=list)
     results: list[float | str] = field(default_factory=list)
     """For each variant, its seconds or why it has none."""
@@ -72,7 +73,7 @@ class _Contest:
     def winner(self) -> int:
         seconds = [math.inf if isinstance(result, str) else result for result in self.results]
         best = min(range(len(seconds)), key=seconds.__getitem__, default=self.default)
-        return best if seconds and seconds[best] < _MARGIN * seconds[self.default] else self.default
+        return best if seconds and seconds[best] + self.noise < _MARGIN * seconds[self.default] else self.default
 
     @property
     def weight(self) -> float:
@@ -254,6 +255,7 @@ def _contests(model: Model) -> list[_Contest]:
                 if same not in contests:
                     steps = [schedule.step(position, variant, dims) for variant in range(len(kernel.variants))]
                     ways = [(way.program, s.grid, s.scalars) for way, s in zip(kernel.variants, steps, strict=True)]
-                    contests[same] = _Contest(digest(ways, choice.variant), index, kernel, number, dims, steps)
+                    key = digest(ways, choice.variant)
+                    contests[same] = _Contest(key, index, kernel, number, dims, steps, model.device.timing_noise)
                 contests[same].positions.append(position)
     return [contest for contest in contests.values() if all(contest.steps[contest.default].grid)]

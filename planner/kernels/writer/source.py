@@ -92,11 +92,14 @@ class Source:
         body = _TEMPLATES.get_template(f"{template}.jinja").render(context)
         entry = f"fuseline_{template}"
         slots = [(self.pointer(i), STORED_TYPES[slot.dtype], slot) for i, slot in enumerate(self.spec.slots)]
+        kinds = [slot.constant for slot in self.spec.slots]
+        fallbacks = tuple(map(kinds.index, kinds)) if self.target.capability and self.target.dialect == "opencl" else ()
+        context["fallbacks"] = fallbacks
         text = _TEMPLATES.get_template("prelude.jinja").render(
             context, entry=entry, slots=slots, scalars=self._scalars, helpers=self._helpers.values(), body=body
         )
         dynamic = shared_bytes if self.target.dialect == "cuda" else 0
-        program = Program(entry, _indented(text), (threads, 1, 1), dynamic, bool(context["hopper"]))
+        program = Program(entry, _indented(text), (threads, 1, 1), dynamic, bool(context["hopper"]), fallbacks)
         return Candidate(label, program, as_expr(groups), tuple(self._scalars.values()))
 
 
