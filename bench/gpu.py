@@ -42,6 +42,8 @@ TABLES = (
 )
 PREPARING_SHARE = 0.7
 TURN_SECONDS = 120
+SETTLE_SECONDS = 8
+"""For the compile helpers to leave. While a context is torn down, every process's launches are slower."""
 
 
 def choose_cases(arguments: argparse.Namespace) -> list[Case]:
@@ -93,6 +95,7 @@ class Contest:
             exports = {name: threads.submit(self._export, name) for name in names}
             prepared = list(threads.map(lambda group: self._prepare(group, exports[group[0].model]), self._groups))
         self.log("everything is prepared")
+        time.sleep(SETTLE_SECONDS)
         for contestant in filter(None, prepared):
             contestant.take_turn(min(time.monotonic() + TURN_SECONDS, self.started + self.arguments.limit))
             self.save()

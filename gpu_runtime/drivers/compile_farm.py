@@ -17,7 +17,8 @@ from gpu_runtime import host
 from gpu_runtime.errors import BuildFailed
 from planner.plan import Program
 
-_IDLE_SECONDS = 30.0
+IDLE_SECONDS = 3.0
+"""Short, because an OpenCL helper holds a context, and so memory, on the device."""
 _COMPILE_SECONDS = 600.0
 
 _jobs: queue.SimpleQueue[tuple[Callable[[Program], bytes], Program, float, Future[bytes]]] = queue.SimpleQueue()
@@ -45,7 +46,7 @@ def _tend() -> None:
     helper = _Helper()
     while True:
         try:
-            compiler, program, deadline, future = _jobs.get(timeout=_IDLE_SECONDS)
+            compiler, program, deadline, future = _jobs.get(timeout=IDLE_SECONDS)
         except queue.Empty:
             with _lock:
                 if not _jobs.empty():

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import math
+import statistics
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -78,6 +80,7 @@ class _Graph:
     handle: Any
     launches: Sequence[Launch]
     """Keeps the modules loaded."""
+    fills_device: bool
 
 
 class CudaDevice(Device):
@@ -88,6 +91,8 @@ class CudaDevice(Device):
         self._context = _ok(cu.cuDevicePrimaryCtxRetain(handle))
         self.capturing = threading.RLock()
         """Held during a stream capture, and by every call that may synchronise the context and so spoil one."""
+        self.turn = threading.Lock()
+        """Guards `last_full_graph`, an event that ends with the latest graph that fills the device."""
         attribute = functools.partial(_attribute, handle)
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         memory = int(_ok(cu.cuDeviceTotalMem(handle)))
@@ -108,6 +113,8 @@ class CudaDevice(Device):
             raise BuildFailed("the NVRTC library was not found") from None
         compiler = nvrtc.CudaCompiler(nvrtc.architecture_of(capability))
         super().__init__(f"cuda:{index}", _name(handle), version, target, memory, compiler, cache)
+        self.enter()
+        self.last_full_graph = _ok(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
 
     def enter(self) -> None:
         """Make this device the calling thread's."""
@@ -213,7 +220,9 @@ class CudaQueue(Queue):
                 raise
             description = _ok(cu.cuStreamEndCapture(self._capture_stream))
             try:
-                graph = _Graph(_ok(cu.cuGraphInstantiate(description, 0)), launches)
+                blocks = statistics.median(math.prod(launch.grid) for launch in launches)
+                fills_device = blocks > 1.5 * self._device.target.compute_units
+                graph = _Graph(_ok(cu.cuGraphInstantiate(description, 0)), launches, fills_device)
             finally:
                 cu.cuGraphDestroy(description)
         self._device.release_with(graph, cu.cuGraphExecDestroy, graph.handle)
@@ -238,9 +247,19 @@ class CudaQueue(Queue):
             _ok(cu.cuLaunchKernelEx(config, executable.function, (pointers + scalars, types), 0))
 
     def play(self, recording: _Graph | None) -> None:
-        if recording is not None:
-            self._device.enter()
+        """Graphs that fill the device take turns. Side by side they would end together, and it would then stand idle
+        while both lanes are on the host."""
+        if recording is None:
+            return
+        device = self._device
+        device.enter()
+        if not recording.fills_device:
             _ok(cu.cuGraphLaunch(recording.handle, self._stream))
+            return
+        with device.turn:
+            _ok(cu.cuStreamWaitEvent(self._stream, device.last_full_graph, 0))
+            _ok(cu.cuGraphLaunch(recording.handle, self._stream))
+            _ok(cu.cuEventRecord(device.last_full_graph, self._stream))
 
     def finish(self) -> None:
         self._device.enter()

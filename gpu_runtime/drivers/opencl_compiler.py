@@ -51,7 +51,7 @@ class OpenCLCompiler:
     def __call__(self, program: Program) -> bytes:
         try:
             context = context_of(self.index)
-            binary = bytes(cl.Program(context, program.source).build(_OPTIONS).binaries[0])
+            binary = bytes(cl.Program(context, program.source).build(_options(context)).binaries[0])
         except cl.Error as error:
             raise _refusal(program, error) from None
         if program.hopper:
@@ -62,9 +62,18 @@ class OpenCLCompiler:
         return binary
 
 
+def _options(context: cl.Context) -> list[str]:
+    """By default OpenCL may divide with an error of 2.5 ulp, which would move a quotient across a Floor or a Round."""
+    (device,) = context.devices
+    exact = (
+        device.type & cl.device_type.GPU and device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    )
+    return [*_OPTIONS, "-cl-fp32-correctly-rounded-divide-sqrt"] if exact else [*_OPTIONS]
+
+
 def from_binary(context: cl.Context, program: Program, binary: bytes) -> cl.Program:
     try:
-        built: cl.Program = cl.Program(context, context.devices, [binary]).build(_OPTIONS)
+        built: cl.Program = cl.Program(context, context.devices, [binary]).build(_options(context))
     except cl.Error as error:
         raise _refusal(program, error) from None
     return built

@@ -21,13 +21,17 @@ from planner.plan import Port
 
 KEPT_RUNS = 256
 """Shapes whose recordings a lane keeps, over all its models."""
+_SMALL_GAP = 128 * 1024
+"""Bytes that take less time to copy than another copy takes to start."""
+
+Copy = tuple[Buffer, int, Bytes]
 
 
 class Window(NamedTuple):
     """An input or output as the host sees it."""
 
     array: NDArray[np.generic]
-    copy: tuple[Buffer, int, Bytes] | None
+    copy: Copy | None
     """The arguments of the copy to or from the device; None where no copy is needed."""
 
 
@@ -40,6 +44,8 @@ class Run:
     outputs: dict[str, Window]
     status: Window | None
     recording: Recording
+    uploads: tuple[Copy, ...]
+    """The copies of the inputs and the status, with neighbours joined."""
 
 
 class Lane:
@@ -126,26 +132,35 @@ class Lane:
             return run
         schedule = model.schedules[index]
         plan = schedule.plan
-        run = self._runs[key] = Run(
-            plan,
-            {port.name: self._window(plan, port, dims) for port in plan.inputs},
-            {port.name: self._window(plan, port, dims) for port in plan.outputs},
-            None if plan.status is None else self._window(plan, Port("", "int32", (), plan.status), dims),
-            self.record(model, index, schedule.steps(dims)),
-        )
+        inputs = {port.name: self._window(plan, port, dims) for port in plan.inputs}
+        outputs = {port.name: self._window(plan, port, dims) for port in plan.outputs}
+        status = None if plan.status is None else self._window(plan, Port("", "int32", (), plan.status), dims)
+        copies = [window.copy for window in (*inputs.values(), status) if window and window.copy]
+        uploads = self._joined(copies, [window.copy[1] for window in outputs.values() if window.copy])
+        recording = self.record(model, index, schedule.steps(dims))
+        run = self._runs[key] = Run(plan, inputs, outputs, status, recording, uploads)
         if len(self._runs) > KEPT_RUNS:
             self._runs.popitem(last=False)
         return run
 
     def send(self, run: Run) -> None:
         """Queue the copies of the inputs, and of a cleared status word."""
-        for window in run.inputs.values():
-            if window.copy:
-                self.queue.write(*window.copy)
         if run.status is not None:
             run.status.array.fill(0)
-            if run.status.copy:
-                self.queue.write(*run.status.copy)
+        for copy in run.uploads:
+            self.queue.write(*copy)
+
+    def _joined(self, copies: Iterable[Copy], outputs: Sequence[int]) -> tuple[Copy, ...]:
+        """Staging mirrors user memory, so one copy can span several tensors and the unused bytes between them."""
+        joined: list[Copy] = []
+        for buffer, offset, staged in copies:
+            end = joined[-1][1] + joined[-1][2].size if joined and joined[-1][0] is buffer else math.inf
+            if 0 <= offset - end <= _SMALL_GAP and not any(end <= output < offset for output in outputs):
+                _, start, first = joined.pop()
+                position = first.ctypes.data - self._staging.ctypes.data
+                offset, staged = start, self._staging[position : position + offset - start + staged.size]
+            joined.append((buffer, offset, staged))
+        return tuple(joined)
 
     def send_samples(self, model: Model, index: int, dims: Dims) -> None:
         run = self.run(model, index, dims)
