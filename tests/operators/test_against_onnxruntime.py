@@ -25,6 +25,6 @@ def test_on_kernels(name, tmp_path):
     EXAMPLES[name].check(tmp_path, run_kernels)
 
 
-@pytest.mark.parametrize("name", EXAMPLES if os.environ.get("FUSELINE_TEST_ALL_KERNELS") else ON_KERNELS[:1])
+@pytest.mark.parametrize("name", EXAMPLES if os.environ.get("FUSELINE_TEST_ALL_KERNELS") else ON_KERNELS[-2:-1])
 def test_on_the_kernels_of_a_gpu(name, tmp_path):
     EXAMPLES[name].check(tmp_path, run_kernels, target=gpu_like())

@@ -53,8 +53,9 @@ def write(source: Source, team: int, lanes: int) -> Candidate:
     on_cpu = target.kind == "cpu"
     threads = 1 if on_cpu else max(team, min(128, target.max_group_size))
     rows_per_group = max(4096 // max(spec.column.extent.high, 1), 1) if on_cpu else threads // team
-    weights = Lanes(source)
-    rows = weights.value(spec.row.extent)
+    outer = Lanes(source)
+    rows = outer.value(spec.row.extent)
+    weights = outer.inner()
     writer = _RowWriter(weights, team, lanes)
     return source.finish(
         "rows",
@@ -63,6 +64,7 @@ def write(source: Source, team: int, lanes: int) -> Candidate:
         threads=threads,
         steps=writer.steps(),
         shared_bytes=8 * threads if writer.uses_local_memory else 0,
+        outer=outer,
         weights=weights,
         team=team,
         lanes=lanes,
