@@ -13,7 +13,7 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -61,8 +61,17 @@ class Store:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def add(self, name: str, files: Mapping[str, Path], options: Iterable[tuple[str, str]] = ()) -> Record:
-        """Keep copies of `files`, keyed by relative name, as the model's next version. It is durable on return."""
+    def add(
+        self,
+        name: str,
+        files: Mapping[str, Path],
+        options: Iterable[tuple[str, str]] = (),
+        ready: Callable[[], None] = lambda: None,
+    ) -> Record:
+        """Keep copies of `files`, keyed by relative name, as the model's next version. It is durable on return.
+
+        `ready` is called between copying and committing. It may block, and it may raise to abandon the upload.
+        """
         if not 0 < len(_escape(name)) <= LONGEST_NAME:
             raise ValueError(f"a model's name must have 1 to {LONGEST_NAME} characters once percent-encoded")
         described = tuple(describe_file(file_name, path) for file_name, path in files.items())
@@ -72,6 +81,7 @@ class Store:
                 for index, path in enumerate(files.values()):
                     with path.open("rb") as content:
                         self._backend.write(_file_key(record, index), content)
+                ready()
                 return self._commit(record)
             except BaseException:
                 # A commit that reported failure may still have landed, so its files go only if no record names them.

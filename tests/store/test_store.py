@@ -30,6 +30,18 @@ def test_an_upload_comes_back_at_another_replica_unchanged(store, location, file
     assert {name: (tmp_path / "out" / name).read_bytes() for name in contents} == contents
 
 
+def test_an_upload_abandoned_before_its_commit_leaves_no_trace(store, files):
+    def refuse():
+        assert (store.versions(), len(store._backend.names("files"))) == ({}, 1)
+        raise TimeoutError
+
+    upload = files({"model.onnx": b"graph"})
+    with pytest.raises(TimeoutError):
+        store.add("m", upload, ready=refuse)
+    assert store._backend.names("files") == []
+    assert store.add("m", upload).version == 1
+
+
 def test_any_name_stays_text(store, files):
     names = ["..", "../up", "a/b", "a@1.json", "a%40", "modèle 1", "a\nb"]
     for name in names:
