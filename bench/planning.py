@@ -41,7 +41,7 @@ def encoder(layers: int, width: int = 64) -> onnx.ModelProto:
         down = MatMul(active, wd)  both = Add(down, normed)  y = LayerNormalization(both, gain)
     """
     layer = onnx.parser.parse_graph(f"layer (float x) => (float y) {{ {body} }}")
-    shapes = {name: (width, width) for name in ("wq", "wk", "wv", "wo", "wu", "wd")} | {"gain": (width,)}
+    shapes = dict.fromkeys(("wq", "wk", "wv", "wo", "wu", "wd"), (width, width)) | {"gain": (width,)}
     random, nodes, weights = np.random.default_rng(0), [], []
     for number in range(layers):
         for node in layer.node:

@@ -127,29 +127,24 @@ class _Fuser:
     def _write_in_parts(self, tensor: Tensor, op: Concat) -> None:
         """Let each part's producer store it straight into the result. Runs of other parts get a kernel that copies."""
         self.writers[tensor] = []
-        start = ZERO
+        start, reads = ZERO, set[Tensor]()
         for first, stop in zip(op.starts, op.starts[1:], strict=False):
             part = _piece(tensor, op, first, stop)
-            assert isinstance(part.op, Map)
-            load = part.op.body
-            group, source = self.home.get(load.value, (None, None)) if load.op == "load" else (None, None)
-            if self.fused and group and source and load is load.value[part.op.axes] and group.kind != "unfusable":
-                if self._arguments(group) < self.most_arguments:
-                    self._copy_run(tensor, op, start, first)
-                    group.outputs.append(
-                        Output(source, tensor, replaced(source.at, op.axis, source.at[op.axis] + first))
-                    )
-                    source.inlined.append(tensor)
-                    self.writers[tensor].append(group)
-                    start = stop
-                    continue
-            run = _piece(tensor, op, start, stop)
-            if (
-                len({load.value for e in run.op.expressions for load in self._resolve(e).loads})
-                > self.most_arguments // 2
-            ):
+            (body,) = part.op.expressions
+            group, source = self.home.get(body.value, (None, None)) if body.op == "load" else (None, None)
+            has_room = group and group.kind != "unfusable" and self._arguments(group) < self.most_arguments
+            if self.fused and group and source and has_room and body is body.value[axes_of(part)]:
                 self._copy_run(tensor, op, start, first)
-                start = first
+                group.outputs.append(Output(source, tensor, replaced(source.at, op.axis, source.at[op.axis] + first)))
+                source.inlined.append(tensor)
+                self.writers[tensor].append(group)
+                start, reads = stop, set()
+                continue
+            own = {load.value for load in self._resolve(body).loads}
+            reads |= own
+            if len(reads) > self.most_arguments // 2:
+                self._copy_run(tensor, op, start, first)
+                start, reads = first, own
         self._copy_run(tensor, op, start, op.starts[-1])
 
     def _copy_run(self, tensor: Tensor, op: Concat, start: Expr, stop: Expr) -> None:
@@ -304,7 +299,7 @@ class _Fuser:
             group.refusal = group.refusal or reason
 
     def _arguments(self, group: Group, joining: Tensor | None = None) -> int:
-        """The most arguments that the group can end up with, counting each value that something outside may still need."""
+        """The most arguments that the group can end up with, counting each value that others may still need."""
         members = {component.tensor for component in group.components} | {joining}
         leaving = sum(
             c.tensor in self.needs_memory or not members.issuperset(self.readers.get(c.tensor, ()))

@@ -1,4 +1,4 @@
-"""Where in a group's space a newcomer's elements would be computed: the inverse of the index map that it reads through."""
+"""Where in a group's space a newcomer's elements would be computed: the inverse of the index map that it reads."""
 
 from planner.fusion.group import Component, Group
 from planner.ir import scalar

@@ -59,7 +59,7 @@ def _is_read_once(tensor: Tensor, readers: Readers) -> bool:
 
 
 def belongs_to_its_reduction(tensor: Tensor, body: Expr, readers: Readers) -> bool:
-    """A Map such as the square in a norm, whose source is stored anyway, would only cost its producer a second store."""
+    """A Map such as the square in a norm, whose source is stored anyway, would cost its producer a second store."""
     own = readers.get(tensor, [])
     if len(own) != 1 or not isinstance(own[0].op, Reduce) or not _is_read_once(tensor, readers):
         return False
@@ -76,7 +76,7 @@ def check_room(group: Group, op: Primitive) -> None:
 
 
 def reduced_axes(group: Group, kept: Indices, reduced: Indices, when: Expr, per_row: bool) -> Indices:
-    """The axes of the group that a reduction runs along. All of a group's reductions run along the same, innermost ones."""
+    """The axes of the group that a reduction runs along. All of its reductions share the same, innermost ones."""
     along = frozenset[Expr]().union(*(position.variables for position in reduced))
     if per_row or when is not TRUE or any(not along.isdisjoint(position.variables) for position in kept):
         raise Refused("the next component reduces across the rows that this kernel works on")

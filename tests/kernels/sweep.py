@@ -18,7 +18,7 @@ from tests.planner.random_graphs import RandomGraph
 
 
 def check_seed(device, target, seed, fused=True):
-    drawn = RandomGraph(seed)
+    drawn = RandomGraph(seed, target.fp64)
     run, examples = reference(drawn.model), []
     for inputs in drawn.feeds():
         try:
@@ -43,8 +43,9 @@ def main():
         for fused in (True, False)[: 1 + arguments.unfused]:
             try:
                 if device is None:
-                    drawn = RandomGraph(seed)
-                    compiled(drawn.model, Target(**TARGETS[name]), fused, max=drawn.bounds)
+                    target = Target(**TARGETS[name])
+                    drawn = RandomGraph(seed, target.fp64)
+                    compiled(drawn.model, target, fused, max=drawn.bounds)
                 else:
                     check_seed(device, target_like(device, name), seed, fused)
             except Exception as error:

@@ -27,9 +27,9 @@ def size_at(size, dims):
 
 
 class RandomGraph:
-    def __init__(self, seed):
+    def __init__(self, seed, fp64=True):
         self.g, self.random = Graph(seed=seed), random.Random(seed)
-        self.rounds_to_half = False
+        self.rounds_to_half, self.widest = False, TensorProto.DOUBLE if fp64 else TensorProto.FLOAT
         shape = [self.random.choice(_FIXED) for _ in range(self.random.randint(1, 4))]
         for symbol in BOUNDS:
             if self.random.random() < 0.6:
@@ -107,7 +107,7 @@ class RandomGraph:
         return Value(self.g.Where(self.g.Less(x.name, 0.137), other, x.name), shape)
 
     def _add_cast(self, x, _):
-        to = self.random.choice([TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64, TensorProto.DOUBLE])
+        to = self.random.choice([TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64, self.widest])
         if self.rounds_to_half and to != TensorProto.FLOAT16:
             return None
         self.rounds_to_half |= to == TensorProto.FLOAT16

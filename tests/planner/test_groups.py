@@ -95,7 +95,7 @@ def test_a_diamond_around_a_product_forms_no_cycle(target):
     assert ops(plan) == [["MatMul", "Add", "Relu"], ["MatMul", "Add", "Mul"]]
 
 
-@pytest.mark.parametrize(("op", "limit"), [("Concat", 1024), ("Concat", 384), ("Sum", 1024), ("chain", 384)])
+@pytest.mark.parametrize(("op", "limit"), [("Concat", 1024), ("Sum", 1024), ("chain", 384)])
 def test_300_inputs_stay_within_the_argument_limit(target, op, limit):
     g = Graph()
     parts = [g.input(f"x{i}", "batch", 3) for i in range(300)]

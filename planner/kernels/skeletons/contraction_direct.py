@@ -24,6 +24,7 @@ _BLOCK_BYTES = 96 * 1024
 """A work-item's weights. They share L2 with its rows and with the next work-item's weights."""
 _BLOCK_ROWS = 200
 _SHORT_ROWS = 512
+"""A depth up to which the next tile's rows are prefetched."""
 _SHALLOW = 192
 """A depth at which the epilogue takes enough of the time to be worth unrolling."""
 _SHORTEST_RUN, _LONGEST_GUARDED_RUN = 4, 8192
@@ -51,7 +52,7 @@ def _step(spec: Spec, run: Expr) -> Expr | None:
 
 
 def _blocks(spec: Spec, target: Target, tile: int, panel: int) -> tuple[int, int]:
-    """Rows and columns for one work-item: as many as L2 holds, but few enough that a batch of one occupies every core."""
+    """A work-item's rows and columns: as many as L2 holds, but few enough that one sample occupies every core."""
     rows, panel_bytes = spec.row.extent, 4 * panel * int(spec.over[0].extent)
     panels, wanted = ceil(spec.column.extent.high / panel), GROUPS_PER_CORE * target.compute_units
     most_rows, most_panels = _BLOCK_ROWS, max(_BLOCK_BYTES // panel_bytes, 1)

@@ -76,10 +76,8 @@ def write(source: Source, write_steps: Callable[[Lanes, list[Elements]], None]) 
         axis, stop = variable(name, extent), scalar.minimum((part + 1) * size, extent)
         if axis is ZERO:
             return axis, ""
-        return (
-            axis,
-            f"for ({c_type(extent + size)} {name} = {setup.value(part * size)}; {name} < {setup.value(stop)}; ++{name}) ",
-        )
+        first = setup.value(part * size)
+        return axis, f"for ({c_type(extent + size)} {name} = {first}; {name} < {setup.value(stop)}; ++{name}) "
 
     line, each_line = loop("line", lines, parts[0], group_lines)
     step, each_step = loop("step", steps, parts[1], group_steps)

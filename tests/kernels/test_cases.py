@@ -1,0 +1,55 @@
+"""Real kernels against onnxruntime. The CPU runs its own bodies, those for other vector widths, and a GPU's."""
+
+import numpy as np
+import pytest
+
+from gpu_runtime import Session
+from planner import InvalidInput
+from tests.kernels.cases import CASES
+from tests.kernels.compare import assert_close, check, target_like
+from tests.planner.graphs import compiled
+
+ONE_OF_EACH_BODY = ["product_of_odd_sizes", "attention_across_two_sequences", "layer_norm_of_odd_rows"]
+
+
+def run(device, target, name, **options):
+    case = CASES[name]()
+    return check(device, target_like(device, target), case.model, case.examples(), **case.options, **options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_cpu_bodies(cpu, name):
+    run(cpu, "native", name)
+
+
+@pytest.mark.parametrize("name", [*ONE_OF_EACH_BODY, "convolution_3x3", "product_of_two_inputs"])
+@pytest.mark.parametrize("target", ["neon", "avx2", "avx512"])
+def test_other_vector_widths(cpu, target, name):
+    run(cpu, target, name)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_BODY)
+@pytest.mark.parametrize("variant", [0, 2, -1])
+def test_local_memory_bodies(cpu, name, variant):
+    run(cpu, "gpu", name, variant=variant)
+
+
+@pytest.mark.parametrize(("target", "name"), [("native", "encoder"), ("native", "stem_and_pool"), ("gpu", "encoder")])
+def test_fp16(cpu, target, name):
+    plan = run(cpu, target, name, precision="fp16")
+    assert any(tensor.dtype == "float16" and tensor.memory == "aux" for tensor in plan.general.tensors)
+
+
+def test_a_hot_plan_runs_beside_the_general_one(cpu):
+    plan = run(cpu, "native", "siblings_with_their_own_epilogues", hot=({"rows": 8},))
+    assert [plan.select({"rows": rows}) for rows in (8, 1)] == [1, 0]
+
+
+@pytest.mark.parametrize("bad", [50, -51, 2**40, -(2**63)])
+def test_an_id_outside_the_table_fails_only_its_own_request(cpu, bad):
+    case = CASES["encoder"]()
+    inputs, expected = case.examples()[1]
+    with Session(compiled(case.model, cpu.target, **case.options), cpu) as session:
+        with pytest.raises(InvalidInput, match="50"):
+            session.run(inputs | {"ids": np.where(np.arange(17) == 16, bad, inputs["ids"])})
+        assert_close(session.run(inputs), expected, 1e-4)

@@ -1,0 +1,11 @@
+"""Fused, unfused and onnxruntime agree. `python -m tests.kernels.sweep` draws as many graphs as there is time for."""
+
+import pytest
+
+from tests.kernels.sweep import check_seed
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_graph(cpu, seed, fused):
+    check_seed(cpu, cpu.target, seed, fused)
