@@ -125,11 +125,11 @@ class Soak:
         self.measure()
 
     def measure(self) -> None:
-        """The memory and open files of all the server's processes together."""
+        """The resident memory and open files of all the server's processes together."""
         parent = psutil.Process(self.server.process.pid)
         with suppress(psutil.Error):
             family = [parent, *parent.children(recursive=True)]
-            self.memory.append((sum(p.memory_full_info().pss for p in family), sum(p.num_fds() for p in family)))
+            self.memory.append((sum(p.memory_info().rss for p in family), sum(p.num_fds() for p in family)))
 
     def report(self, title: str) -> bool:
         """Print what has happened since the last report, and say whether all was well."""

@@ -17,7 +17,7 @@ from service.calls import Call, Recorder
 from service.catalog import Catalog, Entry
 from service.channel import Channel
 from service.decoder import Decoder
-from service.errors import ApiError, BadRequest, NotFound, TimedOut, quote
+from service.errors import BadRequest, TimedOut, Unavailable, quote
 from service.models import scratch, triton_layout
 from service.models.files import check_model_name
 from service.protocol import metadata
@@ -109,7 +109,8 @@ class Operations:
         for output, wanted in request.outputs.items():
             tensor: Array = call.answer.outputs[output]
             if wanted.classes:
-                batched, labels = metadata.max_batch_size(plan) > 0, entry.labels.get(output, ())
+                batched = tensor.ndim > 1 and plan.batching is not None and plan.batching.output_axes[output] == 0
+                labels = entry.labels.get(output, ())
                 tensor = await asyncio.to_thread(classify, output, tensor, wanted.classes, batched, labels)
             outputs[output] = tensor
         return outputs
@@ -122,19 +123,13 @@ class Operations:
         async with _until(deadline, entry.name):
             await self.supervisor.call("mend", entry.key)
 
-    async def model_not_ready(self, name: str, version: str) -> str | None:
-        """Why a request would fail now, or None. Raises `NotFound` for a model or version that does not exist."""
-        try:
-            entry = await self.find(name, version, _PROBE_SECONDS)
-        except ApiError as error:
-            if isinstance(error, NotFound) and not self.catalog.versions(name, version):
-                raise
-            return error.message
+    async def check_model_ready(self, name: str, version: str) -> None:
+        """Raise the error that a sound request would get now, if any."""
+        entry = await self.find(name, version, _PROBE_SECONDS)
         if not self._client.ready:
-            return _NO_WORKER
+            raise Unavailable(_NO_WORKER)
         if is_isolated(entry, await self.workers()):
-            return f"version {entry.version} of {quote(name)} keeps stopping workers and is isolated; load lifts that"
-        return None
+            raise Unavailable(f"model {quote(name)} keeps stopping workers and is isolated; load lifts that")
 
     async def model_metadata(self, name: str, version: str) -> dict[str, Any]:
         entry = await self.find(name, version)

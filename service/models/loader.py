@@ -16,7 +16,7 @@ from service.models import scratch
 from service.models.files import Files
 from service.models.plan_cache import PlanCache, Stamp
 from service.models.planning import Planning
-from service.models.sample import Sample, compare
+from service.models.sample import Sample, compare, is_quantised
 from service.settings import Settings
 from service.telemetry.tally import PLANNING_SECONDS, Histogram
 
@@ -113,7 +113,7 @@ class Loader:
             return
         if self._settings.check:
             answer = await self._client.infer(loaded.key, plan, sample.inputs)
-            await asyncio.to_thread(compare, answer.outputs, sample.outputs, plan.precision)
+            await asyncio.to_thread(compare, answer.outputs, sample.outputs, plan.precision, is_quantised(plan))
         if plan.pad:
             for inputs in sample.signed_inputs():
                 await self._client.check_padding(loaded.key, plan, inputs)

@@ -6,6 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -17,6 +18,8 @@ from service.errors import Unavailable
 from service.models import scratch
 
 _CHECKSUMS = "checksums.json"
+_PIECE = 1 << 20
+_STRETCH = 32 * _PIECE
 _IN_USE_SECONDS = 120
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -96,12 +99,20 @@ class PlanCache:
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    checksums = {}
-    for path in folder.iterdir():
-        if path.name != _CHECKSUMS:
-            with path.open("rb") as file:
-                checksums[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return checksums
+    """One for each stretch of each file, so that all cores share the weights."""
+    paths = [path for path in folder.iterdir() if path.name != _CHECKSUMS]
+    stretches = [(path, start) for path in paths for start in range(0, path.stat().st_size + 1, _STRETCH)]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        return dict(threads.map(lambda stretch: _checksum(*stretch), stretches))
+
+
+def _checksum(path: Path, start: int) -> tuple[str, str]:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        file.seek(start)
+        for _ in range(_STRETCH // _PIECE):
+            digest.update(file.read(_PIECE))
+    return f"{path.name}+{start}", digest.hexdigest()
 
 
 @cache

@@ -16,8 +16,8 @@ from service.protocol.tensors import Array
 SAMPLE_FILE = "sample.npz"
 _SIZES = (5, 8, 16, 32, 64, 128, 224, 256, 512)
 _CHEAP_FLOPS = 10**9
-_TOLERANCES = {"fp32": 2e-3, "tf32": 3e-2, "fp16": 6e-2}
-"""Far above rounding, and far below what a wrong kernel gives."""
+_TOLERANCES = {"fp32": 2e-3, "tf32": 3e-2, "fp16": 6e-2, "quantised": 0.25}
+"""Far above rounding and below what a wrong kernel gives. In a quantised model, a last bit flips a whole level."""
 _NOISE = 1e-2
 """Outputs smaller than this may be what cancellation left, so their error is measured against it instead."""
 
@@ -71,33 +71,51 @@ def make_sample(model: Path, options: Options, plan: ModelPlan) -> Sample:
 
 
 def _small_shapes(plan: ModelPlan) -> Iterator[dict[str, int]]:
-    """Shapes that the model takes, the cheapest first. Padded dimensions stay below their bounds, to leave room."""
-    batch = plan.batching.symbol if plan.batching else None
-    bounds: list[dict[str, int]] = [{}] if plan.general else []
-    bounds += sorted((hot.bound for hot in plan.hot), key=lambda bound: math.prod(bound.values()))
+    """The candidates that the model takes, with one row instead of two where the work is large."""
     seen = []
-    for bound in bounds:
-        for size in (*_SIZES, max((symbol.high for symbol in plan.symbols), default=0)):
-            dims = {
-                symbol.name: max(
-                    symbol.low, min(2 if symbol.name == batch else size, symbol.high - (symbol.name in plan.pad))
-                )
-                for symbol in plan.symbols
-            } | bound
-            try:
-                chosen = plan.plans[plan.select(dims)]
-                flops = sum(evaluate(kernel.flops, dims) for kernel in chosen.kernels if kernel.stage == "run")
-                if batch and batch not in bound and flops > _CHEAP_FLOPS:
-                    dims[batch] = 1
-                    plan.select(dims)
-            except InvalidInput:
-                continue
-            if dims not in seen:
-                seen.append(dims)
-                yield dims
+    for dims in _candidates(plan):
+        try:
+            chosen = plan.plans[plan.select(dims)]
+            flops = sum(evaluate(kernel.flops, dims) for kernel in chosen.kernels if kernel.stage == "run")
+            if plan.batching and plan.batching.symbol not in chosen.bound and flops > _CHEAP_FLOPS:
+                dims[plan.batching.symbol] = 1
+                plan.select(dims)
+        except InvalidInput:
+            continue
+        if dims not in seen:
+            seen.append(dims)
+            yield dims
 
 
-def compare(outputs: Mapping[str, Array], expected: Mapping[str, Array], precision: str) -> None:
+def _candidates(plan: ModelPlan) -> Iterator[dict[str, int]]:
+    """The cheapest first. Padded dimensions stay below their bounds, to leave room."""
+    batch = plan.batching.symbol if plan.batching else None
+
+    def uniform(size: int) -> dict[str, int]:
+        return {
+            symbol.name: max(
+                symbol.low, min(2 if symbol.name == batch else size, symbol.high - (symbol.name in plan.pad))
+            )
+            for symbol in plan.symbols
+        }
+
+    if plan.general:
+        yield from map(uniform, _SIZES)
+    for hot in sorted(plan.hot, key=lambda hot: math.prod(hot.bound.values())):
+        yield from (uniform(size) | hot.bound for size in _SIZES)
+    # Where sizes depend on each other, as in a decoder with a cache, the shapes meant for tuning are known to run.
+    typical = {tuple(choice.dims.items()) for kernel in plan.plans[0].kernels for choice in kernel.choices}
+    for dims in sorted(typical, key=lambda dims: (math.prod(size for _, size in dims), dims)):
+        yield uniform(_SIZES[0]) | dict(dims)
+
+
+def is_quantised(plan: ModelPlan) -> bool:
+    return any("Quantize" in op or op.startswith("QLinear") for kernel in plan.plans[0].kernels for op in kernel.ops)
+
+
+def compare(
+    outputs: Mapping[str, Array], expected: Mapping[str, Array], precision: str, quantised: bool = False
+) -> None:
     """Raise `Unsupported` unless the device's outputs are the interpreter's, up to rounding."""
     for name, reference in expected.items():
         output = outputs[name]
@@ -109,9 +127,9 @@ def compare(outputs: Mapping[str, Array], expected: Mapping[str, Array], precisi
             scale = max(float(np.linalg.norm(theirs)), _NOISE * math.sqrt(theirs.size or 1))
             error = float(np.linalg.norm(ours - theirs)) / scale
             narrow = any(tensor.itemsize == 2 and _is_float(tensor) for tensor in outputs.values())
-            if not error <= _TOLERANCES["fp16" if narrow else precision]:
+            if not error <= _TOLERANCES["quantised" if quantised else "fp16" if narrow else precision]:
                 raise _differs(name, f"has a relative error of {error:.2g}", precision)
-        elif precision == "fp32":
+        elif precision == "fp32" and not quantised:
             # Rounding can tip a close comparison, and at lower precisions it tips too many to judge by.
             wrong = int(np.count_nonzero(output != reference))
             if wrong > output.size // 50:

@@ -40,9 +40,14 @@ def model_metadata(name: str, versions: list[str], plan: ModelPlan) -> dict[str,
 
 
 def max_batch_size(plan: ModelPlan) -> int:
-    """Triton's notion: 0 unless rows are independent along the first axis of every tensor."""
+    """Triton's notion: 0 unless rows are independent along the first axis of every tensor.
+
+    It is also 0 if that is an input's only axis, because perf_analyzer cannot use empty `dims`.
+    """
     batching = plan.batching
     if batching is None or any(batching.input_axes.values()) or any(batching.output_axes.values()):
+        return 0
+    if any(len(port.shape) == 1 for port in plan.inputs):
         return 0
     return next(symbol.high for symbol in plan.symbols if symbol.name == batching.symbol)
 

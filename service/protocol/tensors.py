@@ -2,7 +2,9 @@
 
 import array
 import math
+import re
 import struct
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -18,6 +20,8 @@ Array = NDArray[Any]
 MAX_RANK = 32
 _MAX_ELEMENTS = 2**48
 _EXACT_FLOATS = 2**53
+_INTEGER_TEXT = re.compile("-?[0-9]{1,20}")
+_FLOAT_TEXT = re.compile(r"[+-]?(nan|inf|infinity|[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?)", re.IGNORECASE | re.ASCII)
 _SLICE = 1 << 16
 """Elements written in one call. The call holds the interpreter's lock, so it has to be short."""
 
@@ -57,9 +61,11 @@ def read_shape(name: str, shape: object) -> tuple[int, ...]:
 
 
 def whole_number(value: object) -> int | None:
-    """The integer that a JSON value stands for exactly, so `1.0` is 1; otherwise None."""
+    """The integer that a JSON value stands for exactly, as `1.0` and protobuf's `"1"` do; otherwise None."""
     if type(value) is int:
         return value
+    if type(value) is str and _INTEGER_TEXT.fullmatch(value):
+        return int(value)
     if type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS:
         return int(value)
     return None
@@ -143,17 +149,12 @@ def _floats(name: str, dtype: np.dtype[Any], values: list[Any]) -> Array:
     return result
 
 
-_SPECIAL_FLOATS = {"nan", "inf", "infinity"}
-
-
 def _float(name: str, dtype: np.dtype[Any], position: int, value: object) -> float:
     if value is None:
         return math.nan
-    try:
-        if isinstance(value, int | float) or (isinstance(value, str) and value.lstrip("+-").lower() in _SPECIAL_FLOATS):
+    if isinstance(value, int | float) or (isinstance(value, str) and _FLOAT_TEXT.fullmatch(value)):
+        with suppress(OverflowError):
             return float(value)
-    except (OverflowError, ValueError):
-        pass
     raise _bad_value(name, dtype, position, value, 'numbers, "NaN", "Infinity" or "-Infinity"')
 
 

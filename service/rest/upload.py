@@ -26,12 +26,18 @@ async def receive_files(headers: Mapping[bytes, bytes], receive: Receive, folder
     with closing(_Multipart(folder, content_type.get_boundary()) if multipart else _Whole(folder)) as sink:
         batch: list[bytes] = []
         size = 0
-        async for piece in stream(headers, receive, limit, "--max-upload-bytes"):
-            batch.append(piece)
-            size += len(piece)
-            if size >= _BATCH:
-                await asyncio.to_thread(sink.write, batch)
-                batch, size = [], 0
+        writing = asyncio.ensure_future(asyncio.sleep(0))
+        try:
+            # One batch is written while the next arrives.
+            async for piece in stream(headers, receive, limit, "--max-upload-bytes"):
+                batch.append(piece)
+                size += len(piece)
+                if size >= _BATCH:
+                    await writing
+                    writing = asyncio.ensure_future(asyncio.to_thread(sink.write, batch))
+                    batch, size = [], 0
+        finally:
+            await writing
         await asyncio.to_thread(sink.write, batch)
         return sink.finish()
 

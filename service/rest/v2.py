@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 
 from service.decoder import LARGE_JSON
-from service.errors import BadRequest, Unavailable
+from service.errors import ApiError, BadRequest, Unavailable
 from service.operations import Operations
 from service.protocol import http_codec, metadata
 from service.rest import schemas
@@ -42,7 +42,7 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     async def ready() -> Any:
         """Succeeds once the stored models are loaded, and while a worker can take requests. It needs no key."""
         reason = operations.not_ready()
-        return _not_ready(reason, live=True) if reason else {"live": True, "ready": True}
+        return _not_ready(Unavailable(reason), live=True) if reason else {"live": True, "ready": True}
 
     @router.get("/models/stats", response_model=schemas.Statistics)
     async def all_statistics() -> Any:
@@ -57,8 +57,11 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     @model_routes(router, "/ready", schemas.ModelReady)
     async def model_ready(name: Name, version: Version) -> Any:
         """Succeeds if a request to the model would be run now."""
-        reason = await operations.model_not_ready(name, version)
-        return _not_ready(reason, name=name) if reason else {"name": name, "ready": True}
+        try:
+            await operations.check_model_ready(name, version)
+        except ApiError as error:
+            return _not_ready(error, name=name)
+        return {"name": name, "ready": True}
 
     @model_routes(router, "/config", schemas.ModelConfig)
     async def model_config(name: Name, version: Version) -> Any:
@@ -106,6 +109,5 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     return router
 
 
-def _not_ready(reason: str, **fields: object) -> JSONResponse:
-    refusal = Unavailable(reason)
+def _not_ready(refusal: ApiError, **fields: object) -> JSONResponse:
     return JSONResponse(fields | {"ready": False, "error": refusal.message}, refusal.status, refusal.headers)

@@ -9,7 +9,7 @@ import grpc
 from service.access import Role
 from service.calls import Call
 from service.decoder import MANY_VALUES
-from service.errors import ApiError, ClientGone, NotFound, TimedOut, Unavailable, as_api_error
+from service.errors import ApiError, ClientGone, TimedOut, Unavailable, as_api_error
 from service.operations import Operations
 from service.protocol import metadata
 from service.protocol.protobuf import MESSAGES, SERVICE
@@ -182,9 +182,10 @@ class _Service:
 
     async def _model_ready(self, message: Any) -> dict[str, bool]:
         try:
-            return {"ready": await self._operations.model_not_ready(message.name, message.version) is None}
-        except NotFound:
+            await self._operations.check_model_ready(message.name, message.version)
+        except ApiError:
             return {"ready": False}
+        return {"ready": True}
 
     async def _model_config(self, message: Any) -> dict[str, Any]:
         return {"config": await self._operations.model_config(message.name, message.version)}

@@ -136,7 +136,7 @@ def test_errors_reach_the_caller(triton):
         assert raised.value.status().removeprefix("StatusCode.") in statuses.split()
 
 
-def test_repository(triton, request):
+def test_repository(triton, server, request):
     name = f"via-{request.node.callspec.id}"
     model, data = with_external_data(LINEAR.onnx, "weights.bin")
     config = {
@@ -155,6 +155,7 @@ def test_repository(triton, request):
     assert state() == [("1", "READY")]
     triton.unload_model(name)
     assert (state(), triton.is_model_ready(name)) == ([("1", "UNAVAILABLE")], False)
+    assert server.http.get(f"/v2/models/{name}/ready").status_code == 404
     with pytest.raises(InferenceServerException, match="is unloaded"):
         triton.infer(name, triton.inputs(LINEAR.inputs()))
     triton.load_model(name)

@@ -43,9 +43,11 @@ def test_any_tensor_survives_both_forms(datatype, shape, data):
     assert binary[split:] == tensor.tobytes()
 
 
-@pytest.mark.parametrize("data", [[1, 2, 3, 4], [[1, 2], [3, 4]], [1.0, 2.0, 3, 4e0], [[[1, 2], [3, 4]]]])
+@pytest.mark.parametrize(
+    "data", [[1, 2, 3, 4], [[1, 2], [3, 4]], [1.0, 2.0, 3, 4e0], [[[1, 2], [3, 4]]], ["1", "2", "3", "4"]]
+)
 @pytest.mark.parametrize("datatype", ["INT64", "UINT8", "FP16", "BF16", "FP64"])
-def test_flat_nested_and_whole_floats_are_the_same(data, datatype):
+def test_spellings_of_the_same_numbers(data, datatype):
     assert read(data, datatype).tolist() == [[1, 2], [3, 4]]
 
 

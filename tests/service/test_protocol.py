@@ -200,6 +200,8 @@ def test_config_is_what_perf_analyzer_reads(server):
         ],
         "dynamic_batching": {},
     }
+    vector = server.get("/v2/models/echo/config")
+    assert (vector["max_batch_size"], vector["input"][0]["dims"]) == (0, [-1])
 
 
 def test_statistics_add_up_over_frontends(server):

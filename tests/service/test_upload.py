@@ -262,5 +262,10 @@ def test_the_check_tells_rounding_from_a_wrong_answer():
     for wrong in (right * np.float32(1.01), right[::-1], right[:3], np.full(4, np.nan, np.float32)):
         with pytest.raises(Unsupported, match="output 'y'"):
             compare({"y": wrong}, {"y": right}, "fp32")
+    compare(
+        {"y": right * np.float32(1.1), "q": np.array([1])}, {"y": right, "q": np.array([2])}, "fp32", quantised=True
+    )
+    with pytest.raises(Unsupported, match="relative error"):
+        compare({"y": right * np.float32(1.5)}, {"y": right}, "fp32", quantised=True)
     with pytest.raises(Unsupported, match="differs in 1 of 2"):
         compare({"y": np.array([1, 2])}, {"y": np.array([1, 3])}, "fp32")
