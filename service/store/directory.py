@@ -7,7 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -63,8 +63,9 @@ class Directory:
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        with _explained("written"), (self._root / "lock").open("a+b") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH)
+        with ExitStack() as held:
+            with _explained("written"):
+                fcntl.flock(held.enter_context((self._root / "lock").open("a+b")), fcntl.LOCK_SH)
             yield
 
     def settled(self, folder: str) -> list[str]:
@@ -80,7 +81,7 @@ class Directory:
     @contextmanager
     def _draft(self, content: BinaryIO) -> Iterator[Path]:
         draft = self._root / "tmp" / uuid.uuid4().hex
-        with self.uploading():
+        with self.uploading(), _explained("written"):
             try:
                 with draft.open("xb") as file:
                     shutil.copyfileobj(content, file, CHUNK_BYTES)
