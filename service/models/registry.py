@@ -15,6 +15,7 @@ from service.errors import BadRequest, NoRoom, Unavailable, as_api_error, quote
 from service.models import scratch, triton_layout
 from service.models.files import Files, check_model_name
 from service.models.loader import Fetch, Loaded, Loader, Stage
+from service.models.storing import Storing
 from service.store import Damaged, Record, Store, StoreError, digest_files
 
 log = logging.getLogger(__name__)
@@ -93,15 +94,28 @@ class Registry:
     async def add(
         self, name: str, files: Files, options: Options, report: Callable[[Stage], None] = lambda _: None
     ) -> Entry:
-        """Plan, load and check a new version while the old one serves. Only then store it and move traffic."""
+        """Plan, load and check a new version while the old one serves. Only then commit it and move traffic."""
         check_model_name(name)
         self._refuse_folder_model(name)
         digest = await asyncio.to_thread(digest_files, files)
-        loaded = await self._loader.load(name, digest, options, _at_hand(files), report)
-        report("storing")
+        storing = Storing(self._store, name, files, options)
+
+        def advance(stage: Stage) -> None:
+            report(stage)
+            if stage == "loading":
+                storing.begin()
+
+        try:
+            loaded = await self._loader.load(name, digest, options, _at_hand(files), advance)
+            report("storing")
+            return await self._commit(name, options, loaded, storing)
+        finally:
+            await storing.close()
+
+    async def _commit(self, name: str, options: Options, loaded: Loaded, storing: Storing) -> Entry:
         async with self._lock(name):
             try:
-                record = await asyncio.to_thread(self._store.add, name, files, options.pairs())
+                record = await storing.commit()
             except BaseException:
                 await self._loader.unload(loaded)
                 raise

@@ -202,6 +202,7 @@ def test_pad_is_refused_where_it_changes_answers(server):
     before = server.worker()["models"].keys()
     assert "pad" in refusal(server.put("bad", model, "max=batch:4,length:16&pad=length"), 400)
     assert server.worker()["models"].keys() == before
+    assert not list((server.folder / "store").glob("*/bad@*"))
 
 
 def test_a_version_that_differs_from_the_interpreter_is_refused(server):
