@@ -19,6 +19,7 @@ from planner.ir.tensor import Tensor, axes_for, extents
 from planner.layout.order import in_memory_order, sorted_by_stride
 from planner.layout.packing import VECTOR_BYTES, pack_weights, pack_window, uses_tensor_cores
 from planner.layout.precision import operand_type
+from planner.layout.tied import read_tables_packed
 from planner.layout.winograd import as_winograd
 from planner.simplify.constants import is_static
 from planner.target import Target
@@ -40,6 +41,7 @@ def put_weights_right(graph: Graph) -> None:
 def arrange_operands(graph: Graph, target: Target, precision: str, squares: dict[str, int]) -> None:
     tensors = graph.tensors()
     arranger = _Arranger(graph, target, static_tensors(tensors), squares)
+    products = {tensor: tensor.op for tensor in tensors if isinstance(tensor.op, Contract)}
     for tensor in tensors:
         op = tensor.op
         if tensor in arranger.static:
@@ -53,6 +55,7 @@ def arrange_operands(graph: Graph, target: Target, precision: str, squares: dict
             if len(weights.variables) > 1 and weights.loads and is_static(weights, arranger.static):
                 order = (*op.over, *in_memory_order(tensor, op.axes))
                 tensor.op = replace(op, body=data * pack_window(tensor, weights, order))
+    read_tables_packed(tensors, products, arranger.static)
 
 
 def is_vectorisable(load: Expr, axes: Sequence[Expr], width: int) -> bool:

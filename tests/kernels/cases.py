@@ -110,6 +110,14 @@ def weights_stored_as_bytes():
 
 
 @case
+def tied_embeddings():
+    g = Graph()
+    table = g.weight(45, 24, fan_in=24)
+    rows = g.Gather(table, g.input("ids", "rows", dtype=np.int32))
+    return Case(g.model(g.MatMul(rows, g.Transpose(table))), ROWS[1:], {"ids": integers(-45, 45)})
+
+
+@case
 def siblings_with_their_own_epilogues():
     g = Graph()
     x = g.input("x", "rows", 32)

@@ -27,6 +27,13 @@ def test_equal_weights_are_stored_once_and_nearly_equal_ones_twice():
     assert (persistent(0), persistent(1)) == (64 * 64 * 4, 2 * 64 * 64 * 4)
 
 
+def test_a_table_that_is_also_a_products_weights_is_stored_once():
+    g = Graph()
+    table = g.weight(3008, 64)
+    rows = g.Gather(table, g.input("ids", "batch", 8, dtype=np.int64))
+    assert planned(g.model(g.MatMul(rows, g.Transpose(table)))).memory.persistent == 3008 * 64 * 4
+
+
 def test_the_prepare_stage_streams():
     g = Graph()
     x = g.input("x", 4, 128)
