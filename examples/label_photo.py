@@ -1,6 +1,6 @@
 """A photo in, labels out.
 
-    pip install huggingface-hub pillow 'tritonclient[http]' torch transformers onnxscript
+    pip install pillow 'tritonclient[http]' torch transformers onnxscript
     fuseline serve &
     python examples/label_photo.py photo.jpg
 

@@ -1,6 +1,6 @@
 """Text in, similar sentences out.
 
-    pip install huggingface-hub tokenizers 'tritonclient[http]'
+    pip install transformers 'tritonclient[http]'
     fuseline serve &
     python examples/similar_sentences.py "How do I get my money back?"
 
@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 import tritonclient.http as triton
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = [
@@ -36,14 +36,8 @@ if not httpx.get(f"http://{arguments.server}/v2/models/minilm/ready").is_success
     with Path(hf_hub_download(REPOSITORY, "onnx/model.onnx")).open("rb") as model:
         httpx.put(f"http://{arguments.server}/api/models/minilm", content=model, timeout=None).raise_for_status()
 
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-tokenizer.enable_padding()
-encoded = tokenizer.encode_batch([arguments.query, *sentences])
-tensors = {
-    "input_ids": np.array([text.ids for text in encoded], np.int64),
-    "attention_mask": np.array([text.attention_mask for text in encoded], np.int64),
-    "token_type_ids": np.array([text.type_ids for text in encoded], np.int64),
-}
+tokenizer = AutoTokenizer.from_pretrained(REPOSITORY)
+tensors = tokenizer([arguments.query, *sentences], padding=True, truncation=True, return_tensors="np")
 inputs = [triton.InferInput(name, value.shape, "INT64").set_data_from_numpy(value) for name, value in tensors.items()]
 with triton.InferenceServerClient(arguments.server) as client:
     tokens = client.infer("minilm", inputs).as_numpy("last_hidden_state")

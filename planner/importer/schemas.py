@@ -41,7 +41,9 @@ class Schema:
             )
             for formal in schema.inputs
         ]
-        self._attributes = {name: attribute.type.value for name, attribute in schema.attributes.items()}
+        self._attributes = {
+            name: str(attribute.type).rpartition(".")[2] for name, attribute in schema.attributes.items()
+        }
         self._required = [name for name, attribute in schema.attributes.items() if attribute.required]
         self.since: int = schema.since_version
         self.has_body: bool = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
@@ -68,9 +70,8 @@ class Schema:
         for name, attribute in attributes.items():
             if name not in self._attributes:
                 raise UnsupportedModel(f"the attribute {name!r} is not known")
-            if attribute.type != self._attributes[name]:
-                expected = onnx.AttributeProto.AttributeType.Name(self._attributes[name]).lower()
-                raise InvalidModel(f"its attribute {name} must be of type {expected}")
+            if onnx.AttributeProto.AttributeType.Name(attribute.type) != self._attributes[name]:
+                raise InvalidModel(f"its attribute {name} must be of type {self._attributes[name].lower()}")
         if missing := [name for name in self._required if name not in attributes]:
             raise InvalidModel(f"its attribute {missing[0]} is missing")
 
