@@ -14,7 +14,7 @@ from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.graph import axes_of, expand, in_order, is_view
 from planner.ir.primitives import Attention, Computed, Concat, Contract, Copy, Map, Reduce
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
-from planner.ir.scalar import select
+from planner.ir.scalar import conjuncts, select
 from planner.ir.shaping import replaced
 from planner.ir.tensor import Indices, Tensor, compute
 from planner.layout.order import in_memory_order, sorted_by_stride
@@ -179,7 +179,7 @@ class _Fuser:
             component = replace(component, at=at[: tensor.rank], reduction=op.kind, per_row=True)
         else:
             (at, when), per_row = self._place(group, tensor, op.axes, op.body)
-            component = replace(self._component(group, tensor, at, op.body), when=when, per_row=per_row)
+            component = replace(self._component(group, tensor, at, op.body, when=when), per_row=per_row)
         assert component.value is not None
         extra = {load.value for load in component.value.loads if load.op == "load"} - group.reads.keys()
         if self._arguments(group, tensor) + len(extra) >= self.most_arguments:
@@ -215,7 +215,7 @@ class _Fuser:
         raise Refused(rules.misplaced(tensor))
 
     def _component(
-        self, group: Group, tensor: Tensor, at: Indices, body: Expr, axes: Indices | None = None
+        self, group: Group, tensor: Tensor, at: Indices, body: Expr, axes: Indices | None = None, when: Expr = TRUE
     ) -> Component:
         """The tensor's element at `at`, from the group's results, floating Maps and memory."""
         axes = axes_of(tensor) if axes is None else axes
@@ -225,12 +225,9 @@ class _Fuser:
             source = load.value
             home, component = self.home.get(source, (None, None))
             if home is group and component is not None:
-                if load.args[1:] == component.at or (
-                    is_view(tensor)
-                    and load.args[0] is TRUE
-                    and isinstance(tensor.op, Map)
-                    and follow(tensor, axes, body, component)
-                ):
+                # A component that follows a slice has a value only in that part of the space.
+                in_hand = load.args[1:] == component.at and conjuncts(component.when) <= conjuncts(when & load.args[0])
+                if in_hand or (is_view(tensor) and load.args[0] is TRUE and follow(tensor, axes, body, component)):
                     return branch(load.args[0], component.result, 0)
                 if source not in self.floating:
                     raise Refused(rules.misplaced(tensor))
@@ -244,7 +241,7 @@ class _Fuser:
         value = substitute(body, binding(axes, at))
         while (changed := map_loads(value, visit)) is not value:
             value = changed
-        return Component(tensor, len(group.components), at, value, inlined=inlined)
+        return Component(tensor, len(group.components), at, value, when, inlined=inlined)
 
     def _add(self, group: Group, component: Component) -> None:
         group.components.append(component)

@@ -178,6 +178,13 @@ class RandomGraph:
         at = self.g.random.integers(-size, size, self.random.choice([(), (3,), (2, 2)]))
         return Value(self.g.Gather(x.name, at, axis=axis), _with(x.shape, axis, *at.shape))
 
+    def _add_against_one_position(self, x, axis):
+        """x beside a function of its own first slice, which only some work-items have in hand."""
+        if not isinstance(x.shape[axis], int):
+            return None
+        first = Value(self.g.Tanh(self.g.Slice(x.name, [0], [1], [axis])), _with(x.shape, axis, 1))
+        return [first, Value(self.g.Sub(x.name, first.name), x.shape)]
+
     def _add_reduce(self, x, axis):
         axes = sorted({axis, self.random.choice([axis, axis, len(x.shape) - 1])})
         fixed = all(isinstance(x.shape[a], int) for a in axes)

@@ -88,6 +88,13 @@ def test_expensive_work_is_not_folded_into_a_broadcast(target):
     assert ops(planned(g.model(y), target)) == [["Erf", "Exp"], ["Add"]]
 
 
+def test_a_slice_is_stored_before_it_is_broadcast_over_its_source(target):
+    g = Graph()
+    x = g.linear(g.input("x", "batch", 32), 32, 32)
+    plan = planned(g.model(g.Sub(x, g.Tanh(g.Slice(x, [0], [1], [1])))), target)
+    assert ops(plan) == [["MatMul", "Add", "Slice", "Tanh"], ["Sub"]]
+
+
 def test_a_diamond_around_a_product_forms_no_cycle(target):
     g = Graph()
     first = g.Relu(g.linear(g.input("x", "batch", 32), 32, 32))

@@ -1,0 +1,97 @@
+"""Runs lowered kernels in NumPy. It checks simplification, layout and fusion far faster than a device builds kernels.
+
+Every tensor has its own array, filled with NaN. An address outside it, or one that is stored twice, is a failure.
+"""
+
+import numpy as np
+
+from planner import Options
+from planner.importer.dimensions import Dimensions
+from planner.importer.lowering import import_graph, request_inputs
+from planner.importer.model_file import ModelFile
+from planner.ir import interpreter
+from planner.ir.expr import node
+from planner.ir.index import value_at
+from planner.ir.primitives import PRODUCT, identity_of
+from planner.stages import Shared, plan_run
+from tests.planner.graphs import saved
+
+_REDUCERS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+class Emulator:
+    def __init__(self, model, target, fused=True, **options):
+        with saved(model) as path:
+            file, options = ModelFile(path), Options(**options)
+            graph = import_graph(file, options, Dimensions.declared(request_inputs(file, options), options))
+        self.stage = plan_run(graph, target, "fp32", Shared(), fused)
+        weights = zip(self.stage.weights, interpreter.run(self.stage.weights), strict=True)
+        self.weights = {
+            tensor: array.transpose(tensor.order or range(tensor.rank)).ravel() for tensor, array in weights
+        }
+
+    def run(self, inputs):
+        ports = self.stage.graph.inputs
+        sizes = (pair for port in ports for pair in zip(port.shape, inputs[port.name].shape, strict=True))
+        dims = {size.value: number for size, number in sizes if size.op == "symbol"}
+        memory = self.weights | {port: inputs[port.name].ravel() for port in ports}
+        with np.errstate(all="ignore"):
+            for kernel in self.stage.kernels:
+                for tensor in kernel.writes:
+                    blank = np.full(value_at(tensor.size, dims), np.nan).astype(tensor.stored_as.numpy)
+                    memory.setdefault(tensor, blank)
+                _Launch(kernel.spec, [memory[tensor] for tensor in kernel.tensors], dims).run()
+        return {
+            name: memory[owner].reshape([value_at(size, dims) for size in self.stage.results[name].shape])
+            for name, owner in self.stage.graph.outputs.items()
+        }
+
+
+class _Launch(interpreter.Space):
+    def __init__(self, spec, slots, dims):
+        axes = [spec.batch, spec.row, spec.column, *spec.over]
+        super().__init__(axes, {}, dims)
+        self.spec, self.slots, self.results, self.live = spec, slots, {}, True
+
+    def run(self):
+        spec, inner = self.spec, tuple(range(3, len(self.axes)))
+        along = (2,) if spec.kind == "rows" else inner
+        if 0 in self.shape[: 2 if spec.kind == "rows" else 3]:
+            return
+        for step in spec.steps:
+            self.live = self.evaluate(step.when) & (0 not in self.shape or (step.per_row and not step.reduction))
+            value = self._root() if step.value is None else self.evaluate(step.value, self.results)
+            if step.reduction:
+                start = identity_of(step.reduction, step.dtype).value
+                whole = np.broadcast_to(value, self.shape)
+                value = _REDUCERS[step.reduction].reduce(whole, along, keepdims=True, initial=start)
+            self.results[node("result", step.dtype, (), step.id)] = np.where(
+                self.evaluate(step.when), value, value == 0
+            )
+            shape = [1 if p in inner or (step.per_row and p in along) else n for p, n in enumerate(self.shape)]
+            for store in step.stores:
+                live = np.broadcast_to(self.evaluate(step.when), shape)
+                at, values = (np.broadcast_to(a, shape)[live] for a in (self.evaluate(store.address), value))
+                assert np.unique(at).size == at.size, "an element is stored twice"
+                self.slots[store.slot][self._checked(at, store.slot)] = values
+
+    def _root(self):
+        first, second, *rest = self.spec.operands
+        product = self.contract(self.evaluate(first), self.evaluate(second), self.spec.over[-1:])
+        if not rest:
+            return product
+        score = self.evaluate(rest[1], {PRODUCT: product})
+        weights = np.exp(score - score.max(3, keepdims=True, initial=-np.inf))
+        return self.contract(weights / weights.sum(3, keepdims=True), self.evaluate(rest[0]), self.spec.over[:1])
+
+    def _checked(self, at, slot):
+        assert ((at >= 0) & (at < self.slots[slot].size)).all(), "an address lies outside its tensor"
+        return at
+
+    def _node(self, e, args):
+        if e.op != "read":
+            return super()._node(e, args)
+        guard, at = np.broadcast_arrays(args[0] & self.live, args[1])
+        value = np.zeros(at.shape, e.dtype.numpy)
+        value[guard] = self.slots[e.value][self._checked(at[guard], e.value)]
+        return value
