@@ -7,15 +7,18 @@ A refusal that a client would see as a 4xx is fine. Any other exception is a fin
 
 import asyncio
 import json
+import random
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MutableSequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import atheris
 import numpy as np
+from google.protobuf.message import DecodeError, Message
+from onnx import ModelProto, defs, helper
 
 _INSTRUMENTED = {"model": ["planner"], "multipart": ["service", "python_multipart"]}
 
@@ -35,6 +38,7 @@ with atheris.instrument_imports(
 Target = tuple[Callable[[bytes], None], list[bytes]]
 """What to run, and the inputs to start from."""
 
+_OPERATORS = sorted({schema.name for schema in defs.get_all_schemas()})
 _WORDS = [*DTYPES, "NaN", "-Infinity", "null", "true", "1e400", "1.0", "-1", "[[", "]]", "{}", "\\ud800", str(2**63)]
 
 
@@ -105,7 +109,62 @@ def model(folder: Path) -> Target:
             planner.external_files(folder / "model.onnx")
             planner.compile_model(folder / "model.onnx", planner.Options(), planner.Target())
 
-    return run, [tiny.onnx for tiny in (tiny_models.linear(), tiny_models.embedding(), tiny_models.centred())]
+    node, image = helper.make_node, (np.float32, ["batch", 2, 4, 4])
+    nodes = [
+        node("Conv", ["x", "w"], ["c"], pads=[1] * 4, strides=[1, 1], group=1),
+        node("MaxPool", ["c"], ["p"], kernel_shape=[2, 2], strides=[2, 2]),
+        node("Transpose", ["p"], ["t"], perm=[0, 2, 3, 1]),
+        node("Reshape", ["t", "shape"], ["r"]),
+        node("Concat", ["r", "r"], ["j"], axis=1),
+        node("Softmax", ["j"], ["y"], axis=-1),
+    ]
+    weights: dict[str, Any] = {"w": np.ones((2, 2, 3, 3), np.float32), "shape": np.array([-1, 8])}
+    network = tiny_models.build(nodes, {"x": image}, {"y": (np.float32, ["batch", 16])}, weights)
+    return run, [
+        network,
+        *(tiny.onnx for tiny in (tiny_models.linear(), tiny_models.embedding(), tiny_models.centred())),
+    ]
+
+
+def mutate_model(data: bytes, largest: int, seed: int) -> bytes:
+    """Mostly change one field, because nearly every change to the bytes leaves no protocol buffer at all."""
+    choose = random.Random(seed)
+    try:
+        fields = list(_fields(proto := ModelProto.FromString(data)))
+    except DecodeError:
+        fields = []
+    if not fields or choose.random() < 0.2:
+        return bytes(atheris.Mutate(data, largest))
+    owner, name, value = choose.choice(fields)
+    peers = [other for _, other_name, other in fields if other_name == name]
+    with suppress(ValueError, TypeError):
+        if isinstance(value, MutableSequence):
+            position = choose.randrange(len(value))
+            if isinstance(value[position], int | str) and choose.random() < 0.7:
+                value[position] = _vary(value[position], [item for peer in peers for item in peer], choose)
+            elif choose.random() < 0.5:
+                value.append(value[position])
+            else:
+                del value[position]
+        elif isinstance(value, Message) or choose.random() < 0.1:
+            owner.ClearField(name)
+        else:
+            setattr(owner, name, _vary(value, _OPERATORS if name == "op_type" else peers, choose))
+    return bytes(proto.SerializeToString()[:largest])
+
+
+def _fields(message: Message) -> Iterator[tuple[Any, str, Any]]:
+    for field, value in message.ListFields():
+        yield message, field.name, value
+        if field.message_type:
+            for child in value if isinstance(value, MutableSequence) else [value]:
+                yield from _fields(child)
+
+
+def _vary(value: Any, peers: list[Any], choose: random.Random) -> Any:
+    if isinstance(value, int):
+        return choose.choice([0, -1, 2, 7, value + 1, value - 1, -value, 2**31, 2**62, -(2**63), choose.randrange(24)])
+    return atheris.Mutate(value, len(value)) if isinstance(value, bytes) else choose.choice(peers)
 
 
 def main() -> None:
@@ -119,7 +178,8 @@ def main() -> None:
         run, seeds = targets[sys.argv[1]](Path(name))
         for position, seed in enumerate(seeds):
             (corpus / str(position)).write_bytes(seed)
-        atheris.Setup([sys.argv[0], f"-dict={dictionary}", "-timeout=60", *sys.argv[2:], str(corpus)], run)
+        flags = [sys.argv[0], f"-dict={dictionary}", "-timeout=60", *sys.argv[2:], str(corpus)]
+        atheris.Setup(flags, run, **({"custom_mutator": mutate_model} if sys.argv[1] == "model" else {}))
         atheris.Fuzz()
 
 
