@@ -144,13 +144,20 @@ def convolution_3x3(channels, filters, height, width):
     g = Graph()
     x = g.Relu(g.input("x", "batch", channels, height, width))
     y = g.Relu(g.Add(g.conv(x, channels, filters, 3, 3), g.input("residual", "batch", filters, height, width)))
-    sides = [{}] if isinstance(height, int) else [{"height": 9, "width": 14}, {"height": 1, "width": 3}]
+    sides = [{}] if isinstance(height, int) else [{"height": 21, "width": 22}, {"height": 1, "width": 3}]
     return Case(g.model(y), [{"batch": batch} | side for batch, side in zip((2, 1), sides * 2, strict=False)])
 
 
-CASES["convolution_3x3"] = partial(convolution_3x3, 64, 40, "height", "width")
-CASES["small_convolution_3x3"] = partial(convolution_3x3, 32, 48, 13, 15)
+CASES["convolution_3x3"] = partial(convolution_3x3, 32, 48, "height", "width")
+CASES["small_convolution_3x3"] = partial(convolution_3x3, 32, 40, 13, 15)
 CASES["deep_convolution_3x3"] = partial(convolution_3x3, 256, 144, 5, 7)
+
+
+@case
+def unpadded_and_dilated_3x3():
+    g = Graph()
+    y = g.conv(g.input("x", 1, 32, 27, 29), 32, 32, 3, 3, pads=[0, 0, 0, 0])
+    return Case(g.model(g.conv(y, 32, 32, 3, 3, pads=[2, 1, 2, 3], strides=[2, 2], dilations=[2, 2])))
 
 
 @case

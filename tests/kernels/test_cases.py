@@ -40,6 +40,22 @@ def test_fp16(cpu, target, name):
     assert any(tensor.dtype == "float16" and tensor.memory == "aux" for tensor in plan.general.tensors)
 
 
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("convolution_3x3", "winograd"),
+        ("small_convolution_3x3", "winograd"),
+        ("unpadded_and_dilated_3x3", "winograd"),
+        ("deep_convolution_3x3", "direct"),
+        ("product_of_two_inputs", "cpu"),
+    ],
+)
+def test_the_cases_reach_each_contraction_body(name, body):
+    case = CASES[name]()
+    entries = {program.entry for program in compiled(case.model, **case.options).plan.programs.values()}
+    assert {entry for entry in entries if "contraction" in entry} == {f"fuseline_contraction_{body}"}
+
+
 def test_a_hot_plan_runs_beside_the_general_one(cpu):
     plan = run(cpu, "native", "siblings_with_their_own_epilogues", hot=({"rows": 8},))
     assert [plan.select({"rows": rows}) for rows in (8, 1)] == [1, 0]

@@ -80,7 +80,7 @@ class _Launch(interpreter.Space):
         product = self.contract(self.evaluate(first), self.evaluate(second), self.spec.over[-1:])
         if not rest:
             return product
-        score = self.evaluate(rest[1], {PRODUCT: product})
+        score = self.evaluate(rest[1], {PRODUCT: product}) + np.zeros((self.shape[3], 1), np.float32)
         weights = np.exp(score - score.max(3, keepdims=True, initial=-np.inf))
         return self.contract(weights / weights.sum(3, keepdims=True), self.evaluate(rest[0]), self.spec.over[:1])
 
