@@ -88,14 +88,17 @@ class Assembler:
                 names.add(tensor), tensor, "aux", aux.offsets[tensor], (start + first, start + final)
             )
             donor = run.lifetimes.overwrites.get(tensor)
-            placements.append(replace(placement, overwrites=donor and names.of[donor]))
+            placements.append(replace(placement, overwrites=names.of[donor] if donor else None))
         aliases = shared_memory(run.values, {*user.offsets, *aux.offsets, *run.weights})
         for view in run.values:
             if view.name not in names.taken and (found := aliases.get(view)) is not None:
-                owner, size = found[0], found[0].stored_as.size
-                length = min(view.size.high * size, bytes_of(owner) - found[1] * size)
-                placements.append(_alias(names.add(view), view, names.of[owner], found[1] * size, length))
-        kernels = self._kernels(run.kernels, "run", names, placements, samples)
+                owner, width = found[0], found[0].stored_as.size
+                length = min(view.size.high * width, bytes_of(owner) - found[1] * width)
+                placements.append(_alias(names.add(view), view, names.of[owner], found[1] * width, length))
+        unsplit = max(aux.size + user.size, self.prepare.persistent.size) < target.max_buffer_bytes
+        whole_regions = unsplit and (target.kind, target.dialect) == ("gpu", "opencl")
+        lowered = [replace(kernel, spec=replace(kernel.spec, whole_regions=whole_regions)) for kernel in run.kernels]
+        kernels = self._kernels(lowered, "run", names, placements, samples)
         placements += [_placement(names.add(t), t, "no_alloc") for t in run.values if t.name not in names.taken]
 
         def size(tensor: Tensor) -> int:

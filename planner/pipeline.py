@@ -1,7 +1,9 @@
 """The planner's entry points."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +18,14 @@ from planner.importer.lowering import NeedsFixedShapes, import_graph, request_in
 from planner.importer.model_file import ModelFile
 from planner.ir import interpreter
 from planner.ir.dtypes import DType
+from planner.ir.graph import Graph
 from planner.ir.scalar import Array
 from planner.kernels.formulas import formula
 from planner.kernels.variants import KernelLibrary
 from planner.layout.precision import resolve_precision
 from planner.model_plan import Batching, Compiled, ModelPlan
 from planner.options import Options
-from planner.plan import Plan, Port, Requirement, Symbol
+from planner.plan import Plan, Port, Program, Requirement, Symbol
 from planner.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.target import Target
 
@@ -30,14 +33,14 @@ from planner.target import Target
 def compile_model(path: Path, options: Options, target: Target, *, fused: bool = True) -> Compiled:
     """Plan a model, whose external data lies beside it. With `fused` off, each component is a kernel of its own."""
     model = _Model(ModelFile(Path(path)), options, target, fused)
-    general = model.general_run()
-    hot = model.hot_runs()
-    runs = [*([general] if general else []), *(run for _, _, run in hot)]
+    drafts = [*model.general_draft(), *model.hot_drafts()]
+    if not drafts:
+        raise InvalidOptions("hot names none of the model's variable dimensions")
+    runs = [draft.run for draft in drafts]
     prepare = plan_prepare(dict.fromkeys(weight for run in runs for weight in run.weights), target)
     assembler = Assembler(prepare, runs, KernelLibrary(target))
-    general_plan = general and model.plan(assembler, general, model.dimensions, {})
-    hot_plans = tuple(model.plan(assembler, run, dimensions, bound) for bound, dimensions, run in hot)
-    return Compiled(model.summary(general_plan, hot_plans, assembler.library), assembler.weights)
+    plans = [model.plan(assembler, draft) for draft in drafts]
+    return Compiled(model.summary(plans, assembler.library.programs), assembler.weights)
 
 
 def interpret(path: Path, options: Options, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -55,6 +58,14 @@ def interpret(path: Path, options: Options, inputs: Mapping[str, Array]) -> dict
 def external_files(path: Path) -> list[str]:
     """The external data locations that a model names."""
     return ModelFile(Path(path)).external_locations()
+
+
+class _Draft(NamedTuple):
+    """A plan whose kernels are ordered, but not yet written."""
+
+    run: RunStage
+    dimensions: Dimensions
+    bound: dict[str, int]
 
 
 class _Model:
@@ -76,7 +87,8 @@ class _Model:
         likely = (name for name, bounds in self.dimensions.bounds.items() if bounds.low < bounds.high <= DEFAULT_BATCH)
         return self.batching.symbol if self.batching else next(likely, None)
 
-    def general_run(self) -> RunStage | None:
+    def general_draft(self) -> list[_Draft]:
+        """Empty if the graph cannot be solved symbolically."""
         while True:
             try:
                 graph = import_graph(self.file, self.options, self.dimensions)
@@ -84,88 +96,60 @@ class _Model:
                 if not self.options.hot:
                     raise
                 self.notes.append(f"only the hot shapes are served, because at symbolic sizes {error}")
-                return None
+                return []
             self.batching = prove_batching(graph)
-            run = self._checked(plan_run(graph, self.target, self.precision, self.shared, self.fused))
-            hot = self._hot_sizes()
+            run, hot = self._plan_run(graph), self._hot_sizes()
             least = {name: max(sizes.get(name, 0) for sizes in hot) for sizes in hot for name in sizes}
             if not shrink_defaults(self.dimensions, self.batch, run.workspace, least, self.target):
-                return run
+                return [_Draft(run, self.dimensions, {})]
 
-    def hot_runs(self) -> list[tuple[dict[str, int], Dimensions, RunStage]]:
-        runs = []
+    def hot_drafts(self) -> list[_Draft]:
+        drafts: list[_Draft] = []
         for sizes in self._hot_sizes():
             dimensions = self.dimensions.bound_to(sizes)
             bound = {symbol.name: sizes[symbol.name] for symbol in self._symbols() if symbol.name in sizes}
-            if bound and all(bound != other for other, _, _ in runs):
+            if bound and all(bound != draft.bound for draft in drafts):
                 graph = import_graph(self.file, self.options, dimensions)
-                runs.append(
-                    (
-                        bound,
-                        dimensions,
-                        self._checked(plan_run(graph, self.target, self.precision, self.shared, self.fused)),
-                    )
-                )
-        return runs
+                drafts.append(_Draft(self._plan_run(graph), dimensions, bound))
+        return drafts
 
-    def plan(self, assembler: Assembler, run: RunStage, dimensions: Dimensions, bound: dict[str, int]) -> Plan:
-        requirements = [
-            Requirement(formula(condition), message) for condition, message in run.graph.requirements.items()
-        ]
+    def plan(self, assembler: Assembler, draft: _Draft) -> Plan:
+        run, dimensions, bound = draft
+        requirements = [Requirement(formula(holds), message) for holds, message in run.graph.requirements.items()]
         requirements += self._found_when_hot(dimensions, bound)
-        samples = typical_shapes(dimensions, self.batch if self.batch in dimensions.bounds else None, requirements)
-        if not samples:
+        shapes = typical_shapes(dimensions, self.batch if self.batch in dimensions.bounds else None, requirements)
+        if not shapes:
             raise UnsupportedModel(
                 f"no shape within the bounds was found that meets the model's conditions ({requirements[0].message}); "
                 "set the bounds with the option max"
             )
-        symbols = [symbol.name for symbol in self._symbols()]
-        plan = assembler.plan(
-            run, bound, requirements, [{name: dims[dimensions.synonyms[name]] for name in symbols} for dims in samples]
-        )
+        samples = [{s.name: dims[dimensions.synonyms[s.name]] for s in self._symbols()} for dims in shapes]
+        plan = assembler.plan(run, bound, requirements, samples)
         check_plan(plan, self.target)
         return plan
 
-    def summary(self, general: Plan | None, hot: tuple[Plan, ...], library: KernelLibrary) -> ModelPlan:
-        plans = (general,) if general else hot
-        if not plans:
-            raise InvalidOptions("hot names none of the model's variable dimensions")
-        inputs = tuple(
-            Port(
-                p.name,
-                p.dtype,
-                tuple(formula(self.dimensions.size(p.name, axis)) for axis in range(len(p.shape))),
-                p.tensor,
-            )
-            for p in plans[0].inputs
-        )
-        outputs = tuple(
-            Port(
-                same[0].name,
-                same[0].dtype,
-                tuple(
-                    sizes[0] if len(set(sizes)) == 1 else "?" for sizes in zip(*(p.shape for p in same), strict=False)
-                ),
-                same[0].tensor,
-            )
-            for same in zip(*(plan.outputs for plan in plans), strict=True)
-        )
+    def summary(self, plans: list[Plan], programs: dict[str, Program]) -> ModelPlan:
+        general = None if plans[0].bound else plans[0]
+        widest = [general] if general else plans
         symbols = self._symbols()
         notes = [f"{s.name} can be {s.low} to {s.high} ({self.dimensions.bounds[s.name].reason})" for s in symbols]
-        pad = tuple(self.dimensions.name_of("pad", name) for name in self.options.pad)
         return ModelPlan(
             self.target,
             self.precision,
             symbols,
-            inputs,
-            outputs,
-            general,
-            hot,
-            library.programs,
-            self.batching,
-            pad,
-            (*notes, *self.notes),
+            inputs=tuple(map(self._as_declared, plans[0].inputs)),
+            outputs=tuple(map(_in_common, zip(*(plan.outputs for plan in widest), strict=True))),
+            general=general,
+            hot=tuple(plan for plan in plans if plan.bound),
+            programs=programs,
+            batching=self.batching,
+            pad=tuple(self.dimensions.name_of("pad", name) for name in self.options.pad),
+            notes=(*notes, *self.notes),
         )
+
+    def _as_declared(self, port: Port) -> Port:
+        sizes = (self.dimensions.size(port.name, axis) for axis in range(len(port.shape)))
+        return replace(port, shape=tuple(map(formula, sizes)))
 
     def _symbols(self) -> tuple[Symbol, ...]:
         return tuple(Symbol(name, b.low, b.high) for name, b in self.dimensions.bounds.items() if b.low < b.high)
@@ -186,7 +170,14 @@ class _Model:
                 found.append(Requirement(within, f"{name} must be {bounds.low} to {bounds.high}"))
         return found
 
-    def _checked(self, run: RunStage) -> RunStage:
-        if not self.target.fp64 and (wide := [t for t in run.graph.tensors() if t.dtype is DType.F64]):
+    def _plan_run(self, graph: Graph) -> RunStage:
+        run = plan_run(graph, self.target, self.precision, self.shared, self.fused)
+        if not self.target.fp64 and (wide := [t for t in graph.tensors() if t.dtype is DType.F64]):
             raise UnsupportedModel(f"tensor {wide[0].name!r} is float64, which this device does not support")
         return run
+
+
+def _in_common(ports: Sequence[Port]) -> Port:
+    """One output as several plans have it, with `?` for the sizes on which they differ."""
+    axes = zip(*(port.shape for port in ports), strict=False)
+    return replace(ports[0], shape=tuple(sizes[0] if len(set(sizes)) == 1 else "?" for sizes in axes))

@@ -80,10 +80,10 @@ class Program:
     """Dynamic shared memory to launch with. Always 0 in OpenCL, where local arrays are static."""
     hopper: bool = False
     """Needs the `sm_90a` target. OpenCL sources hide those instructions in PTX comments that start with `//sm_90a `."""
-    fallbacks: tuple[int, ...] = ()
-    """If given, argument i may have a null buffer where its buffer is that of the earlier argument `fallbacks[i]`.
+    buffers: tuple[int, ...] = ()
+    """If given, argument i lies in the buffer of argument `buffers[i]`, and has no buffer parameter unless that is i.
 
-    NVIDIA's OpenCL spends host time on every buffer of every launch.
+    NVIDIA's OpenCL spends host time on every buffer parameter of every launch.
     """
 
 

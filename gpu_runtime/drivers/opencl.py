@@ -81,7 +81,7 @@ class _Executable:
     built: cl.Program
     entry: str
     group: tuple[int, int, int]
-    fallbacks: tuple[int, ...]
+    buffers: tuple[int, ...]
 
 
 @dataclass(eq=False, slots=True)
@@ -164,7 +164,7 @@ class OpenCLDevice(Device):
         return memory
 
     def load(self, program: Program, binary: bytes) -> _Executable:
-        return _Executable(from_binary(self._context, program, binary), program.entry, program.group, program.fallbacks)
+        return _Executable(from_binary(self._context, program, binary), program.entry, program.group, program.buffers)
 
     @_checked
     def queue(self) -> Queue:
@@ -201,13 +201,15 @@ class OpenCLQueue(Queue):
 
     @_checked
     def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _Call:
-        kernel = cl.Kernel(executable.built, executable.entry)
+        parameters: list[cl.Buffer | bytes | None] = []
         for position, (buffer, offset) in enumerate(addresses):
-            twin = executable.fallbacks[position] if executable.fallbacks else position
-            repeated = twin < position and addresses[twin][0] is buffer
-            kernel.set_arg(2 * position, None if buffer is None or repeated else buffer.handle)
-            kernel.set_arg(2 * position + 1, _LONG(offset))
-        return _Call(kernel, executable, 2 * len(addresses))
+            if not executable.buffers or executable.buffers[position] == position:
+                parameters.append(None if buffer is None else buffer.handle)
+            parameters.append(_LONG(offset))
+        kernel = cl.Kernel(executable.built, executable.entry)
+        for position, parameter in enumerate(parameters):
+            kernel.set_arg(position, parameter)
+        return _Call(kernel, executable, len(parameters))
 
     def record(self, launches: Sequence[Launch]) -> _Recording:
         recording: _Recording = []

@@ -65,6 +65,8 @@ class Spec:
     zero_if_masked: bool = False
     relaxed: bool = False
     """Whether every result is rounded to 11 bits, so that approximate instructions make no difference."""
+    whole_regions: bool = False
+    """Whether the weights are passed as one buffer, and all other tensors as another."""
     root: Primitive | None = None
     """An unfusable primitive, with its loads turned into reads."""
 

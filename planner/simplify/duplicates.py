@@ -16,7 +16,7 @@ class Canonical:
     """Remembers the tensors that it has seen, so one instance can share weights among several graphs."""
 
     def __init__(self) -> None:
-        self._seen: dict[Hashable, list[Tensor]] = {}
+        self._seen: dict[tuple[object, ...], list[Tensor]] = {}
 
     def merge(self, graph: Graph, eligible: Callable[[Tensor], bool] = lambda _: True) -> None:
         """Redirect every load of an eligible tensor to the first tensor that equals it."""

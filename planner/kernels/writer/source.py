@@ -28,6 +28,8 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 MOST_SCALARS = 48
+_LAUNCH: dict[str, Any] = {"threads": 1, "shared_bytes": 0, "cluster": 1, "resident": 1, "hopper": False}
+"""`resident` is the number of work-groups that should fit on one multiprocessor."""
 
 
 @dataclass(frozen=True)
@@ -83,23 +85,20 @@ class Source:
             self._helpers[name] = str(write(self, name, *args)).strip()
         return name
 
-    def finish(
-        self, template: str, label: str, groups: Expr | int, *, threads: int = 1, shared_bytes: int = 0, **values: Any
-    ) -> Candidate:
-        """Render a skeleton. `cluster`, `resident` (work-groups to fit on one multiprocessor) and `hopper` are optional."""
-        context = {"cluster": 1, "resident": 1, "hopper": False, **values}
-        context |= {"source": self, "target": self.target, "threads": threads, "shared_bytes": shared_bytes}
+    def finish(self, template: str, label: str, groups: Expr | int, **values: Any) -> Candidate:
+        """Render a skeleton. Its values may also set the launch, by the names in `_LAUNCH`."""
+        context: dict[str, Any] = {**_LAUNCH, **values, "source": self, "target": self.target}
+        threads, shared_bytes = context["threads"], context["shared_bytes"]
         body = _TEMPLATES.get_template(f"{template}.jinja").render(context)
         entry = f"fuseline_{template}"
         slots = [(self.pointer(i), STORED_TYPES[slot.dtype], slot) for i, slot in enumerate(self.spec.slots)]
         kinds = [slot.constant for slot in self.spec.slots]
-        fallbacks = tuple(map(kinds.index, kinds)) if self.target.capability and self.target.dialect == "opencl" else ()
-        context["fallbacks"] = fallbacks
+        context["buffers"] = buffers = tuple(map(kinds.index, kinds)) if self.spec.whole_regions else ()
         text = _TEMPLATES.get_template("prelude.jinja").render(
             context, entry=entry, slots=slots, scalars=self._scalars, helpers=self._helpers.values(), body=body
         )
         dynamic = shared_bytes if self.target.dialect == "cuda" else 0
-        program = Program(entry, _indented(text), (threads, 1, 1), dynamic, bool(context["hopper"]), fallbacks)
+        program = Program(entry, _indented(text), (threads, 1, 1), dynamic, bool(context["hopper"]), buffers)
         return Candidate(label, program, as_expr(groups), tuple(self._scalars.values()))
 
 
