@@ -6,6 +6,7 @@ A contestant prepares, sends `READY`, and waits. When told to go it has the card
 import dataclasses
 import logging
 import os
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -146,6 +147,9 @@ def _peer(entry: Entry, judge: Connection) -> None:
     if model.takes_text:
         # Given a plain mask, transformers reads it on the host, which a CUDA graph cannot record.
         inputs[1] = inputs[1].bool()[:, None, None, :]
+    elif model.name == "vit":
+        # While it is being recorded, transformers makes up a mask of all ones, which rules out flash attention.
+        sys.modules[type(network.body).__module__].__dict__["create_bidirectional_mask"] = lambda **_: None
 
     runs = {}
     for case in entry.cases:
