@@ -104,7 +104,7 @@ class RandomGraph:
 
     def _add_where(self, x, _):
         other, shape = self._partner(x)
-        return Value(self.g.Where(self.g.Less(x.name, 0.137), other, x.name), shape)
+        return Value(self.g.Where(self.g.Less(x.name, 0.291), other, x.name), shape)
 
     def _add_cast(self, x, _):
         to = self.random.choice([TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64, self.widest])
