@@ -283,6 +283,21 @@ def types_and_broadcasts():
 
 
 @case
+def scan_sort_and_scatter():
+    g = Graph()
+    x = g.input("x", "rows", 37)
+    best, places = g.TopK(x, np.array([5]), outputs=2)
+    return Case(g.model(g.ScatterElements(g.CumSum(x, np.array(1)), places, best, axis=1)), ROWS[:3])
+
+
+@case
+def recurrent_layer():
+    g, draw = Graph(), np.random.default_rng(0).standard_normal
+    weights = (0.3 * draw((1, 4 * 13, width), np.float32) for width in (7, 13))
+    return Case(g.model(g.LSTM(g.input("x", "length", "batch", 7), *weights, hidden_size=13)), SEQUENCES[1:])
+
+
+@case
 def index_maps():
     g = Graph()
     x = g.Pad(g.Transpose(g.input("x", "rows", 9, 6), perm=[2, 0, 1]), [1, 0, 2, 0, 0, 1], mode="reflect")
