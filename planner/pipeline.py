@@ -47,7 +47,8 @@ def interpret(path: Path, options: Options, inputs: Mapping[str, Array]) -> dict
     """Run a model in NumPy, as imported: no fusion, no kernels, no reduced precision."""
     file = ModelFile(Path(path))
     dimensions = Dimensions.declared(request_inputs(file, options), options)
-    sizes = {f"{name}.{axis}": size for name, array in inputs.items() for axis, size in enumerate(np.shape(array))}
+    shaped = {name: array for name, array in inputs.items() if f"{name}.0" in dimensions.synonyms | dimensions.fixed}
+    sizes = {f"{name}.{axis}": size for name, array in shaped.items() for axis, size in enumerate(np.shape(array))}
     graph = import_graph(file, options, dimensions.bound_to(dimensions.resolve("hot", sizes)))
     results = interpreter.run(
         list(graph.outputs.values()), {tensor: np.asarray(inputs[tensor.name]) for tensor in graph.inputs}

@@ -19,7 +19,7 @@ _GENERATED = re.compile(r"(<!-- conformance: begin -->\n).*(<!-- conformance: en
 def summary(cases: Sequence[Case], outcomes: Mapping[str, Outcome]) -> str:
     lines = ["| Cases | All | Pass | Refused | Wrong or failed |", "|---|---|---|---|---|"]
     for title, eligible in (("Eligible", True), ("Others", False)):
-        statuses = [outcomes[case.name].status for case in cases if case.eligible == eligible]
+        statuses: list[str] = [outcomes[case.name].status for case in cases if case.eligible == eligible]
         counts = (len(statuses), *map(statuses.count, ("passed", "refused", "failed")))
         lines.append(f"| {title} | {' | '.join(f'{count:,}' for count in counts)} |")
     return "\n".join(lines)

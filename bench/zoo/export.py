@@ -31,7 +31,7 @@ class Export:
     call: Callable[..., Any] | None = field(default=None, kw_only=True)
 
 
-class Positional(torch.nn.Module):
+class Positional(torch.nn.Module):  # type: ignore[misc]
     """Takes tensors by position and returns a tuple, as the exporters want."""
 
     def __init__(self, export: Export) -> None:

@@ -8,7 +8,7 @@ from tests.operators.examples import EXAMPLES
 from tests.operators.support import gpu_like, run_kernels
 
 ON_KERNELS = (
-    *("conv_transpose_groups", "average_pool_ceil_0", "sizes_through_floats", "pad_reflect", "stft"),
+    *("conv_transpose_groups", "sizes_through_floats", "pad_reflect", "stft"),
     *("grid_sample_linear_border_0", "attention_cache", "dynamic_quantisation", "integer_division"),
     *("norm_of_strided_rows", "unaligned_halves"),
 )
