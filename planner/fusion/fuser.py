@@ -127,7 +127,7 @@ class _Fuser:
     def _write_in_parts(self, tensor: Tensor, op: Concat) -> None:
         """Let each part's producer store it straight into the result. Runs of other parts get a kernel that copies."""
         self.writers[tensor] = []
-        start, reads = ZERO, set[Tensor]()
+        start, reads = ZERO, 0
         for first, stop in zip(op.starts, op.starts[1:], strict=False):
             part = _piece(tensor, op, first, stop)
             (body,) = part.op.expressions
@@ -138,11 +138,11 @@ class _Fuser:
                 group.outputs.append(Output(source, tensor, replaced(source.at, op.axis, source.at[op.axis] + first)))
                 source.inlined.append(tensor)
                 self.writers[tensor].append(group)
-                start, reads = stop, set()
+                start, reads = stop, 0
                 continue
-            own = {load.value for load in self._resolve(body).loads}
-            reads |= own
-            if len(reads) > self.most_arguments // 2:
+            own = max(len(self._resolve(body).loads), 1)
+            reads += own
+            if reads > self.most_arguments // 2:
                 self._copy_run(tensor, op, start, first)
                 start, reads = first, own
         self._copy_run(tensor, op, start, op.starts[-1])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.planner import layers
-from tests.planner.graphs import CPU, GPU, Graph, planned, run_kernels, stored
+from tests.planner.graphs import CPU, GPU, Graph, compiled, planned, run_kernels, stored
 
 pytestmark = pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
 
@@ -115,6 +115,13 @@ def test_300_inputs_stay_within_the_argument_limit(target, op, limit):
     kernels = run_kernels(planned(g.model(y), dataclasses.replace(target, max_argument_bytes=limit)))
     assert all(16 * len(k.arguments) + 4 * len(v.scalars) <= limit for k in kernels for v in k.variants)
     assert len(kernels) <= 3 * 300 * 16 // (limit - 192)
+
+
+def test_300_parts_of_one_input_are_copied_a_few_at_a_time(target):
+    g = Graph()
+    x = g.input("x", 2, 3)
+    plan = compiled(g.model(g.Concat(*(g.Add(x, i + 1.0) for i in range(300)), axis=1)), target).plan
+    assert max(program.source.count("in0[") for program in plan.programs.values()) <= 32
 
 
 def test_300_outputs_stay_within_the_argument_limit(target):

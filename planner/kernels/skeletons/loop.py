@@ -25,10 +25,16 @@ from planner.kernels.writer.steps import Elements, accumulate
 from planner.target import Target
 
 _MOST_UNROLLED_TAPS = 64
+_MOST_PATCHES = 8
+"""Sources along one row, as in a long Concat. With more, testing each for every lane takes very long to compile."""
 _CPU_ITEMS_PER_GROUP = 1024
 
 
 def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+    reads = {read for e in spec.expressions for read in e.loads if read.op == "read"}
+    if not spec.over and sum(spec.column in read.args[0].variables for read in reads) > _MOST_PATCHES:
+        yield Schedule(partial(write, lanes=1, rows=1))
+        return
     columns = spec.column.extent
     width = spec.runs[-1] if spec.over and spec.runs else const(1)
     small = 1 < _taps(spec).high <= 9 and not _taps(spec).symbols
