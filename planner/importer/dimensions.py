@@ -49,6 +49,9 @@ class Dimensions:
         dimensions = cls()
         for value in inputs:
             dimensions._declare(value)
+        lengthy = [name for name, bounds in dimensions.bounds.items() if bounds.high == DEFAULT_SAMPLES]
+        if len(lengthy) > 1:  # These are the sides of matrices, not one long signal.
+            dimensions.bounds |= dict.fromkeys(lengthy, Bounds(0, DEFAULT_SIDE))
         for name, size in dimensions.resolve("max", options.max).items():
             dimensions.bounds[name] = Bounds(0, size, True, "set by max")
         for hot in options.hot:

@@ -37,3 +37,9 @@ def test_bounds_that_were_asked_for_never_shrink():
     plan = compiled(wide_image(), max={"height": 640}, hot=({"batch": 6, "height": 64, "width": 320},)).plan
     assert highs(plan)["height"] == 640
     assert plan.select({"batch": 6, "height": 64, "width": 320}) == 1
+
+
+def test_matrices_of_unknown_sizes_keep_their_batch():
+    g = Graph()
+    plan = compiled(g.model(g.MatMul(g.input("a", "n", "k"), g.input("b", "k", "m")))).plan
+    assert highs(plan) == {"n": 32, "k": 1024, "m": 1024}
