@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from planner.ir.expr import Expr
-from planner.ir.primitives import Concat, Computed, Copy, Input, Map
+from planner.ir.primitives import Computed, Concat, Copy, Input, Map
 from planner.ir.rewrite import inline, map_loads
 from planner.ir.tensor import Tensor
 

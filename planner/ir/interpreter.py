@@ -114,7 +114,7 @@ def _recurrence(op: primitives.Recurrence, space: "Space") -> Array:
 
 
 class Space:
-    """Evaluates expressions over all values of some axes. Every result has one dimension for each, of size 1 or full."""
+    """Evaluates expressions over all values of some axes. A result has a dimension for each, of size 1 or full."""
 
     def __init__(self, axes: Sequence[Expr], values: Mapping[Tensor, Array], dims: Mapping[str, int]) -> None:
         self.axes, self.values, self.dims = list(axes), values, dims

@@ -58,7 +58,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in 
     "erf": _erf,
     "select": np.where,
 }
-"""What each operation means. `min` and `max` pass NaN on; `round` goes to even; `floordiv` and `mod` are for indices."""
+"""What each operation means. `min` and `max` pass NaN on; `round` goes to even; `floordiv` and `mod` take indices."""
 
 COMPARISONS = ("less", "less_equal", "equal")
 

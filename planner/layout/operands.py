@@ -156,7 +156,7 @@ class _Arranger:
 
 
 def _padded(op: Contract, width: int, name: str) -> Contract | None:
-    """The same product over a channels-last copy of its input with the padding written out, so that reads need no guard.
+    """The same product over a channels-last copy of its input with the padding written out, so reads need no guard.
 
     Channels are filled up to a whole vector. An image's three fill half of one, and then taps are read in pairs.
     """

@@ -5,7 +5,7 @@ import math
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, walk
 from planner.ir.graph import Graph, static_tensors
-from planner.ir.primitives import Attention, Contract, Map, Reduce, Sequential
+from planner.ir.primitives import Attention, Contract, Map, Primitive, Reduce, Sequential
 from planner.ir.tensor import Tensor
 from planner.target import Target
 
@@ -57,14 +57,18 @@ def _activations(tensors: list[Tensor], operands: set[Tensor]) -> set[Tensor]:
         op = tensor.op
         if isinstance(op, Contract | Attention) or tensor in operands:
             narrow.add(tensor)
-        elif isinstance(op, Map) and (_leaves_range(op.body) or not wide.isdisjoint(tensor.sources)):
+        elif (isinstance(op, Map) and (_leaves_range(op.body) or not wide.isdisjoint(tensor.sources))) or (
+            tensor.dtype is DType.I32 and any(isinstance(source.op, Contract) for source in tensor.sources)
+        ):
             wide.add(tensor)
-        elif tensor.dtype is DType.I32 and any(isinstance(source.op, Contract) for source in tensor.sources):
-            wide.add(tensor)
-        elif isinstance(op, Map | Reduce) and not narrow.isdisjoint(tensor.sources):
-            if isinstance(op, Map) or op.kind in ("min", "max") or op.body.op == "mul":
-                narrow.add(tensor)
+        elif _keeps_scale(op) and not narrow.isdisjoint(tensor.sources):
+            narrow.add(tensor)
     return narrow
+
+
+def _keeps_scale(op: Primitive) -> bool:
+    """Elementwise work, pooling by the largest or least, and weighted windows."""
+    return isinstance(op, Map) or (isinstance(op, Reduce) and (op.kind in ("min", "max") or op.body.op == "mul"))
 
 
 def _leaves_range(body: Expr) -> bool:

@@ -26,7 +26,8 @@ def aligned_bytes(tensor: Tensor, target: Target) -> int:
     if size > target.max_buffer_bytes:
         advice = "; lower the bounds with the option max" if tensor.size.symbols else ""
         raise UnsupportedModel(
-            f"tensor {tensor.name!r} takes {size} bytes, and the device's largest buffer is {target.max_buffer_bytes}{advice}"
+            f"tensor {tensor.name!r} takes {size} bytes, "
+            f"and the device's largest buffer is {target.max_buffer_bytes}{advice}"
         )
     return size
 

@@ -25,9 +25,9 @@ def find_attention(graph: Graph) -> None:
     static = static_tensors(consumers)
     for scores in consumers:
         op = scores.op
-        if isinstance(op, Contract) and len(op.over) == 1 and scores not in static:
-            if (found := _between(scores, consumers)) is not None:
-                _rewrite(scores, *found)
+        is_product = isinstance(op, Contract) and len(op.over) == 1 and scores not in static
+        if is_product and (found := _between(scores, consumers)) is not None:
+            _rewrite(scores, *found)
 
 
 def _between(scores: Tensor, consumers: dict[Tensor, list[Tensor]]) -> tuple[list[Tensor], Tensor] | None:

@@ -23,10 +23,15 @@ def fold_constants(graph: Graph) -> None:
             continue
         if isinstance(tensor.op, Constant) or is_view(tensor) or is_formula(tensor):
             cheap.add(tensor)
-        elif interpreted_bytes(tensor) <= _MOST_BYTES and not isinstance(tensor.op, Copy):
-            if all(_small(source) and not _dequantises(tensor, source) for source in tensor.sources):
-                tensor.op = constant(interpreter.run([tensor])[0].copy()).op
-                cheap.add(tensor)
+        elif _is_foldable(tensor):
+            tensor.op = constant(interpreter.run([tensor])[0].copy()).op
+            cheap.add(tensor)
+
+
+def _is_foldable(tensor: Tensor) -> bool:
+    if isinstance(tensor.op, Copy) or interpreted_bytes(tensor) > _MOST_BYTES:
+        return False
+    return all(_small(source) and not _dequantises(tensor, source) for source in tensor.sources)
 
 
 def _dequantises(tensor: Tensor, source: Tensor) -> bool:

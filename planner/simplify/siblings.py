@@ -25,12 +25,13 @@ def merge_siblings(graph: Graph) -> None:
     families: dict[Hashable, list[Tensor]] = {}
     for tensor in consumers:
         op = tensor.op
-        if isinstance(op, Contract) and tensor not in static and is_static(op.right, static):
-            if len(op.columns) == 1 and not op.batch:
-                axis, width = op.axes.index(op.columns[0]), int(op.columns[0].extent)
-                if width % _VECTOR == 0 or width < 2 * _VECTOR:
-                    key = (expand(op.left, is_view), op.over, axis, replaced(tensor.shape, axis), tensor.dtype)
-                    families.setdefault(key, []).append(tensor)
+        if not isinstance(op, Contract) or tensor in static or not is_static(op.right, static):
+            continue
+        if len(op.columns) == 1 and not op.batch:
+            axis, width = op.axes.index(op.columns[0]), int(op.columns[0].extent)
+            if width % _VECTOR == 0 or width < 2 * _VECTOR:
+                key = (expand(op.left, is_view), op.over, axis, replaced(tensor.shape, axis), tensor.dtype)
+                families.setdefault(key, []).append(tensor)
     for family in families.values():
         separate = _with_separate_epilogues(family, consumers) if len(family) > 1 else []
         for start in range(0, len(separate) - 1, _MOST_SIBLINGS):
@@ -38,7 +39,7 @@ def merge_siblings(graph: Graph) -> None:
 
 
 def _with_separate_epilogues(family: list[Tensor], consumers: dict[Tensor, list[Tensor]]) -> list[Tensor]:
-    """Where two results meet element by element, as in a gated unit, the second product's epilogue does that for free."""
+    """Where two results meet element by element, as in a gated unit, the second's epilogue does that for free."""
     separate, taken = [], set[Tensor]()
     for tensor in family:
         epilogue = [tensor]

@@ -1,4 +1,4 @@
-"""The contraction body for CPUs that takes any operands: it packs blocks of them for a register tile of wide vectors."""
+"""The contraction body for CPUs that takes any operands: it packs blocks of them for a register tile."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -9,7 +9,15 @@ from planner.ir.expr import TRUE, ZERO, Expr, const
 from planner.ir.polynomial import content
 from planner.ir.scalar import less
 from planner.kernels.skeletons import contraction_direct, contraction_winograd
-from planner.kernels.skeletons.schedule import Schedule, even_part, fetch_tile, finish_elements, operand_at, place_group, run_of
+from planner.kernels.skeletons.schedule import (
+    Schedule,
+    even_part,
+    fetch_tile,
+    finish_elements,
+    operand_at,
+    place_group,
+    run_of,
+)
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.kernels.writer.source import Candidate, Source

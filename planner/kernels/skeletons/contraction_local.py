@@ -106,9 +106,8 @@ def write(source: Source, tiling: Tiling) -> Candidate:
         stash.tile(name, DType.F32, four)
         stash.assign(name, value, four)
         stash.add(f"const float4 {name}_four = {{{', '.join(f'{name}[{i}]' for i in range(4))}}};")
-        stash.add(
-            f"if ({piece} < SLAB) *(LOCAL float4 *)(right + ({piece}) * COLUMNS + ITEM % {per_depth} * 4) = {name}_four;"
-        )
+        to = f"right + ({piece}) * COLUMNS + ITEM % {per_depth} * 4"
+        stash.add(f"if ({piece} < SLAB) *(LOCAL float4 *)({to}) = {name}_four;")
 
     epilogue = setup.inner()
     row, row_live = run_of(epilogue, "row", "first_row + r", spec.row.extent, ZERO)
@@ -137,7 +136,7 @@ def write(source: Source, tiling: Tiling) -> Candidate:
 
 
 def _fetched(block: Lanes, value: Expr) -> Expr:
-    """Load a piece now, to be used after the multiplication. A vector stays in its raw words, so nothing waits for it."""
+    """Load a piece now, for use after the multiplication. A vector stays in its raw words, so nothing waits for it."""
     four = lane_of(4)
     block.fetch(value, four)
     if all(read in block.elements or four not in read.variables for read in value.loads if read.op == "read"):

@@ -1,6 +1,6 @@
 """The loop skeleton: each item computes a few neighbouring elements on its own.
 
-It also serves windows (depthwise convolution, pooling, sums across memory), where an item first reduces its taps. An item
+It also serves windows (depthwise convolution, pooling, sums across memory), where an item first reduces its taps. It
 then takes several neighbouring rows, whose windows overlap and share their loads.
 """
 

@@ -40,7 +40,7 @@ def bare(text: str) -> str:
 
 
 class Block:
-    """A variable is printed as its name, so the skeleton must declare it. Values that have a name are never recomputed."""
+    """A variable is printed as its name, so the skeleton must declare it. A named value is never recomputed."""
 
     def __init__(self, source: Source, outer: "Block | None" = None) -> None:
         self.source = source
