@@ -4,12 +4,11 @@ There are three regions. The *workspace* belongs to a lane and holds `aux` tenso
 *persistent* region belongs to a model and is shared by all its plans. The *prepare* region exists only while it loads.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from planner.formula import Formula, evaluate
+from planner.formula import Formula
 
 MemoryClass = Literal["user", "aux", "persistent", "prepare", "no_alloc", "alias"]
 Region = Literal["workspace", "persistent", "prepare"]
@@ -199,6 +198,3 @@ class Plan:
         if tensor.memory == "persistent" or tensor.memory == "prepare":
             return tensor.memory, tensor.offset + shift
         return "workspace", tensor.offset + shift + (self.memory.aux if tensor.memory == "user" else 0)
-
-    def output_shapes(self, dims: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
-        return {port.name: tuple(evaluate(size, dims) for size in port.shape) for port in self.outputs}

@@ -32,10 +32,10 @@ class Lanes(Block):
         self.vectors: dict[Expr, str] = dict(outer.vectors) if isinstance(outer, Lanes) else {}
         self.on_cpu = source.target.kind == "cpu"
 
-    def tile(self, name: str, dtype: DType, lane: Expr, initial: str = "") -> None:
+    def tile(self, name: str, dtype: DType, lane: Expr) -> None:
         size = "" if lane is ZERO else f"[{lane.extent}]"
         aligned = " ALIGNED" if self.on_cpu and size else ""
-        self.add(f"{C_TYPES[dtype]} {name}{size}{aligned}{f' = {initial}' if initial else ''};")
+        self.add(f"{C_TYPES[dtype]} {name}{size}{aligned};")
 
     def register(self, name: str, dtype: DType, lane: Expr) -> Expr:
         """A tile's present contents as an expression. A later call gives a different one, as it may be overwritten."""

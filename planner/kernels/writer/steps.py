@@ -58,11 +58,11 @@ class Elements:
             if step.value is not None:
                 block.fetch(self.placed(step), self.lane, which)
 
-    def tile_for(self, block: Lanes, step: Step, initial: str = "") -> str:
+    def tile_for(self, block: Lanes, step: Step) -> str:
         """The name of the tile that the caller is about to fill with the step's result."""
         if step.tile not in self._tiles:
             self._tiles[step.tile] = block.source.fresh("tile")
-            block.tile(self._tiles[step.tile], step.dtype, self.lane, initial)
+            block.tile(self._tiles[step.tile], step.dtype, self.lane)
         self.results[node("result", step.dtype, (), step.id)] = block.register(
             self._tiles[step.tile], step.dtype, self.lane
         )
