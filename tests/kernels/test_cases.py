@@ -34,7 +34,9 @@ def test_local_memory_bodies(cpu, name, variant):
     run(cpu, "gpu", name, variant=variant)
 
 
-@pytest.mark.parametrize(("target", "name"), [("native", "encoder"), ("native", "stem_and_pool"), ("gpu", "encoder")])
+@pytest.mark.parametrize(
+    ("target", "name"), [("native", "encoder"), ("native", "stem_and_pool"), ("gpu", "stem_and_pool")]
+)
 def test_fp16(cpu, target, name):
     plan = run(cpu, target, name, precision="fp16")
     assert any(tensor.dtype == "float16" and tensor.memory == "aux" for tensor in plan.general.tensors)

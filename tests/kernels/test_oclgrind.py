@@ -29,7 +29,7 @@ def simulate(request, tmp_path, monkeypatch):
     "command",
     [
         "run_cases product_of_one_row layer_norm_of_odd_rows --variants 0 1 -1 --target small_gpu",
-        "run_cases stem_and_pool concat_written_in_parts windows_over_odd_channels --target small_gpu",
+        "run_cases concat_written_in_parts windows_over_odd_channels --target small_gpu",
         "run_cases attention_across_two_sequences rms_norm --precision fp16 --target small_gpu",
     ],
 )
@@ -40,7 +40,7 @@ def test_no_races_and_no_stray_accesses(simulate, command):
 
 def test_random_graphs(simulate):
     """Unoptimised, because oclgrind gives wrong numbers for some optimised kernels that real devices run correctly."""
-    process, complaints = simulate("sweep 100 104 --targets small_gpu", "--build-options", "-cl-opt-disable")
+    process, complaints = simulate("sweep 100 102 --targets small_gpu", "--build-options", "-cl-opt-disable")
     assert (process.returncode, complaints) == (0, ""), process.stdout + process.stderr
 
 

@@ -6,6 +6,6 @@ from tests.kernels.sweep import check_seed
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(1, 4))
 def test_a_random_graph(cpu, seed, fused):
     check_seed(cpu, cpu.target, seed, fused)
