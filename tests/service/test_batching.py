@@ -176,6 +176,17 @@ def test_with_batching_off_a_full_queue_answers_503(small):
     assert "dynamic_batching" not in small.get("/v2/models/linear/config")
 
 
+def test_a_queue_is_bounded_by_bytes_too(tmp_path, server_env):
+    request = LINEAR.inputs(rows=8)
+    flags = ("--lanes", 1, "--queue-bytes", request["x"].nbytes * 5 // 2, "--grpc-port", 0)
+    with Server(tmp_path, *flags, env=server_env) as server:
+        server.upload("linear", LINEAR.onnx, EIGHT_ROWS)
+        responses, _ = behind_a_stall(server, "linear", [request] * 6)
+    refused = [response for response in responses if response.status_code != 200]
+    assert 3 <= len(refused) <= 5
+    assert all("queue is full" in refusal(response, 503) for response in refused)
+
+
 def test_a_model_that_can_never_fit_gets_507(small):
     message = refusal(small.put("huge", LINEAR.onnx, "max=batch:1000000"), 507)
     assert str(BUDGET) in message.replace(",", "")
