@@ -15,7 +15,7 @@ from planner.kernels.skeletons.schedule import (
     fetch_tile,
     finish_elements,
     operand_at,
-    place_group,
+    place_block,
     run_of,
 )
 from planner.kernels.spec import Spec
@@ -43,14 +43,7 @@ def write(source: Source) -> Candidate:
     slab = even_part(depth.extent, _SLAB_BYTES // (4 * panel), left_lanes)
 
     setup = Lanes(source)
-    counts = (
-        spec.batch.extent,
-        index.ceil_div(spec.row.extent, block_rows),
-        index.ceil_div(spec.column.extent, block_columns),
-    )
-    groups, (batch, row_block, column_block) = place_group(setup, ("batch", "row_block", "column_block"), counts)
-    setup.add(f"const int first_row = {setup.value(row_block * block_rows)};")
-    setup.add(f"const int first_column = {setup.value(column_block * block_columns)};")
+    groups, batch, _ = place_block(setup, block_rows, block_columns)
     sizes = {"row_count": spec.row.extent, "column_count": spec.column.extent, "depth": depth.extent}
     holes: dict[str, object] = {name: setup.value(size) for name, size in sizes.items()}
 

@@ -13,7 +13,7 @@ from planner.ir import index, scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, TRUE, ZERO, Expr, const, variable
 from planner.kernels.skeletons.register_tile import GROUPS_PER_CORE, SHORT_TILE, tile_epilogue, typical
-from planner.kernels.skeletons.schedule import Schedule, even_part, operand_at, place_group
+from planner.kernels.skeletons.schedule import Schedule, even_part, name_bounds, operand_at, place_group
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes
 from planner.kernels.writer.source import Candidate, Source
@@ -84,8 +84,7 @@ def write(source: Source, run: int, step: Expr) -> Candidate:
         "first_column": column_block * block_columns,
         "stop_column": scalar.minimum((column_block + 1) * block_columns, columns),
     }
-    for name, value in bounds.items():
-        setup.add(f"const int {name} = {setup.value(value)};")
+    name_bounds(setup, **bounds)
     weights = operand_at(right, (spec.batch, depth, spec.column), (batch, ZERO, bounds["first_column"]))
     setup.add(f"GLOBAL const float *const weights = {source.pointer(right.value)} + {setup.value(weights.args[1])};")
     step_text = setup.value(step)

@@ -9,7 +9,14 @@ from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr
 from planner.ir.index import value_at
-from planner.kernels.skeletons.schedule import Dims, Schedule, finish_elements, operand_at, place_group, run_of
+from planner.kernels.skeletons.schedule import (
+    Dims,
+    Schedule,
+    finish_elements,
+    operand_at,
+    place_block,
+    run_of,
+)
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.kernels.writer.source import Candidate, Source
@@ -69,10 +76,7 @@ def write(source: Source, tiling: Tiling) -> Candidate:
     spec, t, four = source.spec, tiling, lane_of(4)
     (depth,) = spec.over
     setup = Lanes(source)
-    counts = (spec.batch.extent, index.ceil_div(spec.row.extent, t.rows), index.ceil_div(spec.column.extent, t.columns))
-    groups, (batch, row_block, column_block) = place_group(setup, ("batch", "row_block", "column_block"), counts)
-    setup.add(f"const int first_row = {setup.value(row_block * t.rows)};")
-    setup.add(f"const int first_column = {setup.value(column_block * t.columns)};")
+    groups, batch, _ = place_block(setup, t.rows, t.columns)
     depth_text = setup.value(depth.extent)
 
     # Each thread moves pieces of four: along the depth on the left, and along the columns on the right.

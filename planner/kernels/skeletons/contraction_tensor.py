@@ -8,7 +8,7 @@ from planner.ir import index
 from planner.ir.expr import TRUE, ZERO, Expr, variable
 from planner.ir.polynomial import content
 from planner.ir.scalar import less
-from planner.kernels.skeletons.schedule import Schedule, finish_elements, operand_at, place_group, run_of
+from planner.kernels.skeletons.schedule import Schedule, finish_elements, operand_at, place_block, run_of
 from planner.kernels.skeletons.staging import piece_lane, plain_start, stage
 from planner.kernels.skeletons.tensor_tilings import LINE_BYTES, Tiling, cost, steps_of, tilings
 from planner.kernels.spec import Spec
@@ -87,12 +87,7 @@ class _Block:
         self.lanes = int(self.lane.extent)
         self.turns = ceil(t.rows // t.split * t.columns // self.lanes / t.threads)
         self.steps = index.ceil_div(spec.over[0].extent, _PIECES * self.lanes * t.split)
-        blocks = (index.ceil_div(spec.row.extent, t.rows), index.ceil_div(spec.column.extent, t.columns))
-        self.groups, (self.batch, row_block, column_block, self.part) = place_group(
-            self.setup, ("batch", "row_block", "column_block", "part"), (spec.batch.extent, *blocks, t.split)
-        )
-        self.setup.add(f"const int first_row = {self.setup.value(row_block * t.rows)};")
-        self.setup.add(f"const int first_column = {self.setup.value(column_block * t.columns)};")
+        self.groups, self.batch, self.part = place_block(self.setup, t.rows, t.columns, t.split)
         self.steps_text = self.setup.value(self.steps)
 
     def _row(self, block: Lanes, offset: str) -> tuple[Expr, Expr]:

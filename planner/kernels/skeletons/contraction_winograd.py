@@ -6,7 +6,15 @@ from math import ceil, isqrt
 from planner.ir import index, scalar
 from planner.ir.expr import ZERO, Expr, const
 from planner.ir.polynomial import content
-from planner.kernels.skeletons.schedule import Schedule, even_part, finish_elements, operand_at, place_group, run_of
+from planner.kernels.skeletons.schedule import (
+    Schedule,
+    even_part,
+    finish_elements,
+    name_bounds,
+    operand_at,
+    place_group,
+    run_of,
+)
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.kernels.writer.source import Candidate, Source
@@ -50,8 +58,7 @@ def write(source: Source) -> Candidate:
         "first_column": column_block * block_columns,
         "stop_column": scalar.minimum((column_block + 1) * block_columns, spec.column.extent),
     }
-    for name, value in bounds.items():
-        setup.add(f"const int {name} = {setup.value(value)};")
+    name_bounds(setup, **bounds)
     setup.add(f"GLOBAL const float *const weights = {source.pointer(spec.operands[1].value)};")
     sizes = {"height": setup.value(height), "width": setup.value(width)}
 

@@ -35,13 +35,13 @@ def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
     if not spec.over and sum(spec.column in read.args[0].variables for read in reads) > _MOST_PATCHES:
         yield Schedule(partial(write, lanes=1, rows=1))
         return
+    if target.kind == "cpu":
+        yield Schedule(_write_for_cpu)
+        return
     columns = spec.column.extent
     width = spec.runs[-1] if spec.over and spec.runs else const(1)
     small = 1 < _taps(spec).high <= 9 and not _taps(spec).symbols
     row_counts = [count for count in (1, 2, 4, 7) if content(width) % count == 0 and (small or count == 1)]
-    if target.kind == "cpu":
-        yield Schedule(_write_for_cpu)
-        return
     narrowest = min(slot.dtype.size for slot in spec.slots if slot.dtype.is_float or slot.writes)
     widest = widest_lanes(columns, 8 if narrowest < 4 else 4)
     for lanes, rows in product(sorted({widest, max(widest // 2, 1), max(widest // 4, 1)}), row_counts):

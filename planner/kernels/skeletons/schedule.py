@@ -52,6 +52,25 @@ def place_group(block: Block, names: Sequence[str], counts: Sequence[Expr | int]
     ]
 
 
+def name_bounds(block: Block, **bounds: Expr) -> None:
+    """Declare the edges of this work-group's share, under the names that its template uses."""
+    for name, value in bounds.items():
+        block.add(f"const int {name} = {block.value(value)};")
+
+
+def place_block(block: Block, rows: int, columns: int, parts: int = 1) -> tuple[Expr, Expr, Expr]:
+    """Give this work-group a block of a product's results, at `first_row` and `first_column`.
+
+    Returns the number of groups, this one's batch, and which of the `parts` that share the block it is.
+    """
+    spec = block.source.spec
+    blocks = index.ceil_div(spec.row.extent, rows), index.ceil_div(spec.column.extent, columns)
+    names = ("batch", "row_block", "column_block", "part")
+    groups, (batch, row_block, column_block, part) = place_group(block, names, (spec.batch.extent, *blocks, parts))
+    name_bounds(block, first_row=row_block * rows, first_column=column_block * columns)
+    return groups, batch, part
+
+
 def run_of(block: Block, prefix: str, start: str, extent: Expr, lane: Expr, whole: bool = False) -> tuple[Expr, Expr]:
     """The lanes' positions along an axis from `start`, a multiple of their count, and whether each lies on the axis.
 
