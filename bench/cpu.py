@@ -10,7 +10,6 @@ import argparse
 import asyncio
 import dataclasses
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -22,7 +21,7 @@ from pathlib import Path
 import planner
 from bench.models import EXPORTERS, TITLES, Model, Tensors
 from bench.results import Case, Result, comparison, median_ms
-from gpu_runtime import Client, Device, Pool, PoolSettings, Session, open_device
+from gpu_runtime import Client, Device, Pool, PoolSettings, Session, host, open_device
 
 PEERS = ("onnxruntime", "openvino")
 SETTLE_SECONDS = 0.05
@@ -60,7 +59,7 @@ def plan(model: Model, batch: int, target: planner.Target) -> planner.Compiled:
 
 
 def race(model: Model, batch: int, device: Device, arguments: argparse.Namespace) -> Iterator[Result]:
-    inputs, threads = model.inputs(batch), len(os.sched_getaffinity(0))
+    inputs, threads = model.inputs(batch), host.cores()
     with ExitStack() as stack:
         compiled = plan(model, batch, device.target)
         compiled = dataclasses.replace(compiled, plan=dataclasses.replace(compiled.plan, general=None))

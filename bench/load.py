@@ -14,7 +14,6 @@ The exit status is 1 if an answer is wrong or a target is missed.
 
 import argparse
 import json
-import os
 import socket
 import statistics
 import subprocess
@@ -33,8 +32,9 @@ from bench import models, tiny_models
 from bench.load_generator import Load, drive, prepare
 from bench.results import median_ms
 from bench.server import Server, free_ports
+from gpu_runtime import host
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = host.cores()
 TINY = tiny_models.linear(0, 16, 16)
 ROUNDS = 5
 

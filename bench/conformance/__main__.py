@@ -18,6 +18,7 @@ from pathlib import Path
 from bench.conformance.backend import INTERPRETER, opened
 from bench.conformance.cases import Case, Outcome, load_cases, run_case
 from bench.conformance.table import summary, write_table
+from gpu_runtime import host
 
 _CASES_PER_PROCESS = 200
 """Drivers keep every kernel that they have built in memory."""
@@ -53,7 +54,7 @@ def main() -> int:
     )
     parser.add_argument("--sample", type=int, metavar="N", help="run N cases, drawn with --seed")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)) if sys.platform == "linux" else 2)
+    parser.add_argument("--jobs", type=int, default=host.cores())
     parser.add_argument("--results", type=Path, help="log outcomes here, and skip the cases that it shows as passed")
     parser.add_argument("--write-docs", action="store_true", help="write the table in docs/operators.md")
     arguments = parser.parse_args()
