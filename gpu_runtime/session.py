@@ -45,6 +45,7 @@ class Session:
                 tuner.compile()
                 tuner.measure(lambda: nullcontext(lane))
                 self.trials = tuner.trials()
+            model.link()
         except BaseException:
             self.close()
             raise

@@ -13,6 +13,9 @@ from planner.formula import Formula
 MemoryClass = Literal["user", "aux", "persistent", "prepare", "no_alloc", "alias"]
 Region = Literal["workspace", "persistent", "prepare"]
 
+COUNTER_BYTES = 256
+"""What the blocks of a chain count in. It must be zero before the first launch, and every launch leaves it so."""
+
 
 @dataclass(frozen=True)
 class Symbol:
@@ -64,6 +67,26 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Pointer:
+    type: str
+    name: str
+    weight: bool
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A program in pieces, from which `planner.kernels.chain` can make it one step of a longer launch."""
+
+    helpers: tuple[str, ...]
+    pointers: tuple[Pointer, ...]
+    scalars: tuple[str, ...]
+    body: str
+    shared_bytes: int
+    registers: int
+    """About how many a thread needs."""
+
+
+@dataclass(frozen=True)
 class Program:
     """Source text with one entry point.
 
@@ -84,6 +107,8 @@ class Program:
 
     NVIDIA's OpenCL spends host time on every buffer parameter of every launch.
     """
+    parts: Parts | None = None
+    """Given for run kernels, on targets with `chains`."""
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,15 @@ class Target:
     fp64: bool = True
     capability: int = 0
     """NVIDIA's compute capability, such as 90. At 0, kernels hold no vendor assembly."""
+    slow_launches: bool = False
+    """Whether a launch takes the host longer than a short kernel takes the device."""
 
     @property
     def tensor_cores(self) -> bool:
         """Whether the device has the `mma.sync` shapes and `cp.async` that the tensor-core kernels use."""
         return self.capability >= 80
+
+    @property
+    def chains(self) -> bool:
+        """Whether short kernels share launches. Their blocks wait for each other by NVIDIA's memory model."""
+        return self.slow_launches and self.capability >= 70

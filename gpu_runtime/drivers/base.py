@@ -49,7 +49,8 @@ class Launch(NamedTuple):
     call: Call
     grid: tuple[int, ...]
     """Work-groups along three axes, none of them 0."""
-    scalars: tuple[int, ...]
+    scalars: tuple[int, ...] | bytes
+    """Bytes are one argument, a structure."""
 
 
 class Queue(ABC):
@@ -63,6 +64,10 @@ class Queue(ABC):
 
     @abstractmethod
     def fill(self, buffer: Buffer, byte: int) -> None: ...
+
+    @abstractmethod
+    def counters(self) -> Address:
+        """`COUNTER_BYTES` for this queue's chains, made and zeroed at the first call. Like the queue, not counted."""
 
     @abstractmethod
     def bind(self, executable: Executable, addresses: Sequence[Address]) -> Call: ...

@@ -18,7 +18,7 @@ from gpu_runtime.drivers import nvrtc
 from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Candidate, Device, Launch, Queue
 from gpu_runtime.errors import BuildFailed, DeviceError, NoDevice, OverBudget
 from planner import Target
-from planner.plan import Program
+from planner.plan import COUNTER_BYTES, Program
 
 _REMEDY = "install NVIDIA's driver, version 580 or later; in a container, start it with --gpus all"
 _thread = threading.local()
@@ -184,6 +184,7 @@ class CudaQueue(Queue):
         self._start, self._end = (_ok(cu.cuEventCreate(0)) for _ in range(2))
         for event in (self._start, self._end):
             device.release_with(self, cu.cuEventDestroy, event)
+        self._counters: Buffer | None = None
 
     def _new_stream(self) -> Any:
         stream = _ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
@@ -201,6 +202,13 @@ class CudaQueue(Queue):
     def fill(self, buffer: Buffer, byte: int) -> None:
         self._device.enter()
         _ok(cu.cuMemsetD8Async(buffer.handle, byte, buffer.size, self._stream))
+
+    def counters(self) -> Address:
+        if self._counters is None:
+            self._counters = self._device._allocate(COUNTER_BYTES)
+            self._device.release_with(self, cu.cuMemFree, self._counters.handle)
+            self.fill(self._counters, 0)
+        return Address(self._counters, 0)
 
     def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _Call:
         return executable, tuple(0 if buffer is None else buffer.handle + offset for buffer, offset in addresses)
@@ -243,8 +251,9 @@ class CudaQueue(Queue):
             config.gridDimX, config.gridDimY, config.gridDimZ = grid
             config.blockDimX, config.blockDimY, config.blockDimZ = executable.group
             config.sharedMemBytes = executable.shared_bytes
-            types = (ctypes.c_void_p,) * len(pointers) + (ctypes.c_int,) * len(scalars)
-            _ok(cu.cuLaunchKernelEx(config, executable.function, (pointers + scalars, types), 0))
+            values, types = _arguments(scalars)
+            arguments = pointers + values, (ctypes.c_void_p,) * len(pointers) + types
+            _ok(cu.cuLaunchKernelEx(config, executable.function, arguments, 0))
 
     def play(self, recording: _Graph | None) -> None:
         """Graphs that fill the device take turns. Side by side they would end together, and it would then stand idle
@@ -273,3 +282,11 @@ class CudaQueue(Queue):
         _ok(cu.cuEventRecord(self._end, self._stream))
         self.finish()
         return 1e-3 * float(_ok(cu.cuEventElapsedTime(self._start, self._end)))
+
+
+def _arguments(scalars: tuple[int, ...] | bytes) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Values and types, as the bindings take them. A structure has no type."""
+    if not isinstance(scalars, bytes):
+        return scalars, (ctypes.c_int,) * len(scalars)
+    structure = type("Table", (ctypes.Structure,), {"_fields_": [("bytes", ctypes.c_uint8 * len(scalars))]})
+    return (structure.from_buffer_copy(scalars),), (None,)  # type: ignore[attr-defined]

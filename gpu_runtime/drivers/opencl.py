@@ -20,7 +20,7 @@ from gpu_runtime.drivers import opencl_target
 from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Candidate, Device, Launch, Queue
 from gpu_runtime.drivers.opencl_compiler import OpenCLCompiler, all_devices, context_of, from_binary
 from gpu_runtime.errors import DeviceError, NoDevice, OverBudget
-from planner.plan import Program
+from planner.plan import COUNTER_BYTES, Program
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -91,10 +91,10 @@ class _Call:
     kernel: cl.Kernel
     executable: _Executable
     first_scalar: int
-    scalars: tuple[int, ...] = ()
+    scalars: tuple[int, ...] | bytes = ()
 
 
-_Recording = list[tuple[_Call, tuple[int, ...], tuple[int, ...], tuple[object, ...]]]
+_Recording = list[tuple[_Call, tuple[int, ...] | bytes, tuple[int, ...], tuple[object, ...]]]
 """For each launch: the call, the scalars, the global size, and the arguments of `_ENQUEUE`."""
 
 # pyopencl asks for an event with every launch, which on NVIDIA costs the device about 2 microseconds between kernels.
@@ -178,6 +178,7 @@ class OpenCLQueue(Queue):
         self._queue = cl.CommandQueue(context)
         self._copies: list[cl.Event] = []
         """Dropping a copy's event would wait for the copy."""
+        self._counters: Buffer | None = None
 
     @_checked
     def write(self, buffer: Buffer, offset: int, source: Bytes) -> None:
@@ -198,6 +199,13 @@ class OpenCLQueue(Queue):
         piece = 1 << 30  # Some drivers count a fill's bytes in 32 bits.
         for start in range(0, buffer.size, piece):
             cl.enqueue_fill_buffer(self._queue, buffer.handle, pattern, start, min(piece, buffer.size - start))
+
+    @_checked
+    def counters(self) -> Address:
+        if self._counters is None:
+            self._counters = Buffer(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, COUNTER_BYTES), COUNTER_BYTES)
+            self.fill(self._counters, 0)
+        return Address(self._counters, 0)
 
     @_checked
     def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _Call:
@@ -249,7 +257,9 @@ class OpenCLQueue(Queue):
         return 1e-9 * sum(event.profile.end - event.profile.start for event in events)
 
 
-def _set_scalars(call: _Call, scalars: tuple[int, ...]) -> None:
-    for position, value in enumerate(scalars, call.first_scalar):
-        call.kernel.set_arg(position, _INT(value))
+def _set_scalars(call: _Call, scalars: tuple[int, ...] | bytes) -> None:
+    for position, value in enumerate(
+        [scalars] if isinstance(scalars, bytes) else map(_INT, scalars), call.first_scalar
+    ):
+        call.kernel.set_arg(position, value)
     call.scalars = scalars

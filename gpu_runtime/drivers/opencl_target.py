@@ -45,6 +45,7 @@ def describe(device: cl.Device) -> Target:
         max_buffer_bytes=_power_of_two(device.max_mem_alloc_size),
         fp64="cl_khr_fp64" in device.extensions,
         capability=capability,
+        slow_launches=capability > 0,
     )
 
 

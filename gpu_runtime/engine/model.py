@@ -1,18 +1,23 @@
 """A model on a device: its executables, its weights, and a schedule for each plan."""
 
+import logging
 from collections.abc import Callable, Iterable
 
 from gpu_runtime.drivers.base import Device, Executable, Queue
+from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.memory import Region
 from gpu_runtime.engine.schedule import Schedule
 from gpu_runtime.engine.weights import Weights, prepare
 from gpu_runtime.errors import BuildFailed
 from planner import ModelPlan
+from planner.kernels.chain import Chain
 from planner.plan import Kernel
+
+log = logging.getLogger(__name__)
 
 
 class Model:
-    """Loading has three steps: `build`, `upload`, and then `Lane.warm` on each lane."""
+    """Loading has four steps: `build`, `upload`, `link` once the variants are chosen, and `Lane.warm`."""
 
     def __init__(self, device: Device, plan: ModelPlan, force: Callable[[Kernel], int] | None = None) -> None:
         if plan.target.dialect != device.target.dialect:
@@ -21,6 +26,7 @@ class Model:
         self.plan = plan
         self.schedules = [Schedule(one, force) for one in plan.plans]
         self.executables: dict[str, Executable] = {}
+        self.chains: dict[Chain, Executable] = {}
         self.persistent: Region | None = None
 
     @property
@@ -39,6 +45,15 @@ class Model:
         # The longest first, so that no core is left with a long compilation at the end.
         built = self.device.programs.build(sorted(programs.values(), key=lambda program: -len(program.source)))
         return {key: built[program] for key, program in programs.items()}
+
+    def link(self) -> None:
+        """Build the chains of the chosen variants. Where one does not build, its kernels are launched one by one."""
+        chains = chains_for(self.plan, self.schedules)
+        built = self.device.programs.attempt(chain.program for chain in chains)
+        for failure in built.values():
+            if isinstance(failure, BuildFailed):
+                log.warning("dropped a chain of kernels: %s", failure)
+        self.chains = {c: built[c.program] for c in chains if not isinstance(built[c.program], BuildFailed)}
 
     def upload(self, queue: Queue, weights: Weights) -> None:
         self.persistent = prepare(self.device, queue, self.plan, self.executables, weights)

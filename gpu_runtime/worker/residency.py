@@ -139,6 +139,8 @@ class Residency:
             self._fit_lanes([*others, model])
             if tuner is not None:
                 tuner.measure(lambda: self._borrow(served, 0))
+            if served.model is None:
+                model.link()
             for post in range(len(self._scheduler.lanes)):
                 with self._borrow(served, post) as lane:
                     lane.attach(model)

@@ -27,10 +27,17 @@ TARGETS = {
     },
 }
 """Any OpenCL device can run the kernels that are written for any of these."""
+NVIDIA_TARGETS = {
+    "ampere": {"capability": 80},
+    "turing": {"capability": 75, "local_bytes": 64 * 1024},
+    "chained": {"slow_launches": True},
+    "unchained": {"slow_launches": False},
+}
+"""An NVIDIA card runs the kernels of earlier cards, and either driver runs chains."""
 
 
 def target_like(device, name):
-    return dataclasses.replace(device.target, **TARGETS[name])
+    return dataclasses.replace(device.target, **(TARGETS | NVIDIA_TARGETS)[name])
 
 
 def reference(model):

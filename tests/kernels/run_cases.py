@@ -7,14 +7,14 @@ import argparse
 
 from gpu_runtime import open_device
 from tests.kernels.cases import CASES
-from tests.kernels.compare import TARGETS, TOLERANCES, check, target_like
+from tests.kernels.compare import NVIDIA_TARGETS, TARGETS, TOLERANCES, check, target_like
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
     parser.add_argument("--device")
-    parser.add_argument("--target", choices=TARGETS, default="native")
+    parser.add_argument("--target", choices=TARGETS | NVIDIA_TARGETS, default="native")
     parser.add_argument("--precision", choices=TOLERANCES, default="fp32")
     parser.add_argument("--variants", nargs="+", type=int, default=[None], help="positions in each kernel's list")
     arguments = parser.parse_args()

@@ -1,19 +1,15 @@
 """The kernels for NVIDIA's cards. Without one they are compiled; `pytest -m gpu` runs every variant."""
 
 import dataclasses
-from contextlib import suppress
 
 import pytest
 
-from gpu_runtime import NoDevice, Session, open_device
-from planner import Target
 from planner.kernels import variants
 from tests.kernels.cases import CASES
-from tests.kernels.compare import TOLERANCES, assert_close
+from tests.kernels.compare import TOLERANCES
+from tests.kernels.nvidia import AMPERE, HOPPER, check_every_variant, open_card
 from tests.planner.graphs import compiled, run_kernels
 
-HOPPER = Target("gpu", "cuda", 132, max_group_size=1024, local_bytes=227 * 1024, capability=90)
-AMPERE = dataclasses.replace(HOPPER, local_bytes=163 * 1024, capability=80)
 ONE_OF_EACH_SKELETON = ["wide_and_deep_product", "stem_and_pool", "encoder", "weights_stored_as_bytes"]
 
 
@@ -47,26 +43,9 @@ def test_a_card_without_tensor_cores_gets_the_portable_body():
     assert not any("mma" in program.source for program in model.programs.values())
 
 
-@pytest.fixture(scope="module", params=["cuda", "cuda as Ampere", "opencl"])
+@pytest.fixture(scope="module", params=["cuda native", "cuda ampere", "opencl native", "opencl unchained"])
 def card(request):
-    """A device, and the target to plan for. Ampere's kernels run on every later card."""
-    device = None
-    with suppress(NoDevice):
-        device = open_device(request.param.split()[0])
-    if device is None or not device.target.tensor_cores:
-        pytest.skip("needs an NVIDIA card with tensor cores")
-    return device, dataclasses.replace(device.target, capability=80) if "Ampere" in request.param else device.target
-
-
-def check_every_variant(card, name, precision):
-    (device, target), case = card, CASES[name]()
-    built, examples = compiled(case.model, target, precision=precision, **case.options), case.examples()
-    device.programs.build(built.plan.programs.values())
-    for variant in range(max((len(kernel.variants) for kernel in run_kernels(built.plan.general)), default=1)):
-        with Session(built, device, variant=lambda kernel, v=variant: v % len(kernel.variants)) as session:
-            for inputs, expected in examples:
-                session.poison()
-                assert_close(session.run(inputs), expected, TOLERANCES[precision])
+    return open_card(*request.param.split())
 
 
 @pytest.mark.gpu

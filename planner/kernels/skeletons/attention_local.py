@@ -72,6 +72,7 @@ def write(source: Source, threads: int) -> Candidate:
         f"{threads} queries",
         groups,
         threads=threads,
+        registers=padded_depth + padded_width + 48,
         shared_bytes=4 * _KEYS_AT_ONCE * (padded_depth + padded_width),
         setup=setup,
         depth=padded_depth,

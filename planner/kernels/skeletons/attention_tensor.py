@@ -39,6 +39,10 @@ class Tiling:
         return elements * self.size + VECTOR_BYTES
 
     @property
+    def registers(self) -> int:
+        return (self.block + self.width) // 2 + self.depth * self.size // 8 + 40
+
+    @property
     def shared_bytes(self) -> int:
         stage = self.block * (self.pitch(self.depth) + self.pitch(self.width) + 4 * self.terms)
         return max(
@@ -61,7 +65,7 @@ def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
     for block in sorted(blocks):
         for warps in sorted(teams):
             t = Tiling(warps, block, 1 if keys.high <= block else 2, depth, width, size, len(_key_terms(spec)))
-            fits = block <= 32 or (block + width) // 2 + depth * size // 8 <= 170
+            fits = block <= 32 or t.registers <= 210
             if (
                 fits
                 and t.shared_bytes <= target.local_bytes
@@ -76,8 +80,7 @@ def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
     blocks = ceil(value_at(spec.over[0].extent, dims) / t.block)
     line = (t.depth + t.width) * t.size
     per_warp = 400 + blocks * (150 + t.block * (6 + line / 32 + line / 64 / t.warps))
-    registers = (t.block + t.width) // 2 + t.depth * t.size // 8 + 40
-    resident = max(min(target.local_bytes // t.shared_bytes, 2048 // (t.warps * registers)), 1)
+    resident = max(min(target.local_bytes // t.shared_bytes, 2048 // (t.warps * t.registers)), 1)
     per_unit = ceil(groups / target.compute_units)
     latency = ceil(per_unit / resident) * (1500 + per_warp + 300 * blocks)
     # Few resident blocks leave the multiprocessor idle while they wait for their loads.
@@ -169,6 +172,7 @@ def write(source: Source, t: Tiling) -> Candidate:
         groups,
         threads=threads,
         shared_bytes=t.shared_bytes,
+        registers=t.registers,
         rows=rows,
         block=t.block,
         stages=t.stages,

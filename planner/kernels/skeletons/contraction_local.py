@@ -129,6 +129,7 @@ def write(source: Source, tiling: Tiling) -> Candidate:
         f"{t.rows}x{t.columns}x{t.slab}/{t.thread_rows}x{t.thread_columns}",
         groups,
         threads=t.threads,
+        registers=t.thread_rows * t.thread_columns + 80,
         shared_bytes=t.local_bytes,
         **vars(t),
         depth=depth_text,

@@ -49,6 +49,7 @@ def write(source: Source, tiling: Tiling) -> Candidate:
         resident=t.resident(source.target),
         cluster=t.split,
         hopper=t.wgmma,
+        registers=block.registers,
         rows=t.rows,
         columns=t.columns,
         stages=t.stages,
@@ -89,6 +90,7 @@ class _Block:
         self.steps = index.ceil_div(spec.over[0].extent, _PIECES * self.lanes * t.split)
         self.groups, self.batch, self.part = place_block(self.setup, t.rows, t.columns, t.split)
         self.steps_text = self.setup.value(self.steps)
+        self.registers = t.sums + _LOOP_REGISTERS
 
     def _row(self, block: Lanes, offset: str) -> tuple[Expr, Expr]:
         extent = self.spec.row.extent
@@ -136,9 +138,10 @@ class _Block:
         spec, t = self.spec, self.t
         early_weights = self.setup.inner()
         places = list(self._bands(early_weights) if t.split > 1 else self._fragments(early_weights, down, wide))
-        spare = min(65536 // (t.threads * t.resident(self.setup.source.target)), 248) - t.sums - _LOOP_REGISTERS
-        spare -= 0 if t.wgmma else 4 * down + wide // 4
+        self.registers += 0 if t.wgmma else 4 * down + wide // 4
+        spare = min(65536 // (t.threads * t.resident(self.setup.source.target)), 248) - self.registers
         inputs, weights = (self._words(places, constant) for constant in (False, True))
+        self.registers += max(words for words in (0, inputs, inputs + weights) if words <= max(spare, 0))
         for elements, _ in places if inputs + weights <= spare else ():
             elements.fetch(early_weights, spec.steps, "weights")
         early_inputs = early_weights.inner()

@@ -90,7 +90,7 @@ def steps_of(spec: Spec, split: int) -> int:
 
 def tilings(spec: Spec, target: Target) -> Iterator[Tiling]:
     wgmma = target.capability == 90
-    clusters = wgmma and target.dialect == "cuda" and not spec.over[0].extent.symbols
+    clusters = wgmma and target.dialect == "cuda" and not target.chains and not spec.over[0].extent.symbols
     found: dict[Tiling, None] = {}
     for rows, columns, teams, depths in _WGMMA if wgmma else _MMA:
         if columns >= spec.column.extent.high + 32 and columns > 32:

@@ -1,4 +1,4 @@
-"""How types and operations are spelled. What differs between OpenCL and CUDA is in `templates/prelude.jinja`."""
+"""How types and operations are spelled. What differs between OpenCL and CUDA is in `templates/dialect.jinja`."""
 
 import math
 

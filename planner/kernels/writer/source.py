@@ -1,35 +1,27 @@
 """One kernel's source while it is being written: its parameters, the helpers that it needs, and its template."""
 
 import hashlib
-import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from planner.ir.expr import Expr, as_expr, const
 from planner.kernels.spec import Spec
 from planner.kernels.writer.dialect import STORED_TYPES
-from planner.plan import Program
+from planner.kernels.writer.rendering import TEMPLATES, indented
+from planner.plan import Parts, Pointer, Program
 from planner.target import Target
 
-# Jinja's usual braces collide with C and PTX. A line that starts with % is a statement, and ${...} is a value.
-_TEMPLATES = Environment(
-    loader=PackageLoader("planner.kernels"),
-    undefined=StrictUndefined,
-    line_statement_prefix="%",
-    block_start_string="<%",
-    block_end_string="%>",
-    variable_start_string="${",
-    variable_end_string="}",
-    comment_start_string="<#",
-    comment_end_string="#>",
-    auto_reload=False,
-)
 MOST_SCALARS = 48
-_LAUNCH: dict[str, Any] = {"threads": 1, "shared_bytes": 0, "cluster": 1, "resident": 1, "hopper": False}
-"""`resident` is the number of work-groups that should fit on one multiprocessor."""
+_LAUNCH: dict[str, Any] = {
+    "threads": 1,
+    "shared_bytes": 0,
+    "cluster": 1,
+    "resident": 1,
+    "hopper": False,
+    "registers": 96,
+}
+"""`resident` is the number of work-groups that should fit on one multiprocessor. `registers` is an estimate."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +36,8 @@ class Candidate:
     @property
     def key(self) -> str:
         program = self.program
-        return hashlib.sha256(f"{program.group} {program.shared_bytes} {program.source}".encode()).hexdigest()[:24]
+        text = f"{program.group} {program.shared_bytes} {bool(program.parts)} {program.source}"
+        return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 class Source:
@@ -80,7 +73,7 @@ class Source:
         """Include a function from one of the helper templates, and give its name."""
         name = "_".join(map(str, (macro, *args)))
         if name not in self._helpers:
-            modules = (_TEMPLATES.get_template(file).module for file in ("helpers.jinja", "tensor_helpers.jinja"))
+            modules = (TEMPLATES.get_template(file).module for file in ("helpers.jinja", "tensor_helpers.jinja"))
             write = next(getattr(module, macro) for module in modules if hasattr(module, macro))
             self._helpers[name] = str(write(self, name, *args)).strip()
         return name
@@ -89,31 +82,21 @@ class Source:
         """Render a skeleton. Its values may also set the launch, by the names in `_LAUNCH`."""
         context: dict[str, Any] = {**_LAUNCH, **values, "source": self, "target": self.target}
         threads, shared_bytes = context["threads"], context["shared_bytes"]
-        body = _TEMPLATES.get_template(f"{template}.jinja").render(context)
+        body = TEMPLATES.get_template(f"{template}.jinja").render(context)
         entry = f"fuseline_{template}"
         slots = [(self.pointer(i), STORED_TYPES[slot.dtype], slot) for i, slot in enumerate(self.spec.slots)]
         kinds = [slot.constant for slot in self.spec.slots]
         context["buffers"] = buffers = tuple(map(kinds.index, kinds)) if self.spec.whole_regions else ()
-        text = _TEMPLATES.get_template("prelude.jinja").render(
+        text = TEMPLATES.get_template("prelude.jinja").render(
             context, entry=entry, slots=slots, scalars=self._scalars, helpers=self._helpers.values(), body=body
         )
+        parts = None
+        if self.target.chains and self.spec.whole_regions:
+            pointers = tuple(
+                Pointer("const " * (not slot.writes) + kind, name, slot.constant) for name, kind, slot in slots
+            )
+            helpers, scalars = tuple(self._helpers.values()), tuple(self._scalars)
+            parts = Parts(helpers, pointers, scalars, body, shared_bytes, context["registers"])
         dynamic = shared_bytes if self.target.dialect == "cuda" else 0
-        program = Program(entry, _indented(text), (threads, 1, 1), dynamic, bool(context["hopper"]), buffers)
+        program = Program(entry, indented(text), (threads, 1, 1), dynamic, bool(context["hopper"]), buffers, parts)
         return Candidate(label, program, as_expr(groups), tuple(self._scalars.values()))
-
-
-_STRING = re.compile(r'"[^"]*"|//.*')
-
-
-def _indented(text: str) -> str:
-    """Indent by braces, so that templates and generated blocks need not agree on depth."""
-    lines: list[str] = []
-    depth, continued = 0, False
-    for line in map(str.strip, text.splitlines()):
-        code = _STRING.sub("", line) if '"' in line or "//" in line else line
-        if line or (lines and lines[-1]):
-            level = 0 if line.startswith("#") and "unroll" not in line else depth - line.startswith("}") + continued
-            lines.append("    " * level + line if line else "")
-        depth += code.count("{") - code.count("}")
-        continued = bool(line) and not line.startswith(("#", "//")) and not code.rstrip().endswith((";", "{", "}"))
-    return "\n".join(lines) + "\n"

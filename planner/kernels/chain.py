@@ -1,0 +1,121 @@
+"""Links programs into a *chain*: one launch that runs many kernels in order, each waiting on the device for the last.
+
+A chain knows programs, not a plan. What it runs, on what grids and at which addresses, is a table among its arguments.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.kernels.writer.rendering import TEMPLATES, indented
+from planner.plan import Parts, Program
+from planner.target import Target
+
+_OFFSET_UNIT = 128
+"""Tensors are aligned to it, so that an offset fits into one word."""
+_TABLE_WORDS = 1000
+"""Kernels take 4 KiB of arguments."""
+_HEAD_WORDS = 4
+_MAILBOX_BYTES = 16
+_OWN_REGISTERS = 16
+_BLOCK_SIZES = (512, 384, 256)
+_MOST_TEAMS = 15
+"""Each needs one of the hardware's barriers."""
+_TEAMS_SHARED_BYTES = 200 * 1024
+"""More teams are not worth the rest of the first-level cache."""
+
+
+class Link(NamedTuple):
+    """One kernel of a chain's launch."""
+
+    program: str
+    groups: int
+    offsets: Sequence[int]
+    """Of its arguments, each in its region."""
+    scalars: Sequence[int]
+
+
+class _Member(NamedTuple):
+    parts: Parts
+    threads: int
+    teams: int
+    pitch: int
+    """Shared bytes for each team."""
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Its program takes the weights, the workspace and `COUNTER_BYTES`, and then a table."""
+
+    program: Program
+    members: dict[str, int]
+    blocks: int
+    capacity: int
+    """The most links in one launch."""
+    values: int
+    """The most offsets and scalars in one link."""
+
+    def table(self, links: Sequence[Link]) -> bytes:
+        words = np.zeros(1 + self.capacity * (_HEAD_WORDS + self.values), np.int64)
+        tickets = 0
+        for step, link in zip(words[1:].reshape(self.capacity, -1)[: len(links)], links, strict=True):
+            assert not any(offset % _OFFSET_UNIT for offset in link.offsets)
+            share = -(-link.groups // self.blocks)
+            tickets += -(-link.groups // share)
+            values = [*(offset // _OFFSET_UNIT for offset in link.offsets), *link.scalars]
+            step[: _HEAD_WORDS + len(values)] = tickets, self.members[link.program], link.groups, share, *values
+        words[0] = tickets
+        return words.astype(np.uint32).tobytes()
+
+
+def can_link(program: Program, target: Target) -> bool:
+    parts, threads = program.parts, program.group[0]
+    return (
+        parts is not None
+        and threads % 32 == 0
+        and threads <= _block_size(parts.registers)
+        and _pitch(parts) + _MAILBOX_BYTES <= target.local_bytes
+        and 8 * (_HEAD_WORDS + len(parts.pointers) + len(parts.scalars)) < _TABLE_WORDS
+    )
+
+
+def link(programs: Mapping[str, Program], target: Target) -> Chain:
+    """All of them must pass `can_link`."""
+    pieces = {key: (program.parts, program.group[0]) for key, program in programs.items() if program.parts}
+    threads = max(min(_block_size(parts.registers) for parts, _ in pieces.values()), *(t for _, t in pieces.values()))
+    room = min(_TEAMS_SHARED_BYTES, target.local_bytes - _MAILBOX_BYTES)
+    members = [
+        _Member(parts, own, max(min(threads // own, room // max(_pitch(parts), 1), _MOST_TEAMS), 1), _pitch(parts))
+        for parts, own in pieces.values()
+    ]
+    assert all(member.parts.body.count("AWAIT_INPUTS();") == 1 for member in members), "a block draws its ticket there"
+    values = max(len(member.parts.pointers) + len(member.parts.scalars) for member in members)
+    capacity = (_TABLE_WORDS - 1) // (_HEAD_WORDS + values)
+    shared_bytes = _MAILBOX_BYTES + max(member.teams * member.pitch for member in members)
+    entry = "fuseline_chain"
+    text = TEMPLATES.get_template("chain.jinja").render(
+        target=target,
+        entry=entry,
+        doubles=any("cl_khr_fp64" in program.source for program in programs.values()),
+        helpers=dict.fromkeys(helper for member in members for helper in member.parts.helpers),
+        members=members,
+        threads=threads,
+        shared_bytes=shared_bytes,
+        values=values,
+        capacity=capacity,
+        unit=_OFFSET_UNIT,
+    )
+    dynamic = shared_bytes if target.dialect == "cuda" else 0
+    program = Program(entry, indented(text), (threads, 1, 1), dynamic, any(p.hopper for p in programs.values()))
+    return Chain(program, {key: number for number, key in enumerate(pieces)}, target.compute_units, capacity, values)
+
+
+def _block_size(registers: int) -> int:
+    """The most threads that leave each as many registers as it needs."""
+    return next((size for size in _BLOCK_SIZES if size * (registers + _OWN_REGISTERS) <= 65536), _BLOCK_SIZES[-1])
+
+
+def _pitch(parts: Parts) -> int:
+    return -(-parts.shared_bytes // 16) * 16

@@ -1,0 +1,169 @@
+"""Short kernels that share a launch. Without an NVIDIA card, chains are formed and compiled; with one, they run."""
+
+import asyncio
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from gpu_runtime import Session
+from gpu_runtime.engine.chaining import chains_for, divide
+from gpu_runtime.engine.schedule import Schedule
+from planner import InvalidInput
+from planner.kernels.chain import Link, link
+from tests.kernels.cases import CASES, SEQUENCES, Case, integers
+from tests.kernels.compare import assert_close, check
+from tests.kernels.nvidia import HOPPER, check_every_variant, open_card
+from tests.planner import layers
+from tests.planner.graphs import Graph, compiled
+from tests.runtime.rig import Rig
+
+CHAINED = dataclasses.replace(HOPPER, slow_launches=True)
+
+
+def deep_encoder(count=14):
+    """More kernels than one table holds."""
+    return Case(layers.encoder(count, positions=77), SEQUENCES, {"ids": integers(-50, 50), "mask": integers(0, 2)})
+
+
+def launches(model, dims):
+    schedule = Schedule(model.general)
+    steps = schedule.steps(dims)
+    divided = list(divide(model, model.general, chains_for(model, [schedule]), steps, dims))
+    assert [step for _, some in divided for step in some] == steps
+    return divided
+
+
+def test_a_small_model_takes_as_few_launches_as_its_tables_allow():
+    case = deep_encoder()
+    model = compiled(case.model, CHAINED, **case.options).plan
+    for dims in case.shapes:
+        (chain, first), (_, rest) = launches(model, dims)
+        assert (len(first), len(rest)) == (chain.capacity, 1 + 7 * 14 - chain.capacity)
+
+
+def test_long_kernels_keep_their_own_launches():
+    g = Graph()
+    x = g.input("x", "batch", 64)
+    for depth, width in ((64, 64), (64, 64), (64, 8192), (8192, 64), (64, 64), (64, 64)):
+        x = g.Relu(g.linear(x, depth, width))
+    model = compiled(g.model(x), CHAINED, precision="fp16", max={"batch": 4096}).plan
+    assert [len(steps) for _, steps in launches(model, {"batch": 1})] == [6]
+    assert [(bool(chain), len(steps)) for chain, steps in launches(model, {"batch": 4096})] == [
+        (True, 2),
+        (False, 1),
+        (False, 1),
+        (True, 2),
+    ]
+
+
+@pytest.mark.parametrize("change", [{"slow_launches": False}, {"capability": 0}, {"capability": 61}])
+def test_other_targets_have_no_chains(change):
+    case = CASES["encoder"]()
+    model = compiled(case.model, dataclasses.replace(CHAINED, **change), **case.options).plan
+    assert not any(chain for chain, _ in launches(model, case.shapes[0]))
+
+
+def test_a_table_deals_each_group_into_one_ticket():
+    case = CASES["encoder"]()
+    model = compiled(case.model, CHAINED, **case.options).plan
+    chain = chains_for(model, [Schedule(model.general)])[0]
+    last, counts = list(chain.members)[-1], (1, 132, 133, 1000)
+    words = np.frombuffer(chain.table([Link(last, count, (0, 1 << 34), (-1,)) for count in counts]), np.int32)
+    assert words.nbytes <= 4096 - 3 * 16
+    assert words[0] == 1 + 132 + 67 + 125
+    assert words[1:].reshape(chain.capacity, -1)[:4, :7].tolist() == [
+        [end, len(chain.members) - 1, count, share, 0, 1 << 27, -1]
+        for end, count, share in zip((1, 133, 200, 325), counts, (1, 1, 2, 8), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("name", ["encoder", "inverted_residual", "scan_sort_and_scatter", "recurrent_layer"])
+@pytest.mark.parametrize(("capability", "precision"), [(90, "fp16"), (80, "tf32"), (75, "fp32")])
+def test_chains_compile_with_nvrtc(capability, precision, name):
+    nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
+    case, target = CASES[name](), dataclasses.replace(CHAINED, capability=capability)
+    model = compiled(case.model, target, precision=precision, **case.options).plan
+    keys = [
+        model.general.kernels[p].variants[chosen[0]].program for p, chosen in Schedule(model.general).winners.items()
+    ]
+    chain = link({key: model.programs[key] for key in keys}, target)
+    log = nvrtc.compile_cuda(chain.program.source, nvrtc.architecture_of(capability)).log
+    assert "Potential Performance Loss" not in log
+
+
+def test_kernels_run_one_by_one_where_their_chain_does_not_build(cpu, caplog):
+    g = Graph()
+    pooled = g.MaxPool(g.input("x", 1, 4, 9, 9), kernel_shape=[3, 3])
+    case = Case(g.model(g.AveragePool(pooled, kernel_shape=[2, 2])))
+    target = dataclasses.replace(cpu.target, kind="gpu", capability=75, slow_launches=True)
+    check(cpu, target, case.model, case.examples())
+    assert "dropped a chain of kernels" in caplog.text
+
+
+def run_with(device, target, case):
+    with Session(compiled(case.model, target, precision="fp16", **case.options), device) as session:
+        outputs = []
+        for inputs, expected in case.examples():
+            session.poison()
+            outputs.append(session.run(inputs))
+            assert_close(outputs[-1], expected, 2e-2)
+        return outputs, len(session._model.chains)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("driver", ["cuda", "opencl"])
+@pytest.mark.parametrize("blocks", [3, 132, 5000])
+def test_a_chain_gives_the_same_bits_with_any_number_of_blocks(driver, blocks, monkeypatch):
+    """No card holds 5,000 of its blocks at once."""
+    (device, target), case = open_card(driver, "chained"), deep_encoder()
+    target = dataclasses.replace(target, compute_units=blocks)
+    chained, count = run_with(device, target, case)
+    monkeypatch.setattr("gpu_runtime.engine.model.chains_for", lambda *_: [])
+    alone, none = run_with(device, target, case)
+    assert count > none == 0
+    np.testing.assert_equal(chained, alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["encoder", "stem_and_pool", "attention_across_two_sequences"])
+@pytest.mark.parametrize(("target", "precision"), [("ampere", "fp16"), ("turing", "fp32")])
+def test_chains_of_earlier_cards(target, precision, name):
+    check_every_variant(open_card("opencl", target), name, precision)
+
+
+@pytest.mark.gpu
+def test_lanes_run_chains_side_by_side_and_go_on_after_a_bad_index():
+    (device, target), case = open_card("opencl"), deep_encoder()
+    built, examples = compiled(case.model, target, precision="fp16", **case.options), case.examples()
+
+    def work(session):
+        firsts = [session.run(inputs) for inputs, _ in examples]
+        for _ in range(200):
+            with pytest.raises(InvalidInput):
+                session.run(examples[0][0] | {"ids": examples[0][0]["ids"] + 1000})
+            np.testing.assert_equal([session.run(inputs) for inputs, _ in examples], firsts)
+        assert_close(firsts[0], examples[0][1], 2e-2)
+
+    with Session(built, device) as a, Session(built, device) as b, Session(built, device) as c:
+        list(ThreadPoolExecutor(3).map(work, (a, b, c)))
+
+
+@pytest.mark.gpu
+def test_a_worker_serves_new_shapes_from_chains_without_compiling(tmp_path):
+    (device, _), case = open_card("opencl"), deep_encoder(2)
+    case.shapes = [{"batch": 1 + length % 3, "length": length} for length in range(77, 27, -1)]
+
+    async def serve():
+        async with Rig(tmp_path, tmp_path / "cache", devices=(device.spec,)) as rig:
+            plan = await rig.load_compiled("m", compiled(case.model, rig.target, **case.options))
+            assert rig.target.chains
+            before, examples = await rig.status(), case.examples()
+            answers = await asyncio.gather(*(rig.client.infer("m", plan, inputs) for inputs, _ in examples))
+            for answer, (_, expected) in zip(answers, examples, strict=True):
+                assert_close(answer.outputs, expected, 3e-3)
+            after = await rig.status()
+            assert (after.compilations, after.allocations) == (before.compilations, before.allocations)
+
+    asyncio.run(serve())
