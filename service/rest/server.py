@@ -1,10 +1,13 @@
 """The HTTP server: uvicorn, with limits on connections, headers and slow peers, whose refusals are JSON too."""
 
 import asyncio
+import fcntl
 import math
 import socket
+import sys
+import termios
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, cast
 
 import httptools
@@ -21,6 +24,8 @@ MAX_HEADER_BYTES = 64 << 10
 MIN_BYTES_PER_SECOND = 1024
 _KEEP_ALIVE_SECONDS = 75
 """Longer than the 60 s of common proxies, so that they close first and never reuse a connection that we are closing."""
+_TLS_CLOSING_SECONDS = 24 * 3600
+"""The event loop's limit would cut off an answer that is still being read. `check_progress` ends those that are not."""
 
 
 class _OneWrite:
@@ -42,12 +47,12 @@ class _OneWrite:
 
 
 class _Connection(HttpToolsProtocol):
-    """A request has `read_timeout` seconds in hand, and earns them back at `MIN_BYTES_PER_SECOND` while it arrives."""
+    """A request or an answer has `read_timeout` seconds in hand, and earns them back at `MIN_BYTES_PER_SECOND`."""
 
     settings: ClassVar[Settings]
     _read_by = math.inf
     _write_by = math.inf
-    _unwritten = 0
+    _unsent = 0
     _header_bytes: int | None = 0
     """None once the headers are complete."""
 
@@ -108,15 +113,27 @@ class _Connection(HttpToolsProtocol):
 
     def check_progress(self) -> None:
         now = self.loop.time()
-        unwritten = self.transport.get_write_buffer_size()
-        if unwritten != self._unwritten or not unwritten:
-            self._unwritten, self._write_by = unwritten, now + self.settings.read_timeout
+        unsent, latest = self._count_unsent(), now + self.settings.read_timeout
+        # Closing is a wait too: TLS holds the connection until the client answers.
+        if unsent or self.transport.is_closing():
+            self._write_by = min(latest, self._write_by + abs(unsent - self._unsent) / MIN_BYTES_PER_SECOND)
+        else:
+            self._write_by = math.inf
+        self._unsent = unsent
         if now > self._write_by:
             self.transport.abort()
         elif self.flow.read_paused and self._read_by != math.inf:
-            self._read_by = now + self.settings.read_timeout
+            self._read_by = latest
         elif now > self._read_by:
             self._refuse(408, f"the request stalled for {self.settings.read_timeout:g} s; send it without pauses")
+
+    def _count_unsent(self) -> int:
+        """The transport's count alone stands still while the kernel's megabytes drain, and under TLS is always 0."""
+        unsent = self.transport.get_write_buffer_size()
+        if (unsent or self.scheme == "https") and (link := self.transport.get_extra_info("socket")):
+            with suppress(OSError, ValueError):
+                unsent += int.from_bytes(fcntl.ioctl(link.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        return unsent
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client and `curl --http2` offer HTTP/2 with each request, and the parser then skips its body."""
@@ -171,6 +188,25 @@ class HttpServer(uvicorn.Server):
                 server._serving.result()
             await asyncio.sleep(0)
         return server
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Listens as uvicorn would, which has no settings for the timeouts of TLS."""
+        config = self.config
+        tls: dict[str, Any] = {
+            "ssl": config.ssl,
+            "ssl_handshake_timeout": _Connection.settings.read_timeout,
+            "ssl_shutdown_timeout": _TLS_CLOSING_SECONDS,
+        }
+        self.servers = [
+            await asyncio.get_running_loop().create_server(
+                lambda: _Connection(config, self.server_state, self.lifespan.state),
+                sock=listener,
+                backlog=config.backlog,
+                **(tls if config.ssl else {}),
+            )
+            for listener in sockets or ()
+        ]
+        self.started = True
 
     async def stop(self, seconds: float) -> None:
         self.config.timeout_graceful_shutdown = math.ceil(seconds)

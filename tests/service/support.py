@@ -1,5 +1,8 @@
 """Models and small tools that the service's tests share."""
 
+import datetime
+import ipaddress
+import itertools
 import socket
 import subprocess
 import sys
@@ -8,9 +11,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import grpc
 import numpy as np
 import onnx
 import psutil
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from onnx import helper
 
 from bench import tiny_models
@@ -22,6 +29,7 @@ ECHO = tiny_models.build(
     [helper.make_node("Identity", ["x"], ["y"])], {"x": (np.float32, ["n"])}, {"y": (np.float32, ["n"])}
 )
 EIGHT_ROWS = "max=batch:8"
+GRPC_LIVE = "/inference.GRPCInferenceService/ServerLive"
 
 
 def marked(fault, variant=0):
@@ -93,6 +101,26 @@ def read_to_end(connection):
     return b"".join(iter(lambda: connection.recv(65536), b""))
 
 
+def peers(port):
+    """The ports of the clients whose connections a server's process still has open at this port."""
+    return {end.raddr.port for end in psutil.net_connections("tcp") if end.pid and end.raddr and end.laddr.port == port}
+
+
+def grpc_channel(server):
+    """With a connection of its own."""
+    return grpc.insecure_channel(server.grpc_address, [("grpc.use_local_subchannel_pool", 1)])
+
+
+@contextmanager
+def unfinished(*requests):
+    """The requests of a gRPC call, which sends these and then nothing until the block ends."""
+    over = threading.Event()
+    try:
+        yield itertools.chain(requests, iter(over.wait, True))
+    finally:
+        over.set()
+
+
 def descendants(server, module=""):
     found = []
     for process in psutil.Process(server.process.pid).children(recursive=True):
@@ -120,6 +148,20 @@ def with_external_data(model, location):
         data += tensor.raw_data
         tensor.ClearField("raw_data")
     return proto.SerializeToString(), data
+
+
+def write_certificate(folder):
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    builder = builder.add_extension(
+        x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
+    )
+    pem = serialization.Encoding.PEM
+    (folder / "cert.pem").write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
+    (folder / "key.pem").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
 
 
 def fuseline(*arguments, env=None):

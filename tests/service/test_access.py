@@ -1,8 +1,6 @@
 """Keys, TLS, other sites' pages, and the limits on what a client can take."""
 
-import datetime
 import gzip
-import ipaddress
 import ssl
 import time
 from contextlib import ExitStack
@@ -11,9 +9,6 @@ import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from onnx import helper
 from pydantic import ValidationError
 from tritonclient.utils import InferenceServerException
@@ -21,23 +16,18 @@ from tritonclient.utils import InferenceServerException
 from bench import tiny_models
 from bench.server import Server
 from service.settings import Settings
-from tests.service.support import EIGHT_ROWS, LINEAR, connect, eventually, read_to_end, refusal, serves
+from tests.service.support import (
+    EIGHT_ROWS,
+    LINEAR,
+    connect,
+    eventually,
+    read_to_end,
+    refusal,
+    serves,
+    write_certificate,
+)
 
 USER, ADMIN = {"authorization": "Bearer user-key"}, {"authorization": "Bearer admin-key"}
-
-
-def write_certificate(folder):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(days=1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    builder = builder.add_extension(
-        x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
-    )
-    pem = serialization.Encoding.PEM
-    (folder / "cert.pem").write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
-    (folder / "key.pem").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
 
 
 @pytest.fixture(scope="module")

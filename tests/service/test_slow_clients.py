@@ -1,0 +1,125 @@
+"""Clients that stall or read slowly, with and without TLS. Slow HTTP senders are in `test_access.py`."""
+
+import http.client
+import socket
+import ssl
+import time
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import numpy as np
+import pytest
+from onnx import helper
+
+from bench import tiny_models
+from bench.server import Server, binary_request
+from tests.service.support import (
+    GRPC_LIVE,
+    connect,
+    eventually,
+    grpc_channel,
+    peers,
+    read_to_end,
+    unfinished,
+    write_certificate,
+)
+
+ANSWER = np.ones(4 << 20, np.float32)
+"""More than the buffers of two sockets hold."""
+WIDE = tiny_models.build(
+    [helper.make_node("Expand", ["x", "shape"], ["y"])],
+    {"x": (np.float32, [1])},
+    {"y": (np.float32, ANSWER.shape)},
+    {"shape": np.array(ANSWER.shape)},
+)
+
+
+@contextmanager
+def impatient(folder, env, *flags, trust=None):
+    with Server(folder, "--read-timeout", 1, *flags, env=env) as running:
+        running.trust = trust
+        if trust:
+            running.http = httpx.Client(base_url=f"https://{running.address}", verify=trust, timeout=120)
+        running.upload("wide", WIDE)
+        yield running
+        assert "Traceback" not in running.log.read_text(), running.log.read_text()
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory, server_env):
+    with impatient(tmp_path_factory.mktemp("plain"), server_env) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def secure(tmp_path_factory, server_env):
+    folder = tmp_path_factory.mktemp("secure")
+    write_certificate(folder)
+    flags = ["--tls-cert", folder / "cert.pem", "--tls-key", folder / "key.pem"]
+    with impatient(folder, server_env, *flags, trust=ssl.create_default_context(cafile=folder / "cert.pem")) as running:
+        yield running
+
+
+@pytest.fixture(params=["plain", "secure"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def silent_call(plain):
+    """A gRPC call gets ten read timeouts, which pass while the other tests run."""
+    with grpc_channel(plain) as channel, unfinished() as nothing:
+        yield channel.stream_unary(GRPC_LIVE).future(nothing)
+
+
+@contextmanager
+def unread_answer(server, headers=None):
+    """The client's port, and its answer with only the headers read."""
+    with socket.socket() as bare:
+        bare.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 << 10)
+        bare.settimeout(30)
+        bare.connect(("127.0.0.1", server.port))
+        client, port = http.client.HTTPConnection(server.address), bare.getsockname()[1]
+        client.sock = server.trust.wrap_socket(bare, server_hostname="127.0.0.1") if server.trust else bare
+        with client.sock:
+            body, binary = binary_request({"x": ANSWER[:1]})
+            client.request("POST", "/v2/models/wide/infer", body, binary | (headers or {}))
+            with client.getresponse() as answer:
+                assert answer.status == 200
+                yield port, answer
+
+
+def test_a_client_that_stops_reading_is_dropped(either):
+    with unread_answer(either) as kept_alive, unread_answer(either, {"Connection": "close"}) as closing:
+        eventually(lambda: not peers(either.port) & {kept_alive[0], closing[0]}, 20)
+        for _, answer in (kept_alive, closing):
+            with pytest.raises((http.client.IncompleteRead, ConnectionError, ssl.SSLError)):
+                answer.read()
+
+
+def test_a_client_that_reads_slowly_gets_its_answer(either):
+    """For two timeouts, it takes too little for the socket to accept more from the server."""
+    with unread_answer(either) as (port, answer):
+        for _ in range(80):
+            answer.read(8 << 10)
+            time.sleep(0.025)
+        assert port in peers(either.port)
+        assert answer.read().endswith(ANSWER[1 << 20 :].tobytes())
+
+
+def test_handshakes_that_never_begin_or_end_are_dropped(plain, secure):
+    with ExitStack() as stack:
+        connections = [
+            (port, stack.enter_context(socket.create_connection(("127.0.0.1", port), timeout=15)))
+            for port in (plain.grpc_port, secure.grpc_port, secure.port)
+        ]
+        closing = stack.enter_context(secure.trust.wrap_socket(connect(secure), server_hostname="127.0.0.1"))
+        closing.sendall(b"GET /v2 HTTP/1.1\r\nConnection: close\r\n\r\n")
+        for port, connection in [*connections, (secure.port, closing)]:
+            read_to_end(connection)
+            eventually(lambda port=port, ours=connection: ours.getsockname()[1] not in peers(port), 15)
+
+
+def test_a_grpc_call_without_a_request_times_out(silent_call):
+    error = silent_call.exception(30)
+    assert (error.code().name, error.details()) == ("DEADLINE_EXCEEDED", "the request did not arrive within 10 s")
