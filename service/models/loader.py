@@ -45,6 +45,8 @@ class Loader:
         self._scratch = scratch_root
         self._cache = PlanCache(settings.cache, settings.cache_size)
         self._planning_now: WeakValueDictionary[tuple[Path, ...], asyncio.Lock] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[str, Loaded] = WeakValueDictionary()
+        """By key, all that is loaded or loading. A start or a build can outlast the marks that `intact` leaves."""
 
     async def load(
         self, name: str, digest: str, options: Options, fetch: Fetch, report: Callable[[Stage], None] = lambda _: None
@@ -58,6 +60,7 @@ class Loader:
         raise Unavailable("the model's plan keeps vanishing from the server's cache; try again")
 
     async def unload(self, loaded: Loaded) -> None:
+        self._in_use.pop(loaded.key, None)
         await self._pool.unload(loaded.key)
 
     async def lift_isolation(self, loaded: Loaded) -> None:
@@ -76,6 +79,7 @@ class Loader:
         async with self._planning_now.setdefault(tuple(folders.values()), asyncio.Lock()):
             plan = await self._plan(folders, options, fetch, check)
         loaded = Loaded(f"{name}@{uuid.uuid4().hex[:12]}", plan, folders, self._cache.stamp(folders.values()))
+        self._in_use[loaded.key] = loaded
         report("loading")
         await self._pool.load(loaded.key, folders)
         try:
@@ -92,7 +96,8 @@ class Loader:
         drafts = {target: self._cache.draft(folders[target]) for target, plan in plans.items() if plan is None}
         if drafts:
             try:
-                await asyncio.to_thread(self._cache.prune)
+                in_use = [folder for loaded in self._in_use.values() for folder in loaded.folders.values()]
+                await asyncio.to_thread(self._cache.prune, in_use)
                 async with scratch.staging(self._scratch) as copies:
                     files, started = await fetch(copies), time.monotonic()
                     await self.planning.plan(files, options, drafts, check)

@@ -80,8 +80,11 @@ class PlanCache:
                 os.utime(folder)
         return tuple(sorted(found))
 
-    def prune(self) -> None:
+    def prune(self, in_use: Iterable[Path] = ()) -> None:
         """Remove abandoned drafts, and the longest unused plans beyond the size that is kept spare."""
+        for folder in in_use:
+            with suppress(OSError):
+                os.utime(folder)
         idle = []
         for folder in self._root.glob("*"):
             with suppress(OSError):
