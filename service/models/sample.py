@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from service.protocol.tensors import Array
 
 SAMPLE_FILE = "sample.npz"
 _SIZES = (5, 8, 16, 32, 64, 128, 224, 256, 512)
+_DEPENDENT_SIZES = (5, 2, 1)
+_LARGEST_MOVE = 64
 _CHEAP_FLOPS = 10**9
 _TOLERANCES = {"fp32": 2e-3, "tf32": 3e-2, "fp16": 6e-2, "quantised": 0.25}
 """Far above rounding and below what a wrong kernel gives. In a quantised model, a last bit flips a whole level."""
@@ -103,10 +106,27 @@ def _candidates(plan: ModelPlan) -> Iterator[dict[str, int]]:
         yield from map(uniform, _SIZES)
     for hot in sorted(plan.hot, key=lambda hot: math.prod(hot.bound.values())):
         yield from (uniform(size) | hot.bound for size in _SIZES)
-    # Where sizes depend on each other, as in a decoder with a cache, the shapes meant for tuning are known to run.
+    # Sizes can depend on each other: a decoder's mask is as long as its cache and its new tokens together.
+    for size in _DEPENDENT_SIZES:
+        moves = (
+            uniform(size) | {symbol.name: uniform(moved)[symbol.name]}
+            for moved in range(1, _LARGEST_MOVE + 1)
+            for symbol in plan.symbols
+            if symbol.name != batch
+        )
+        yield from islice((dims for dims in moves if _takes(plan, dims)), 1)
+    # The shapes meant for tuning are known to run, but one with an empty dimension may leave nothing to compare.
     typical = {tuple(choice.dims.items()) for kernel in plan.plans[0].kernels for choice in kernel.choices}
-    for dims in sorted(typical, key=lambda dims: (math.prod(size for _, size in dims), dims)):
+    for dims in sorted(typical, key=lambda dims: (math.prod(size for _, size in dims) or math.inf, dims)):
         yield uniform(_SIZES[0]) | dict(dims)
+
+
+def _takes(plan: ModelPlan, dims: dict[str, int]) -> bool:
+    try:
+        plan.select(dims)
+    except InvalidInput:
+        return False
+    return True
 
 
 def is_quantised(plan: ModelPlan) -> bool:

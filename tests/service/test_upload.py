@@ -9,10 +9,11 @@ import onnx
 import pytest
 from onnx import helper
 
+import planner
 from bench import tiny_models
 from service.errors import BadRequest, Unsupported
 from service.models import files
-from service.models.sample import compare
+from service.models.sample import compare, make_sample
 from tests.service.support import (
     EIGHT_ROWS,
     LINEAR,
@@ -212,6 +213,52 @@ def test_a_version_that_differs_from_the_interpreter_is_refused(server):
         nodes, {"x": ROWS}, {"y": ROWS}, {"w": np.arange(16, dtype=np.float32).reshape(4, 4) * 1e6}
     )
     assert "precision=fp32" in refusal(server.put("bad", model, f"{EIGHT_ROWS}&precision=fp16"), 422)
+
+
+def decoder(scale, prefix=0):
+    """One step of attention without its softmax. The mask covers a learnt prefix, the cache and the new tokens."""
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["new"]),
+        helper.make_node("Concat", ["cache", "prefix", "new"] if prefix else ["cache", "new"], ["present"], axis=1),
+        helper.make_node("Mul", ["present", "mask"], ["visible"]),
+        helper.make_node("Einsum", ["x", "visible"], ["scores"], equation="bqd,bkd->bqk"),
+    ]
+    shapes = {"x": ["batch", "length", 4], "cache": ["batch", "past", 4], "mask": ["batch", "total", 1]}
+    inputs = {name: (np.float32, shape) for name, shape in shapes.items()}
+    outputs = {"scores": (np.float32, ["batch", "length", "total"])}
+    weights = {
+        "w": np.arange(16, dtype=np.float32).reshape(4, 4) * scale,
+        "prefix": np.ones((1, prefix, 4), np.float32),
+    }
+    return tiny_models.build(nodes, inputs, outputs, weights)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "prefix"),
+    [
+        ("", 0),
+        ("length:64,past:64,total:64", 0),
+        ("length:4,past:4,total:4", 0),
+        ("length:1,past:63,total:64", 0),
+        ("batch:1", 100),
+    ],
+)
+def test_the_trial_input_of_a_decoder_fits_its_mask(tmp_path, bounds, prefix):
+    path, options = tmp_path / "decoder.onnx", planner.Options.parse([("max", bounds)] if bounds else [])
+    path.write_bytes(decoder(1, prefix))
+    sample = make_sample(path, options, planner.compile_model(path, options, planner.Target()).plan)
+    x, cache, mask = (sample.inputs[name] for name in ("x", "cache", "mask"))
+    assert mask.shape[1] == cache.shape[1] + prefix + x.shape[1]
+    assert x.size and cache.size
+    visible = np.concatenate([cache, np.ones((len(x), prefix, 4)), x @ np.arange(16).reshape(4, 4)], 1) * mask
+    np.testing.assert_allclose(sample.outputs["scores"], x @ visible.transpose(0, 2, 1), rtol=1e-3, atol=1e-3)
+
+
+def test_a_decoder_is_checked_too(server):
+    """With no trial input or an empty one, the weights that overflow in fp16 would be served."""
+    query = "max=batch:2,length:64,past:64,total:64&precision=fp16"
+    assert "precision=fp32" in refusal(server.put("decoder", decoder(1e6), query), 422)
+    assert server.upload("decoder", decoder(0.1), query)["state"] == "ready"
 
 
 def test_hot_shapes_and_fixed_inputs(server):
