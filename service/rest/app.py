@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.errors import BadRequest, as_api_error, quote
 from service.operations import Operations
-from service.rest import management, monitoring, reference, v2
+from service.rest import management, monitoring, reference, swagger, v2
 from service.rest.body import Buffers
 from service.rest.replies import send_error
 from service.version import VERSION
@@ -21,15 +21,16 @@ def create_app(operations: Operations, buffers: Buffers) -> FastAPI:
         title="Fuseline",
         version=VERSION,
         description="Upload an ONNX model under `/api`, and call it under `/v2` with any Triton or KServe client.",
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        swagger_ui_oauth2_redirect_url=None,
         exception_handlers={HTTPException: _no_route, RequestValidationError: _bad_parameter},
     )
     app.add_middleware(_answer_errors)
     app.include_router(v2.routes(operations, buffers))
     app.include_router(management.routes(operations))
     app.include_router(monitoring.routes(operations))
+    app.include_router(swagger.routes())
     app.openapi = cache(partial(reference.document, app))  # type: ignore[method-assign]
     return app
 

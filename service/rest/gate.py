@@ -7,6 +7,7 @@ from starlette.types import Receive, Scope, Send
 from service.access import Role
 from service.errors import WrongMethod, as_api_error
 from service.operations import Operations
+from service.rest import swagger
 from service.rest.app import create_app
 from service.rest.body import Buffers
 from service.rest.infer import infer
@@ -14,7 +15,7 @@ from service.rest.replies import send_error
 
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 _HEALTH = ("/v2/health/live", "/v2/health/ready")
-_PAGES = ("/", "/docs", "/openapi.json")
+_PAGES = ("/", "/openapi.json", *swagger.PATHS)
 """These hold nothing about the server's models, and are where a person goes to enter a key."""
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bench.server import Server
-from tests.service.support import ECHO, EIGHT_ROWS, LINEAR, traffic, with_external_data
+from tests.service.support import ECHO, EIGHT_ROWS, LINEAR, refusal, traffic, with_external_data
 
 CHROMIUM = shutil.which("chromium")
 KEYS = {"FUSELINE_ADMIN_KEY": "admin-key", "FUSELINE_API_KEY": "api-key"}
@@ -89,6 +90,19 @@ def test_keys_decide_what_the_page_may_do(page, keyed):
     with traffic(lambda: keyed.infer("linear", LINEAR.inputs()), clients=1):
         expect(page.locator("#latency")).to_contain_text("p99")
         expect(page.locator("#models tr", has_text="linear")).to_contain_text(" ms")
+
+
+def test_the_api_reference_works_with_nothing_from_elsewhere(page, keyed):
+    assert "//" not in "".join(re.findall(r'(?:src|href)="([^"]*)"', keyed.http.get("/docs").text))
+    page.goto(f"{keyed.url}/docs")
+    live = page.locator(".opblock", has_text="/v2/health/live")
+    expect(live).to_have_css("border-top-style", "solid")
+    live.locator(".opblock-summary-control").click()
+    live.get_by_role("button", name="Try it out").click()
+    live.get_by_role("button", name="Execute").click()
+    expect(live.locator(".live-responses-table")).to_contain_text('"live": true')
+    for other in ("redoc.standalone.js", "%2e%2e%2fcore.py"):
+        refusal(keyed.http.get(f"/docs/{other}"), 404)
 
 
 def test_a_dropped_model_is_served_explained_and_deleted(page, keyed):
