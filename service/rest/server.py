@@ -99,6 +99,8 @@ class _Connection(HttpToolsProtocol):
             self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport))
         self._header_bytes = None
         self._read_by = self.loop.time() + self.settings.read_timeout
+        # Each answer gets its own time, for on a busy connection some answer is always on its way.
+        self._write_by = math.inf
 
     def on_body(self, body: bytes) -> None:
         if self._header_bytes is None:

@@ -4,7 +4,7 @@ import http.client
 import socket
 import ssl
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import httpx
 import numpy as np
@@ -20,6 +20,7 @@ from tests.service.support import (
     grpc_channel,
     peers,
     read_to_end,
+    together,
     unfinished,
     write_certificate,
 )
@@ -90,21 +91,35 @@ def unread_answer(server, headers=None):
 
 
 def test_a_client_that_stops_reading_is_dropped(either):
-    with unread_answer(either) as kept_alive, unread_answer(either, {"Connection": "close"}) as closing:
-        eventually(lambda: not peers(either.port) & {kept_alive[0], closing[0]}, 20)
-        for _, answer in (kept_alive, closing):
+    with unread_answer(either) as kept_alive, unread_answer(either, {"Connection": "close"}) as last:
+        eventually(lambda: not peers(either.port) & {kept_alive[0], last[0]}, 20)
+        for _, answer in (kept_alive, last):
             with pytest.raises((http.client.IncompleteRead, ConnectionError, ssl.SSLError)):
                 answer.read()
 
 
-def test_a_client_that_reads_slowly_gets_its_answer(either):
+def test_a_client_that_reads_slowly_gets_its_answer(plain, secure):
     """For two timeouts, it takes too little for the socket to accept more from the server."""
-    with unread_answer(either) as (port, answer):
-        for _ in range(80):
-            answer.read(8 << 10)
+
+    def read_slowly(server):
+        with unread_answer(server) as (_, answer):
+            body = b""
+            for _ in range(80):
+                body += answer.read(8 << 10)
+                time.sleep(0.025)
+            return (body + answer.read()).endswith(ANSWER.tobytes())
+
+    assert together(lambda: read_slowly(plain), lambda: read_slowly(secure)) == [True, True]
+
+
+def test_a_busy_connection_is_not_taken_for_a_stalled_one(secure):
+    """As on a long link, each answer is acknowledged only with the next request, so one is nearly always unsent."""
+    with closing(http.client.HTTPSConnection(secure.address, timeout=30, context=secure.trust)) as client:
+        for _ in range(120):
+            client.request("POST", "/v2/repository/index")
+            client.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+            assert b"wide" in client.getresponse().read()
             time.sleep(0.025)
-        assert port in peers(either.port)
-        assert answer.read().endswith(ANSWER[1 << 20 :].tobytes())
 
 
 def test_handshakes_that_never_begin_or_end_are_dropped(plain, secure):
@@ -113,9 +128,9 @@ def test_handshakes_that_never_begin_or_end_are_dropped(plain, secure):
             (port, stack.enter_context(socket.create_connection(("127.0.0.1", port), timeout=15)))
             for port in (plain.grpc_port, secure.grpc_port, secure.port)
         ]
-        closing = stack.enter_context(secure.trust.wrap_socket(connect(secure), server_hostname="127.0.0.1"))
-        closing.sendall(b"GET /v2 HTTP/1.1\r\nConnection: close\r\n\r\n")
-        for port, connection in [*connections, (secure.port, closing)]:
+        answered = stack.enter_context(secure.trust.wrap_socket(connect(secure), server_hostname="127.0.0.1"))
+        answered.sendall(b"GET /v2 HTTP/1.1\r\nConnection: close\r\n\r\n")
+        for port, connection in [*connections, (secure.port, answered)]:
             read_to_end(connection)
             eventually(lambda port=port, ours=connection: ours.getsockname()[1] not in peers(port), 15)
 
