@@ -57,12 +57,22 @@ def typical_shapes(
         for name, limits in bounds.items()
     }
     shapes = [base | {batch: clamped(batch, size)} for size in _TYPICAL_BATCHES] if batch else [base]
-    valid = [_nearest_valid(shape, dimensions, list(requirements)) for shape in shapes]
-    return [shape for shape in valid if shape is not None]
+    conditions = list(requirements)
+
+    def valid_near(shape: dict[str, int]) -> dict[str, int] | None:
+        """Halved sizes leave room for one that is the sum of others. An empty shape tunes nothing, so it is last."""
+        halved = {name: size if name == batch else clamped(name, -(-size // 2)) for name, size in shape.items()}
+        tries = (
+            _nearest_valid(start, dimensions, conditions, least)
+            for start, least in ((shape, 1), (halved, 1), (shape, 0))
+        )
+        return next((found for found in tries if found is not None), None)
+
+    return [shape for shape in map(valid_near, shapes) if shape is not None]
 
 
 def _nearest_valid(
-    shape: dict[str, int], dimensions: Dimensions, requirements: list[Requirement]
+    shape: dict[str, int], dimensions: Dimensions, requirements: list[Requirement], least: int
 ) -> dict[str, int] | None:
     """Meet one requirement after another, each by moving a single symbol as little as possible."""
     for count, requirement in enumerate(requirements, 1):
@@ -74,7 +84,7 @@ def _nearest_valid(
         tried = (
             shape | {name: size}
             for name, size in moves
-            if dimensions.bounds[name].low <= size <= dimensions.bounds[name].high
+            if max(dimensions.bounds[name].low, least) <= size <= dimensions.bounds[name].high
         )
         found = next(
             (other for other in tried if all(evaluate(r.holds, other) for r in reversed(requirements[:count]))), None

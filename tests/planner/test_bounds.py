@@ -43,3 +43,12 @@ def test_matrices_of_unknown_sizes_keep_their_batch():
     g = Graph()
     plan = compiled(g.model(g.MatMul(g.input("a", "n", "k"), g.input("b", "k", "m")))).plan
     assert highs(plan) == {"n": 32, "k": 1024, "m": 1024}
+
+
+@pytest.mark.parametrize("bounds", [{}, {"length": 64, "past": 64, "total": 64}, {"length": 4, "past": 4, "total": 4}])
+def test_a_decoder_is_tuned_at_shapes_that_are_not_empty(bounds):
+    g = Graph()
+    present = g.Concat(g.input("cache", "batch", "past", 4), g.input("x", "batch", "length", 4), axis=1)
+    plan = compiled(g.model(g.Mul(present, g.input("mask", "batch", "total", 1))), max=bounds).plan
+    shapes = [choice.dims for kernel in plan.general.kernels for choice in kernel.choices]
+    assert shapes and all(min(dims.values()) > 0 and dims["total"] == dims["past"] + dims["length"] for dims in shapes)
