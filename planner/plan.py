@@ -15,6 +15,7 @@ Region = Literal["workspace", "persistent", "prepare"]
 
 COUNTER_BYTES = 256
 """What the blocks of a chain count in. It must be zero before the first launch, and every launch leaves it so."""
+TENSOR_MAP_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Placement:
 class Pointer:
     type: str
     name: str
-    weight: bool
+    base: Literal["weights", "workspace", "maps"]
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,18 @@ class Parts:
     shared_bytes: int
     registers: int
     """About how many a thread needs."""
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """How Hopper's copy engine sees an argument from byte `start` on. The first axis, the innermost, is bytes."""
+
+    argument: int
+    start: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    """What one copy moves."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +122,8 @@ class Program:
     """
     parts: Parts | None = None
     """Given for run kernels, on targets with `chains`."""
+    maps: tuple[TensorMap, ...] = ()
+    """If there are any, one more argument points to them, as `planner.kernels.tensor_maps` writes them."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class Target:
     """NVIDIA's compute capability, such as 90. At 0, kernels hold no vendor assembly."""
     slow_launches: bool = False
     """Whether a launch takes the host longer than a short kernel takes the device."""
+    tensor_maps: bool = False
+    """Whether, at capability 90, the compiler has the instructions that write a tensor map."""
 
     @property
     def tensor_cores(self) -> bool:

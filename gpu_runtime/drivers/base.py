@@ -66,8 +66,8 @@ class Queue(ABC):
     def fill(self, buffer: Buffer, byte: int) -> None: ...
 
     @abstractmethod
-    def counters(self) -> Address:
-        """`COUNTER_BYTES` for this queue's chains, made and zeroed at the first call. Like the queue, not counted."""
+    def reserve(self, size: int) -> Buffer:
+        """A few zeroed bytes that belong to launches, as a graph's do: not counted, and freed when dropped."""
 
     @abstractmethod
     def bind(self, executable: Executable, addresses: Sequence[Address]) -> Call: ...
@@ -85,6 +85,12 @@ class Queue(ABC):
     @abstractmethod
     def time(self, recording: Recording) -> float:
         """Play the recording at least once and wait. Returns the device's seconds for one play."""
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        """Launch once, and wait."""
+        recording = self.record(launches)
+        self.play(recording)
+        self.finish()
 
 
 class Device(ABC):

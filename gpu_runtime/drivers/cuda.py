@@ -18,7 +18,7 @@ from gpu_runtime.drivers import nvrtc
 from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Candidate, Device, Launch, Queue
 from gpu_runtime.errors import BuildFailed, DeviceError, NoDevice, OverBudget
 from planner import Target
-from planner.plan import COUNTER_BYTES, Program
+from planner.plan import Program
 
 _REMEDY = "install NVIDIA's driver, version 580 or later; in a container, start it with --gpus all"
 _thread = threading.local()
@@ -106,6 +106,7 @@ class CudaDevice(Device):
             max_argument_bytes=4096,
             max_buffer_bytes=1 << memory.bit_length(),
             capability=capability,
+            tensor_maps=capability == 90,
         )
         try:
             version = f"{_ok(cu.cuDriverGetVersion())} {nvrtc.version()} {target.compute_units}"
@@ -184,7 +185,6 @@ class CudaQueue(Queue):
         self._start, self._end = (_ok(cu.cuEventCreate(0)) for _ in range(2))
         for event in (self._start, self._end):
             device.release_with(self, cu.cuEventDestroy, event)
-        self._counters: Buffer | None = None
 
     def _new_stream(self) -> Any:
         stream = _ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
@@ -203,12 +203,11 @@ class CudaQueue(Queue):
         self._device.enter()
         _ok(cu.cuMemsetD8Async(buffer.handle, byte, buffer.size, self._stream))
 
-    def counters(self) -> Address:
-        if self._counters is None:
-            self._counters = self._device._allocate(COUNTER_BYTES)
-            self._device.release_with(self, cu.cuMemFree, self._counters.handle)
-            self.fill(self._counters, 0)
-        return Address(self._counters, 0)
+    def reserve(self, size: int) -> Buffer:
+        buffer = self._device._allocate(size)
+        self._device.release_with(buffer, cu.cuMemFree, buffer.handle)
+        self.fill(buffer, 0)
+        return buffer
 
     def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _Call:
         return executable, tuple(0 if buffer is None else buffer.handle + offset for buffer, offset in addresses)

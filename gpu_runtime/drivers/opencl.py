@@ -20,7 +20,7 @@ from gpu_runtime.drivers import opencl_target
 from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Candidate, Device, Launch, Queue
 from gpu_runtime.drivers.opencl_compiler import OpenCLCompiler, all_devices, context_of, from_binary
 from gpu_runtime.errors import DeviceError, NoDevice, OverBudget
-from planner.plan import COUNTER_BYTES, Program
+from planner.plan import Program
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -117,7 +117,7 @@ class OpenCLDevice(Device):
         )
         self.shares_memory = target.kind == "cpu" and self._uses_host_memory_in_place()
         if target.kind == "gpu":
-            self.timing_noise = 2e-6  # A short kernel's events also span the host's work to submit it.
+            self.timing_noise = 1e-6  # A short kernel's events also span the host's work to submit it.
         if target.capability:
             if (known := self.measurements.read("local-bytes")) is None:
                 known = str(opencl_target.real_local_bytes(device, target)).encode()
@@ -178,7 +178,6 @@ class OpenCLQueue(Queue):
         self._queue = cl.CommandQueue(context)
         self._copies: list[cl.Event] = []
         """Dropping a copy's event would wait for the copy."""
-        self._counters: Buffer | None = None
 
     @_checked
     def write(self, buffer: Buffer, offset: int, source: Bytes) -> None:
@@ -201,11 +200,10 @@ class OpenCLQueue(Queue):
             cl.enqueue_fill_buffer(self._queue, buffer.handle, pattern, start, min(piece, buffer.size - start))
 
     @_checked
-    def counters(self) -> Address:
-        if self._counters is None:
-            self._counters = Buffer(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, COUNTER_BYTES), COUNTER_BYTES)
-            self.fill(self._counters, 0)
-        return Address(self._counters, 0)
+    def reserve(self, size: int) -> Buffer:
+        buffer = Buffer(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size), size)
+        self.fill(buffer, 0)
+        return buffer
 
     @_checked
     def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _Call:

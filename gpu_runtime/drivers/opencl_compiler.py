@@ -82,6 +82,8 @@ def from_binary(context: cl.Context, program: Program, binary: bytes) -> cl.Prog
 def for_hopper(ptx: bytes) -> bytes:
     """Uncover the instructions that need `sm_90a`, a target that NVIDIA's OpenCL compiler cannot be asked for."""
     ptx = re.sub(rb"(?m)^(\s*\.target\s+sm_90)\b", rb"\1a", ptx.replace(b"//sm_90a ", b""))
+    if b"setmaxnreg" in ptx:  # It is ignored unless the number of registers at entry is fixed.
+        ptx = re.sub(rb"(?m)^\s*\.reqntid.*", rb"\g<0>\n.minnctapersm 1", ptx)
     return re.sub(rb"(?m)^(\s*\.version\s+)[1-7]\.\d+", rb"\g<1>8.0", ptx)
 
 

@@ -11,6 +11,9 @@ from planner import Target
 _NVIDIA_LOCAL_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 """What one block can opt in to, by capability. The others from 8.6 on have 99 KiB."""
 
+_FIRST_DRIVER_WITH_MAPS = 580
+"""The earliest on which kernels have been seen to write tensor maps correctly."""
+
 _LOCAL_TEST = """
 __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void mirror(__global int *out) {
     __local int cells[COUNT];
@@ -45,6 +48,7 @@ def describe(device: cl.Device) -> Target:
         max_buffer_bytes=_power_of_two(device.max_mem_alloc_size),
         fp64="cl_khr_fp64" in device.extensions,
         capability=capability,
+        tensor_maps=capability == 90 and int(device.driver_version.partition(".")[0]) >= _FIRST_DRIVER_WITH_MAPS,
         slow_launches=capability > 0,
     )
 

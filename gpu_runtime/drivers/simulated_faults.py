@@ -56,6 +56,8 @@ class _FaultyQueue:
         self._due.update(marker for marker in MARKERS if marker in content)
         self._queue.write(buffer, offset, source)
 
+    run = Queue.run
+
     def finish(self) -> None:
         self._queue.finish()
         while self._due:

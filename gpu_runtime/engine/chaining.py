@@ -9,9 +9,12 @@ from planner import ModelPlan, Plan
 from planner.formula import evaluate
 from planner.kernels.chain import Chain, can_link, link
 
-_SHORT_BYTES = 130_000
+_SHORT_BYTES = 160_000
 """A short kernel's most work for each multiprocessor, about 6 µs. Longer ones need more threads than a chain has."""
+_SINGLE_WAVE_BYTES = 600_000
+"""The same for a kernel with one work-group on each multiprocessor, which has all its threads in a chain too."""
 _FLOPS_PER_BYTE = {"fp16": 150, "tf32": 75, "fp32": 10}
+_FEWEST_STEPS = 3
 _MOST_MEMBERS = 10
 """Programs in one chain, so that a long model's chains compile side by side."""
 
@@ -22,7 +25,7 @@ def chains_for(model: ModelPlan, schedules: Sequence[Schedule]) -> list[Chain]:
     for schedule in schedules if model.target.chains else ():
         for dims in _typical_shapes(model, schedule.plan):
             for short, steps in _stretches(model, schedule.plan, schedule.steps(dims), dims):
-                wanted += _members([_program(schedule.plan, step) for step in steps]) if short else ()
+                wanted += _members(model, [_program(schedule.plan, step) for step in steps]) if short else ()
     distinct: list[list[str]] = []
     for members in sorted(wanted, key=len, reverse=True):
         if not any(set(members) <= set(other) for other in distinct):
@@ -38,10 +41,19 @@ def divide(
         programs, start = [_program(plan, step) for step in stretch], 0
         while start < len(stretch):
             reaches = {chain: _reach(chain, programs, start) for chain in chains if short}
-            best = max(reaches, key=reaches.__getitem__, default=None)
-            count = max(reaches.values(), default=1) or 1
-            yield best if count > 1 else None, stretch[start : start + count]
+            best = max((c for c in reaches if reaches[c] >= _FEWEST_STEPS), key=reaches.__getitem__, default=None)
+            count = 1 if best is None else reaches[best]
+            yield best, stretch[start : start + count]
             start += count
+
+
+def can_chain(model: ModelPlan, plan: Plan, step: Step, dims: Dims) -> bool:
+    """Whether the step fits into a chain, and is short enough to gain from one."""
+    if not can_link([model.programs[_program(plan, step)]], model.target):
+        return False
+    kernel, units = plan.kernels[step.position], model.target.compute_units
+    work = evaluate(kernel.traffic, dims) + evaluate(kernel.flops, dims) // _FLOPS_PER_BYTE[model.precision]
+    return work <= units * (_SINGLE_WAVE_BYTES if step.grid[0] <= units else _SHORT_BYTES)
 
 
 def _typical_shapes(model: ModelPlan, plan: Plan) -> list[dict[str, int]]:
@@ -59,28 +71,26 @@ def _stretches(model: ModelPlan, plan: Plan, steps: Sequence[Step], dims: Dims) 
     known: dict[object, bool] = {}
 
     def is_short(step: Step) -> bool:
-        kernel, program = plan.kernels[step.position], _program(plan, step)
-        if (key := (program, step.grid, step.scalars)) not in known:
-            work = evaluate(kernel.traffic, dims) + evaluate(kernel.flops, dims) // _FLOPS_PER_BYTE[model.precision]
-            known[key] = work <= _SHORT_BYTES * model.target.compute_units and can_link(
-                model.programs[program], model.target
-            )
+        if (key := (_program(plan, step), step.grid, step.scalars)) not in known:
+            known[key] = can_chain(model, plan, step, dims)
         return known[key]
 
     return ((short, list(stretch)) for short, stretch in groupby(steps, is_short))
 
 
-def _members(programs: Sequence[str]) -> Iterator[list[str]]:
-    """Cut a stretch into parts that each use few distinct programs, and give those."""
-    members: dict[str, None] = {}
+def _members(model: ModelPlan, programs: Sequence[str]) -> Iterator[list[str]]:
+    """Cut a stretch into parts that each use a few programs which suit each other, and give those."""
+    members: list[str] = []
     count = 0
     for program in programs:
-        if program not in members and len(members) == _MOST_MEMBERS:
-            yield list(members)
-            members, count = {}, 0
-        members[program], count = None, count + 1
-    if count > 1:
-        yield list(members)
+        if program not in members:
+            joined = [model.programs[key] for key in (*members, program)]
+            if len(joined) > _MOST_MEMBERS or not can_link(joined, model.target):
+                yield from [members] if count >= _FEWEST_STEPS else ()
+                members, count = [], 0
+            members.append(program)
+        count += 1
+    yield from [members] if count >= _FEWEST_STEPS else ()
 
 
 def _reach(chain: Chain, programs: Sequence[str], start: int) -> int:

@@ -2,15 +2,15 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_runtime.drivers.base import Address, Buffer, Bytes, Call, Device, Launch, Recording
-from gpu_runtime.engine.chaining import divide
+from gpu_runtime.drivers.base import Buffer, Bytes, Device, Recording
+from gpu_runtime.engine.binding import Binding
 from gpu_runtime.engine.memory import Region, dtype_of
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.samples import sample_dims, sample_inputs
@@ -18,7 +18,6 @@ from gpu_runtime.engine.schedule import Dims, Step
 from gpu_runtime.errors import DeviceError, OverBudget
 from planner import InvalidInput, Plan
 from planner.formula import evaluate
-from planner.kernels.chain import Chain, Link
 from planner.plan import Port
 
 KEPT_RUNS = 256
@@ -59,7 +58,7 @@ class Lane:
         self._buffer_bytes = buffer_bytes or device.target.max_buffer_bytes
         self.workspace = Region(device, self.queue, 0, self._buffer_bytes)
         self._staging: Bytes = np.empty(0, np.uint8)
-        self._calls: dict[Model, dict[tuple[int, int, int] | Chain, Call]] = {}
+        self._bindings: dict[Model, Binding] = {}
         self._runs: OrderedDict[tuple[Model, int, tuple[int, ...]], Run] = OrderedDict()
 
     def resize(self, workspace_bytes: int, staging_bytes: int) -> bool:
@@ -95,28 +94,24 @@ class Lane:
         return moved
 
     def _forget_all(self) -> None:
-        self._calls.clear()
+        self._bindings.clear()
         self._runs.clear()
 
     def forget(self, model: Model) -> None:
-        self._calls.pop(model, None)
+        self._bindings.pop(model, None)
         for key in [key for key in self._runs if key[0] is model]:
             del self._runs[key]
 
     def attach(self, model: Model) -> None:
         """Do now what would slow the model's first requests: set arguments, and record the shapes that are known."""
-        for chain in model.chains:
-            self._chain_launch(model, chain, ())
+        self.binding(model)
         for index, schedule in enumerate(model.schedules):
-            for position, winners in schedule.winners.items():
-                for variant in winners:
-                    self._call(model, index, position, variant)
             if all(symbol.name in schedule.plan.bound for symbol in model.plan.symbols):
                 self.run(model, index, schedule.plan.bound)
 
     def warm(self, model: Model) -> None:
         """Launch every chosen variant once, on the smallest shape. Drivers put off work until a first launch."""
-        self._play([self._chain_launch(model, chain, ()) for chain in model.chains])
+        self.queue.run(self.binding(model).empty_chains())
         launched: set[str] = set()
         for index, schedule in enumerate(model.schedules):
             if (dims := sample_dims(model.plan, schedule.plan, 1)) is None:
@@ -142,7 +137,7 @@ class Lane:
         status = None if plan.status is None else self._window(plan, Port("", "int32", (), plan.status), dims)
         copies = [window.copy for window in (*inputs.values(), status) if window and window.copy]
         uploads = self._joined(copies, [window.copy[1] for window in outputs.values() if window.copy])
-        recording = self.queue.record(list(self._launches(model, index, dims)))
+        recording = self.queue.record(list(self.binding(model).launches(index, dims)))
         run = self._runs[key] = Run(plan, inputs, outputs, status, recording, uploads)
         if len(self._runs) > KEPT_RUNS:
             self._runs.popitem(last=False)
@@ -190,54 +185,12 @@ class Lane:
 
     def launch(self, model: Model, index: int, steps: Sequence[Step]) -> None:
         """Run some steps once, each by itself, and wait."""
-        self._play([self._launch(model, index, step) for step in steps])
+        self.queue.run([self.binding(model).launch(index, step) for step in steps])
 
-    def _play(self, launches: Sequence[Launch]) -> None:
-        recording = self.queue.record(launches)
-        self.queue.play(recording)
-        self.queue.finish()
-
-    def _launches(self, model: Model, index: int, dims: Dims) -> Iterator[Launch]:
-        schedule = model.schedules[index]
-        plan = schedule.plan
-        for chain, steps in divide(model.plan, plan, list(model.chains), schedule.steps(dims), dims):
-            if chain is None:
-                yield self._launch(model, index, steps[0])
-                continue
-            links = []
-            for step in steps:
-                kernel = plan.kernels[step.position]
-                offsets = [plan.address(argument.tensor)[1] for argument in kernel.arguments]
-                links.append(Link(kernel.variants[step.variant].program, step.grid[0], offsets, step.scalars))
-            yield self._chain_launch(model, chain, links)
-
-    def _launch(self, model: Model, index: int, step: Step) -> Launch:
-        return Launch(self._call(model, index, step.position, step.variant), step.grid, step.scalars)
-
-    def _chain_launch(self, model: Model, chain: Chain, links: Sequence[Link]) -> Launch:
-        calls = self._calls.setdefault(model, {})
-        if (call := calls.get(chain)) is None:
-            assert model.persistent is not None
-            regions = model.persistent.locate(0), self.workspace.locate(0), self.queue.counters()
-            call = calls[chain] = self.queue.bind(model.chains[chain], regions)
-        return Launch(call, (chain.blocks, 1, 1), chain.table(links))
-
-    def locate(self, model: Model, plan: Plan, tensor: str) -> Address:
-        region, offset = plan.address(tensor)
-        if region == "workspace":
-            return self.workspace.locate(offset)
-        assert region == "persistent" and model.persistent is not None
-        return model.persistent.locate(offset)
-
-    def _call(self, model: Model, index: int, position: int, variant: int) -> Call:
-        calls = self._calls.setdefault(model, {})
-        if (call := calls.get((index, position, variant))) is None:
-            plan = model.schedules[index].plan
-            kernel = plan.kernels[position]
-            addresses = [self.locate(model, plan, argument.tensor) for argument in kernel.arguments]
-            executable = model.executables[kernel.variants[variant].program]
-            call = calls[index, position, variant] = self.queue.bind(executable, addresses)
-        return call
+    def binding(self, model: Model) -> Binding:
+        if model not in self._bindings:
+            self._bindings[model] = Binding(model, self.queue, self.workspace)
+        return self._bindings[model]
 
     def _window(self, plan: Plan, port: Port, dims: Dims) -> Window:
         dtype, shape = dtype_of(port.dtype), [evaluate(size, dims) for size in port.shape]

@@ -11,6 +11,7 @@ from gpu_runtime.engine.weights import Weights, prepare
 from gpu_runtime.errors import BuildFailed
 from planner import ModelPlan
 from planner.kernels.chain import Chain
+from planner.kernels.tensor_maps import map_writer
 from planner.plan import Kernel
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Model:
         self.schedules = [Schedule(one, force) for one in plan.plans]
         self.executables: dict[str, Executable] = {}
         self.chains: dict[Chain, Executable] = {}
+        self.map_writer: Executable = None
         self.persistent: Region | None = None
 
     @property
@@ -39,6 +41,8 @@ class Model:
         keys = [key for schedule in self.schedules for key in schedule.programs()]
         keys += [k.variants[k.choices[0].variant].program for k in first.kernels if k.stage == "prepare"]
         self.executables = self._build(keys)
+        if any(program.maps for program in self.plan.programs.values()):
+            (self.map_writer,) = self.device.programs.build([map_writer(self.plan.target)]).values()
 
     def _build(self, keys: Iterable[str]) -> dict[str, Executable]:
         programs = {key: self.plan.programs[key] for key in keys}

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime.drivers.base import Buffer, Bytes, Launch, Recording
+from gpu_runtime.engine.binding import Bound, Use
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.memory import dtype_of
 from gpu_runtime.engine.model import Model
@@ -42,6 +43,8 @@ class Stand:
         self._lane, self._model, self._index, self._positions = lane, model, index, positions
         self._plan = plan = model.schedules[index].plan
         self.kernel = plan.kernels[positions[0]]
+        self._bound: list[Bound] = []
+        """Keeps the tensor maps of its recordings."""
         self._results = []
         for name in dict.fromkeys(argument.tensor for argument in self.kernel.arguments if argument.writes):
             tensor = plan.placements[name]
@@ -52,7 +55,7 @@ class Stand:
             size = owner.bytes
             if owner.shape:
                 size = min(size, math.prod(evaluate(extent, dims) for extent in owner.shape) * dtype.itemsize)
-            buffer, offset = lane.locate(model, plan, owner.name)
+            buffer, offset = lane.binding(model).locate(plan, owner.name)
             if buffer is not None and size:
                 self._results.append(_Result(buffer, offset, dtype, np.empty(size, np.uint8)))
                 lane.queue.read(buffer, offset, self._results[-1].before)
@@ -91,15 +94,17 @@ class Stand:
 
     def repeated(self, step: Step, count: int) -> Recording:
         """Dependent launches that take each layer's weights in turn, so those are no warmer than in a real run."""
-        lane, model, plan = self._lane, self._model, self._plan
-        executable = model.executables[self.kernel.variants[step.variant].program]
-        calls = []
+        plan, program = self._plan, self.kernel.variants[step.variant].program
+        uses = []
         for position in self._positions[:count]:
             names = []
             for own, other in zip(self.kernel.arguments, plan.kernels[position].arguments, strict=True):
                 names.append(other.tensor if self._is_like_weight(own.tensor, other.tensor) else own.tensor)
-            calls.append(lane.queue.bind(executable, [lane.locate(model, plan, name) for name in names]))
-        return lane.queue.record([Launch(calls[i % len(calls)], step.grid, step.scalars) for i in range(count)])
+            uses.append(Use(plan, program, names))
+        bound = self._lane.binding(self._model).bind(uses)
+        self._bound += bound
+        launches = [Launch(bound[i % len(bound)].call, step.grid, step.scalars) for i in range(count)]
+        return self._lane.queue.record(launches)
 
     def _is_like_weight(self, own: str, other: str) -> bool:
         """Integer constants stay, since they may be indices."""

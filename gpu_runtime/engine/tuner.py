@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime.cache import digest
+from gpu_runtime.engine.chaining import can_chain
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.samples import sample_dims
-from gpu_runtime.engine.schedule import Step
+from gpu_runtime.engine.schedule import Schedule, Step
 from gpu_runtime.engine.stand import Stand
 from gpu_runtime.errors import BuildFailed, DeviceError
 from planner.formula import evaluate
@@ -29,6 +30,8 @@ _HOPELESS = 1.5
 """A variant this many times slower than the best is not timed again."""
 _MARGIN = 0.985
 """The default stays unless another variant takes less than this share of its time."""
+_BROKEN_CHAIN_SECONDS = 4e-6
+"""What a variant loses by needing a launch of its own between two kernels that could have shared one with it."""
 _BUILD_SHARE = 0.75
 _TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 5e-3}
 _OUT_OF_TIME = "not tried within the time budget"
@@ -61,6 +64,8 @@ class _Contest:
     dims: dict[str, int]
     steps: list[Step]
     noise: float
+    handicaps: list[float]
+    """For each variant, seconds that timing it alone does not show."""
     positions: list[int] = field(default_factory=list)
     results: list[float | str] = field(default_factory=list)
     """For each variant, its seconds or why it has none."""
@@ -71,7 +76,8 @@ class _Contest:
 
     @property
     def winner(self) -> int:
-        seconds = [math.inf if isinstance(result, str) else result for result in self.results]
+        pairs = zip(self.results, self.handicaps, strict=False)
+        seconds = [math.inf if isinstance(result, str) else result + handicap for result, handicap in pairs]
         best = min(range(len(seconds)), key=seconds.__getitem__, default=self.default)
         return best if seconds and seconds[best] + self.noise < _MARGIN * seconds[self.default] else self.default
 
@@ -256,6 +262,22 @@ def _contests(model: Model) -> list[_Contest]:
                     steps = [schedule.step(position, variant, dims) for variant in range(len(kernel.variants))]
                     ways = [(way.program, s.grid, s.scalars) for way, s in zip(kernel.variants, steps, strict=True)]
                     key = digest(ways, choice.variant)
-                    contests[same] = _Contest(key, index, kernel, number, dims, steps, model.device.timing_noise)
+                    noise, handicaps = model.device.timing_noise, _handicaps(model, schedule, steps, dims)
+                    contests[same] = _Contest(key, index, kernel, number, dims, steps, noise, handicaps)
                 contests[same].positions.append(position)
     return [contest for contest in contests.values() if all(contest.steps[contest.default].grid)]
+
+
+def _handicaps(model: Model, schedule: Schedule, steps: list[Step], dims: dict[str, int]) -> list[float]:
+    def chained(step: Step) -> bool:
+        return can_chain(model.plan, schedule.plan, step, dims)
+
+    def has_chained_variant(position: int) -> bool:
+        variants = range(len(schedule.plan.kernels[position].variants))
+        return any(chained(schedule.step(position, variant, dims)) for variant in variants)
+
+    neighbours = [
+        position for position in (steps[0].position - 1, steps[0].position + 1) if position in schedule.winners
+    ]
+    in_chain = model.plan.target.chains and all(map(has_chained_variant, neighbours))
+    return [_BROKEN_CHAIN_SECONDS if in_chain and not chained(step) else 0.0 for step in steps]

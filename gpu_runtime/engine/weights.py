@@ -75,9 +75,7 @@ def prepare(
                 if all(grid):
                     call = queue.bind(executables[variant.program], [locate(arg.tensor) for arg in kernel.arguments])
                     scalars = tuple(evaluate(scalar, plan.bound) for scalar in variant.scalars)
-                    recording = queue.record([Launch(call, grid, scalars)])
-                    queue.play(recording)
-                    queue.finish()
+                    queue.run([Launch(call, grid, scalars)])
         return regions.pop("persistent")
     finally:
         for region in regions.values():

@@ -3,7 +3,7 @@
 A chain knows programs, not a plan. What it runs, on what grids and at which addresses, is a table among its arguments.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ class _Member(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """Its program takes the weights, the workspace and `COUNTER_BYTES`, and then a table."""
+    """Its program takes the weights, the workspace, the tensor maps and `COUNTER_BYTES`, and then a table."""
 
     program: Program
     members: dict[str, int]
@@ -70,21 +70,24 @@ class Chain:
         return words.astype(np.uint32).tobytes()
 
 
-def can_link(program: Program, target: Target) -> bool:
-    parts, threads = program.parts, program.group[0]
-    return (
-        parts is not None
-        and threads % 32 == 0
-        and threads <= _block_size(parts.registers)
-        and _pitch(parts) + _MAILBOX_BYTES <= target.local_bytes
-        and 8 * (_HEAD_WORDS + len(parts.pointers) + len(parts.scalars)) < _TABLE_WORDS
-    )
+def can_link(programs: Iterable[Program], target: Target) -> bool:
+    """Whether each can be a step, and one block size suits them all."""
+    sizes, groups = [], []
+    for program in programs:
+        parts, threads = program.parts, program.group[0]
+        if parts is None or threads % 32 or _pitch(parts) + _MAILBOX_BYTES > target.local_bytes:
+            return False
+        if 8 * (_HEAD_WORDS + len(parts.pointers) + len(parts.scalars)) >= _TABLE_WORDS:
+            return False
+        sizes.append(_block_size(parts.registers))
+        groups.append(threads)
+    return max(groups) <= min(sizes)
 
 
 def link(programs: Mapping[str, Program], target: Target) -> Chain:
-    """All of them must pass `can_link`."""
+    assert can_link(programs.values(), target)
     pieces = {key: (program.parts, program.group[0]) for key, program in programs.items() if program.parts}
-    threads = max(min(_block_size(parts.registers) for parts, _ in pieces.values()), *(t for _, t in pieces.values()))
+    threads = min(_block_size(parts.registers) for parts, _ in pieces.values())
     room = min(_TEAMS_SHARED_BYTES, target.local_bytes - _MAILBOX_BYTES)
     members = [
         _Member(parts, own, max(min(threads // own, room // max(_pitch(parts), 1), _MOST_TEAMS), 1), _pitch(parts))
@@ -99,7 +102,7 @@ def link(programs: Mapping[str, Program], target: Target) -> Chain:
         target=target,
         entry=entry,
         doubles=any("cl_khr_fp64" in program.source for program in programs.values()),
-        helpers=dict.fromkeys(helper for member in members for helper in member.parts.helpers),
+        helpers=[helper for member in members for helper in member.parts.helpers],
         members=members,
         threads=threads,
         shared_bytes=shared_bytes,

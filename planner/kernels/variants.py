@@ -14,6 +14,7 @@ from planner.kernels.skeletons import (
     attention_tensor,
     contraction_cpu,
     contraction_local,
+    contraction_pipelined,
     contraction_tensor,
     loop,
     rows,
@@ -37,12 +38,16 @@ class Written:
     size: Expr
 
 
+def _tensor_core_products(spec: Spec, target: Target) -> Iterable[Schedule]:
+    return *contraction_tensor.schedules(spec, target), *contraction_pipelined.schedules(spec, target)
+
+
 def _skeleton(spec: Spec, target: Target) -> Callable[[Spec, Target], Iterable[Schedule]]:
     on_cpu = target.kind == "cpu"
     tensor_cores = uses_tensor_cores(target, spec.operand_type)
     match spec.kind:
         case "contraction" if tensor_cores:
-            return contraction_tensor.schedules
+            return _tensor_core_products
         case "attention" if tensor_cores and any(attention_tensor.schedules(spec, target)):
             return attention_tensor.schedules
         case "contraction":

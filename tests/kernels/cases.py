@@ -79,6 +79,15 @@ def wide_and_deep_product():
 
 
 @case
+def products_of_whole_lines():
+    """Depths of a multiple of 128 bytes, which tensor maps can describe, and an operand that is a slice."""
+    g = Graph()
+    x = g.Gelu(g.linear(g.Relu(g.linear(g.input("x", "rows", 8), 8, 64)), 64, 448))
+    y = g.Add(g.linear(x, 448, 160), g.input("residual", "rows", 160))
+    return Case(g.model(y, g.linear(g.Slice(x, [64], [192], [1]), 128, 70)), [{"rows": 601}, *ROWS])
+
+
+@case
 def product_of_two_inputs():
     g = Graph()
     a, b = g.input("a", "batch", "depth", "rows"), g.input("b", "batch", "columns", "depth")
@@ -150,6 +159,7 @@ def convolution_3x3(channels, filters, height, width):
 
 CASES["convolution_3x3"] = partial(convolution_3x3, 32, 48, "height", "width")
 CASES["small_convolution_3x3"] = partial(convolution_3x3, 32, 40, 13, 15)
+CASES["convolution_of_whole_lines"] = partial(convolution_3x3, 64, 160, 13, 15)
 CASES["deep_convolution_3x3"] = partial(convolution_3x3, 256, 144, 5, 7)
 
 

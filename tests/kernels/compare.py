@@ -30,10 +30,11 @@ TARGETS = {
 NVIDIA_TARGETS = {
     "ampere": {"capability": 80},
     "turing": {"capability": 75, "local_bytes": 64 * 1024},
+    "two_units": {"compute_units": 2},
     "chained": {"slow_launches": True},
     "unchained": {"slow_launches": False},
 }
-"""An NVIDIA card runs the kernels of earlier cards, and either driver runs chains."""
+"""An NVIDIA card runs earlier cards' kernels, and either driver runs chains. With two units, a block has many tiles."""
 
 
 def target_like(device, name):

@@ -14,7 +14,7 @@ from tests.kernels.cases import CASES
 from tests.kernels.compare import TOLERANCES, assert_close, target_like
 from tests.planner.graphs import compiled, run_kernels
 
-HOPPER = Target("gpu", "cuda", 132, max_group_size=1024, local_bytes=227 * 1024, capability=90)
+HOPPER = Target("gpu", "cuda", 132, max_group_size=1024, local_bytes=227 * 1024, capability=90, tensor_maps=True)
 AMPERE = dataclasses.replace(HOPPER, local_bytes=163 * 1024, capability=80)
 
 

@@ -46,15 +46,15 @@ def test_a_small_model_takes_as_few_launches_as_its_tables_allow():
 def test_long_kernels_keep_their_own_launches():
     g = Graph()
     x = g.input("x", "batch", 64)
-    for depth, width in ((64, 64), (64, 64), (64, 8192), (8192, 64), (64, 64), (64, 64)):
+    for depth, width in (*[(64, 64)] * 3, (64, 16384), (16384, 64), *[(64, 64)] * 3):
         x = g.Relu(g.linear(x, depth, width))
     model = compiled(g.model(x), CHAINED, precision="fp16", max={"batch": 4096}).plan
-    assert [len(steps) for _, steps in launches(model, {"batch": 1})] == [6]
+    assert [len(steps) for _, steps in launches(model, {"batch": 1})] == [8]
     assert [(bool(chain), len(steps)) for chain, steps in launches(model, {"batch": 4096})] == [
-        (True, 2),
+        (True, 3),
         (False, 1),
         (False, 1),
-        (True, 2),
+        (True, 3),
     ]
 
 
@@ -71,7 +71,7 @@ def test_a_table_deals_each_group_into_one_ticket():
     chain = chains_for(model, [Schedule(model.general)])[0]
     last, counts = list(chain.members)[-1], (1, 132, 133, 1000)
     words = np.frombuffer(chain.table([Link(last, count, (0, 1 << 34), (-1,)) for count in counts]), np.int32)
-    assert words.nbytes <= 4096 - 3 * 16
+    assert words.nbytes <= 4096 - 4 * 16
     assert words[0] == 1 + 132 + 67 + 125
     assert words[1:].reshape(chain.capacity, -1)[:4, :7].tolist() == [
         [end, len(chain.members) - 1, count, share, 0, 1 << 27, -1]
@@ -96,7 +96,7 @@ def test_chains_compile_with_nvrtc(capability, precision, name):
 def test_kernels_run_one_by_one_where_their_chain_does_not_build(cpu, caplog):
     g = Graph()
     pooled = g.MaxPool(g.input("x", 1, 4, 9, 9), kernel_shape=[3, 3])
-    case = Case(g.model(g.AveragePool(pooled, kernel_shape=[2, 2])))
+    case = Case(g.model(g.MaxPool(g.AveragePool(pooled, kernel_shape=[2, 2]), kernel_shape=[2, 2])))
     target = dataclasses.replace(cpu.target, kind="gpu", capability=75, slow_launches=True)
     check(cpu, target, case.model, case.examples())
     assert "dropped a chain of kernels" in caplog.text

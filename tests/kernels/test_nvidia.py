@@ -1,10 +1,14 @@
 """The kernels for NVIDIA's cards. Without one they are compiled; `pytest -m gpu` runs every variant."""
 
 import dataclasses
+from itertools import product
+from pathlib import Path
 
 import pytest
 
 from planner.kernels import variants
+from planner.kernels.tensor_maps import map_writer
+from tests.kernels import each_skeleton
 from tests.kernels.cases import CASES
 from tests.kernels.compare import TOLERANCES
 from tests.kernels.nvidia import AMPERE, HOPPER, check_every_variant, open_card
@@ -36,6 +40,29 @@ def test_default_kernels_compile_with_nvrtc(target, precision, instruction, name
         assert "Potential Performance Loss" not in log
 
 
+def test_the_sanitizers_runs_reach_every_gpu_skeleton_and_compile():
+    nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
+    reached, sources = set(), {map_writer(HOPPER).source}
+    for run in each_skeleton.RUNS:
+        _, built, choose, entries = each_skeleton.prepare(run, HOPPER)
+        reached |= entries
+        keys = [kernel.variants[choose(kernel)].program for kernel in run_kernels(built.plan.general)]
+        sources |= {built.plan.programs[key].source for key in keys if built.plan.programs[key].hopper}
+    templates = {path.stem for path in Path(variants.__file__).with_name("templates").iterdir()}
+    for_cpus = {"contraction_direct", "contraction_winograd", *(name for name in templates if name.endswith("_cpu"))}
+    assert templates - reached - for_cpus == {
+        "dialect",
+        "prelude",
+        "helpers",
+        "tensor_helpers",
+        "register_tile",
+        "tensor_maps",
+    }
+    for source in sources:
+        log = nvrtc.compile_cuda(source, "sm_90a").log
+        assert "Potential Performance Loss" not in log and "setmaxnreg" not in log
+
+
 def test_a_card_without_tensor_cores_gets_the_portable_body():
     case, turing = CASES["encoder"](), dataclasses.replace(AMPERE, local_bytes=48 * 1024, capability=75)
     model = compiled(case.model, turing, **case.options).plan
@@ -55,9 +82,15 @@ def test_listed_variants(card, precision, name):
     check_every_variant(card, name, precision)
 
 
+WHOLE_SPACES = [
+    *product(["wide_and_deep_product", "causal_attention_of_197"], TOLERANCES),
+    *product(["products_of_whole_lines", "convolution_of_whole_lines"], ["fp16", "tf32"]),
+]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["wide_and_deep_product", "causal_attention_of_197"])
-@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize(("name", "precision"), WHOLE_SPACES)
 def test_whole_tuning_spaces(card, precision, name, monkeypatch):
+    """Planned for few multiprocessors, so that a block that stays on the device has many tiles."""
     monkeypatch.setattr(variants, "SHORT_LIST", 1000)
-    check_every_variant(card, name, precision)
+    check_every_variant((card[0], dataclasses.replace(card[1], compute_units=2)), name, precision)

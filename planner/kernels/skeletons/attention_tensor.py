@@ -1,8 +1,9 @@
-"""Attention on NVIDIA's tensor cores."""
+"""Attention on NVIDIA's tensor cores: `mma.sync`, or in fp16 on Hopper also `wgmma`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from math import ceil
 
 from planner.ir import index, scalar
@@ -14,6 +15,7 @@ from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
 from planner.kernels.skeletons.schedule import Dims, Schedule, finish_elements, operand_at, place_group, run_of
 from planner.kernels.skeletons.staging import piece_lane, stage
+from planner.kernels.skeletons.tensor_tilings import LINE_BYTES
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes
 from planner.kernels.writer.source import Candidate, Source
@@ -33,53 +35,66 @@ class Tiling:
     """With `depth`, rounded up to whole matrix instructions."""
     size: int
     terms: int
+    wgmma: bool
 
     def pitch(self, elements: int) -> int:
-        """An odd number of pieces, so that eight rows fall into different banks."""
-        return elements * self.size + VECTOR_BYTES
+        """Bytes for one row. `mma.sync` has an odd number of pieces, so that eight rows fall into different banks."""
+        size = elements * self.size
+        return ceil(size / LINE_BYTES) * LINE_BYTES if self.wgmma else size + VECTOR_BYTES
+
+    def place(self, row: str, piece: str, rows: int, elements: int) -> str:
+        """A piece's offset in a tile. `wgmma` reads panels that are one swizzled line wide."""
+        if self.wgmma:
+            return f"({piece} / 8 * {rows} + {row}) * 128 + ({piece} % 8 ^ {row} % 8) * 16"
+        return f"{row} * {self.pitch(elements)} + {piece} * 16"
+
+    @property
+    def alignment(self) -> int:
+        return 8 * LINE_BYTES if self.wgmma else VECTOR_BYTES
 
     @property
     def registers(self) -> int:
-        return (self.block + self.width) // 2 + self.depth * self.size // 8 + 40
+        operands = self.block // 16 if self.wgmma else self.depth * self.size // 8
+        return (self.block + self.width) // 2 + operands + 40
+
+    @property
+    def stage_bytes(self) -> int:
+        size = self.block * (self.pitch(self.depth) + self.pitch(self.width) + 4 * self.terms)
+        return ceil(size / self.alignment) * self.alignment
 
     @property
     def shared_bytes(self) -> int:
-        stage = self.block * (self.pitch(self.depth) + self.pitch(self.width) + 4 * self.terms)
-        return max(
-            16 * self.warps * self.pitch(self.depth) + self.stages * stage, 16 * self.warps * (self.width + 8) * 4
-        )
+        operands = 16 * self.warps * self.pitch(self.depth) + self.stages * self.stage_bytes
+        return max(operands + self.alignment - VECTOR_BYTES, 16 * self.warps * (self.width + 8) * 4)
+
+    @property
+    def label(self) -> str:
+        return f"{16 * self.warps} queries, {self.block} keys{', wgmma' * self.wgmma}"
 
 
 def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
-    keys, rows = spec.over[0].extent, spec.row.extent
+    keys, rows = spec.over[0].extent, max(spec.row.extent.high, 1)
     depth, width = (16 * ceil(axis.extent.high / 16) for axis in (spec.over[1], spec.column))
-    blocks = (
-        {32, 64, 128}
-        if keys.symbols
-        else {16 * ceil(max(keys.high, 1) / 16 / parts) for parts in (1, 2, 3, 4)} | {32, 64}
-    )
-    teams = {1, 2, 4, 8} | (
-        set() if rows.symbols else {min(ceil(max(rows.high, 1) / 16 / parts), 8) for parts in (1, 2)}
-    )
-    size = spec.operand_type.size
-    for block in sorted(blocks):
-        for warps in sorted(teams):
-            t = Tiling(warps, block, 1 if keys.high <= block else 2, depth, width, size, len(_key_terms(spec)))
-            fits = block <= 32 or t.registers <= 210
-            if (
-                fits
-                and t.shared_bytes <= target.local_bytes
-                and block < max(keys.high, 1) + 16
-                and 16 * warps < max(rows.high, 1) + 16
-            ):
-                yield Schedule(partial(write, t=t), partial(_cost, spec, target, t))
+    even_blocks = {16 * ceil(max(keys.high, 1) / 16 / parts) for parts in (1, 2, 3, 4)}
+    blocks = {32, 64} | ({128} if keys.symbols else even_blocks)
+    even_teams = set() if spec.row.extent.symbols else {min(ceil(rows / 16 / parts), 8) for parts in (1, 2)}
+    teams = [(warps, False) for warps in sorted({1, 2, 4, 8} | even_teams) if 16 * warps < rows + 16]
+    if target.capability == 90 and spec.operand_type is DType.F16 and rows > 32 and width <= 128:
+        teams += [(warps, True) for warps in (4, 8, 16) if 16 * warps < rows + 64]
+    for block, (warps, wgmma) in product(sorted(blocks), teams):
+        stages = 1 if keys.high <= block else 2
+        t = Tiling(warps, block, stages, depth, width, spec.operand_type.size, len(_key_terms(spec)), wgmma)
+        fits = (block <= 32 and not wgmma) or t.registers <= min(210, 2048 // warps)
+        if fits and t.shared_bytes <= target.local_bytes and block < max(keys.high, 1) + 16:
+            yield Schedule(partial(write, t=t), partial(_cost, spec, target, t))
 
 
 def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
     groups = value_at(spec.batch.extent, dims) * ceil(value_at(spec.row.extent, dims) / (16 * t.warps))
     blocks = ceil(value_at(spec.over[0].extent, dims) / t.block)
     line = (t.depth + t.width) * t.size
-    per_warp = 400 + blocks * (150 + t.block * (6 + line / 32 + line / 64 / t.warps))
+    per_block, per_key = (250, 6 + line / 128) if t.wgmma else (150, 6 + line / 32)
+    per_warp = 400 + blocks * (per_block + t.block * (per_key + line / 64 / t.warps))
     resident = max(min(target.local_bytes // t.shared_bytes, 2048 // (t.warps * t.registers)), 1)
     per_unit = ceil(groups / target.compute_units)
     latency = ceil(per_unit / resident) * (1500 + per_warp + 300 * blocks)
@@ -127,7 +142,8 @@ def write(source: Source, t: Tiling) -> Candidate:
                 block, "run", f"(uint)item % {pieces} * {lanes}", axis.extent, lane, axis.extent.high == size
             )
             element = operand_at(operand, (spec.batch, line_axis, axis), (batch, line, run), present & inside)
-            stage(block, f"{to} + (uint)item / {pieces} * {t.pitch(size)} + (uint)item % {pieces} * 16", element)
+            place = t.place(f"(uint)item / {pieces}", f"(uint)item % {pieces}", lines, size)
+            stage(block, f"{to} + {place}", element)
 
         return shared_loop(lines * size // lanes, body)
 
@@ -168,11 +184,14 @@ def write(source: Source, t: Tiling) -> Candidate:
 
     return source.finish(
         "attention_tensor",
-        f"{rows} queries, {t.block} keys",
+        t.label,
         groups,
         threads=threads,
         shared_bytes=t.shared_bytes,
         registers=t.registers,
+        hopper=t.wgmma,
+        alignment=t.alignment,
+        stage_bytes=t.stage_bytes,
         rows=rows,
         block=t.block,
         stages=t.stages,
@@ -180,12 +199,13 @@ def write(source: Source, t: Tiling) -> Candidate:
         slices=t.depth * t.size // 32,
         key_pitch=t.pitch(t.depth),
         value_pitch=t.pitch(t.width),
-        terms=t.terms,
         lanes=lanes,
         half=spec.operand_type is DType.F16,
         zero_if_masked=spec.zero_if_masked,
-        multiply=source.helper("mma", spec.operand_type.value),
-        load_matrices=source.helper("load_matrices", "plain"),
+        multiply=source.helper("wgmma", "float16", t.block)
+        if t.wgmma
+        else source.helper("mma", spec.operand_type.value),
+        load_matrices=None if t.wgmma else source.helper("load_matrices", "plain"),
         shuffle=source.helper("shuffle"),
         exp=source.helper("fast_exp"),
         setup=setup,

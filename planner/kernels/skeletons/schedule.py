@@ -42,11 +42,13 @@ def even_part(extent: Expr, most: int, unit: int) -> int:
     return ceil((most if extent.symbols and parts > 1 else size / parts) / unit) * unit
 
 
-def place_group(block: Block, names: Sequence[str], counts: Sequence[Expr | int]) -> tuple[Expr, list[Expr]]:
+def place_group(
+    block: Block, names: Sequence[str], counts: Sequence[Expr | int], number: str = "GROUP"
+) -> tuple[Expr, list[Expr]]:
     """Split the work-group's number into one index for each count, outermost first, and give the number of groups."""
     shape = [as_expr(count) for count in counts]
     total = index.product(shape)
-    places = index.unflatten(block.declare("group", "GROUP", total), shape)
+    places = index.unflatten(block.declare("group", number, total), shape)
     return total, [
         ZERO if p is ZERO else block.declare(n, block.value(p), c) for n, p, c in zip(names, places, shape, strict=True)
     ]
@@ -58,7 +60,9 @@ def name_bounds(block: Block, **bounds: Expr) -> None:
         block.add(f"const int {name} = {block.value(value)};")
 
 
-def place_block(block: Block, rows: int, columns: int, parts: int = 1) -> tuple[Expr, Expr, Expr]:
+def place_block(
+    block: Block, rows: int, columns: int, parts: int = 1, number: str = "GROUP"
+) -> tuple[Expr, Expr, Expr]:
     """Give this work-group a block of a product's results, at `first_row` and `first_column`.
 
     Returns the number of groups, this one's batch, and which of the `parts` that share the block it is.
@@ -66,7 +70,9 @@ def place_block(block: Block, rows: int, columns: int, parts: int = 1) -> tuple[
     spec = block.source.spec
     blocks = index.ceil_div(spec.row.extent, rows), index.ceil_div(spec.column.extent, columns)
     names = ("batch", "row_block", "column_block", "part")
-    groups, (batch, row_block, column_block, part) = place_group(block, names, (spec.batch.extent, *blocks, parts))
+    groups, (batch, row_block, column_block, part) = place_group(
+        block, names, (spec.batch.extent, *blocks, parts), number
+    )
     name_bounds(block, first_row=row_block * rows, first_column=column_block * columns)
     return groups, batch, part
 

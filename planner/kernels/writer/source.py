@@ -20,6 +20,7 @@ _LAUNCH: dict[str, Any] = {
     "resident": 1,
     "hopper": False,
     "registers": 96,
+    "maps": (),
 }
 """`resident` is the number of work-groups that should fit on one multiprocessor. `registers` is an estimate."""
 
@@ -36,7 +37,7 @@ class Candidate:
     @property
     def key(self) -> str:
         program = self.program
-        text = f"{program.group} {program.shared_bytes} {bool(program.parts)} {program.source}"
+        text = f"{program.group} {program.shared_bytes} {bool(program.parts)} {program.maps} {program.source}"
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
@@ -84,19 +85,27 @@ class Source:
         threads, shared_bytes = context["threads"], context["shared_bytes"]
         body = TEMPLATES.get_template(f"{template}.jinja").render(context)
         entry = f"fuseline_{template}"
-        slots = [(self.pointer(i), STORED_TYPES[slot.dtype], slot) for i, slot in enumerate(self.spec.slots)]
-        kinds = [slot.constant for slot in self.spec.slots]
-        context["buffers"] = buffers = tuple(map(kinds.index, kinds)) if self.spec.whole_regions else ()
+        pointers = [
+            Pointer(
+                "const " * (not s.writes) + STORED_TYPES[s.dtype],
+                self.pointer(i),
+                "weights" if s.constant else "workspace",
+            )
+            for i, s in enumerate(self.spec.slots)
+        ]
+        pointers += [Pointer("const uchar", "maps", "maps")] * bool(context["maps"])
+        bases = [pointer.base for pointer in pointers]
+        shares_buffers = self.spec.whole_regions and self.target.dialect == "opencl"
+        context["buffers"] = buffers = tuple(map(bases.index, bases)) if shares_buffers else ()
+        helpers, scalars = tuple(self._helpers.values()), tuple(self._scalars)
         text = TEMPLATES.get_template("prelude.jinja").render(
-            context, entry=entry, slots=slots, scalars=self._scalars, helpers=self._helpers.values(), body=body
+            context, entry=entry, pointers=pointers, scalars=scalars, helpers=helpers, body=body
         )
         parts = None
         if self.target.chains and self.spec.whole_regions:
-            pointers = tuple(
-                Pointer("const " * (not slot.writes) + kind, name, slot.constant) for name, kind, slot in slots
-            )
-            helpers, scalars = tuple(self._helpers.values()), tuple(self._scalars)
-            parts = Parts(helpers, pointers, scalars, body, shared_bytes, context["registers"])
+            parts = Parts(helpers, tuple(pointers), scalars, body, shared_bytes, context["registers"])
         dynamic = shared_bytes if self.target.dialect == "cuda" else 0
-        program = Program(entry, indented(text), (threads, 1, 1), dynamic, bool(context["hopper"]), buffers, parts)
+        program = Program(
+            entry, indented(text), (threads, 1, 1), dynamic, bool(context["hopper"]), buffers, parts, context["maps"]
+        )
         return Candidate(label, program, as_expr(groups), tuple(self._scalars.values()))

@@ -1,0 +1,173 @@
+"""Hopper's body for large products: four warps fetch, others multiply, and a block goes on from tile to tile.
+
+An operand that is a plain matrix comes through the copy engine (TMA). Any other comes by `cp.async`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import ceil
+
+from planner.fusion import rules
+from planner.ir import index
+from planner.ir.expr import const, variable
+from planner.ir.index import value_at
+from planner.kernels.skeletons.schedule import Dims, Schedule, place_block
+from planner.kernels.skeletons.tensor_epilogue import LOOP_REGISTERS, Tile, write_epilogue
+from planner.kernels.skeletons.tensor_operands import (
+    LEFT,
+    RIGHT,
+    Copier,
+    column_group,
+    matrix_of,
+    right_is_weights,
+    tensor_map,
+)
+from planner.kernels.skeletons.tensor_tilings import LINE_BYTES, steps_of
+from planner.kernels.spec import Spec
+from planner.kernels.writer.lanes import Lanes
+from planner.kernels.writer.source import Candidate, Source
+from planner.plan import TENSOR_MAP_BYTES
+from planner.target import Target
+
+_TEAM = 128
+_MOST_STAGES = 8
+_OTHER_SHARED_BYTES = 1024 + 2 * 8 * _MOST_STAGES
+"""For alignment, and two barriers for each stage."""
+_EVEN_REGISTERS = 152
+"""What each thread of a block with two consumers has in a chain, where registers cannot be moved between warps."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    consumers: int
+    """Teams of four warps that multiply."""
+    alternating: bool
+    """Whether the consumers take a tile each and multiply in turns, rather than divide the rows of one."""
+    stages: int
+    mapped: tuple[bool, bool]
+    """Whether the left and the right operand come through tensor maps."""
+
+    @property
+    def sharers(self) -> int:
+        """Consumers that work on one tile."""
+        return 1 if self.alternating else self.consumers
+
+    @property
+    def sums(self) -> int:
+        """For each thread of a consumer."""
+        return self.rows * self.columns // (_TEAM * self.sharers)
+
+    @property
+    def label(self) -> str:
+        feed = "+".join(dict.fromkeys("tma" if mapped else "cp.async" for mapped in self.mapped))
+        return f"{feed} {self.rows}x{self.columns}{' alternating' * self.alternating}"
+
+    def registers(self, target: Target) -> tuple[int | None, int]:
+        """What a thread of the producer keeps, unless it gives up none, and what one of a consumer then has."""
+        if target.chains and self.consumers == 2 and self.sums <= 96:
+            return None, _EVEN_REGISTERS
+        if self.consumers == 3:
+            return (32, 160) if all(self.mapped) else (56, 152) if self.sums > 64 else (80, 144)
+        return (40, 232) if all(self.mapped) else (56, 224) if self.sums > 128 else (88, 208)
+
+
+# Rows, columns, consumers, and whether they alternate.
+_TILES = (
+    (128, 256, 2, False),
+    (256, 192, 2, False),
+    (192, 192, 3, False),
+    (192, 128, 3, False),
+    (128, 192, 2, False),
+    (128, 128, 2, False),
+    (128, 96, 2, False),
+    (128, 192, 2, True),
+    (128, 128, 2, True),
+    (128, 96, 2, True),
+    (128, 64, 2, True),
+    (128, 32, 2, True),
+    (64, 192, 2, True),
+    (64, 128, 2, True),
+)
+
+
+def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+    if target.capability != 90 or not spec.over[0].extent.constant or not _has_plain_operands(spec, target):
+        return
+    with_maps = target.tensor_maps and spec.whole_regions
+    left, right = (with_maps and matrix_of(spec, side) is not None for side in (LEFT, RIGHT))
+    for rows, columns, consumers, alternating in _TILES:
+        stages = min((target.local_bytes - _OTHER_SHARED_BYTES) // ((rows + columns) * LINE_BYTES), _MOST_STAGES)
+        if columns < spec.column.extent.high + 32 and stages >= 3:
+            t = Tiling(rows, columns, consumers, alternating, stages, (left, right and (left or columns >= 128)))
+            yield Schedule(partial(write, t=t), partial(_cost, spec, target, t))
+
+
+def _has_plain_operands(spec: Spec, target: Target) -> bool:
+    tile = Tile(spec, variable("batch", spec.batch.extent), 1, 1)
+    return Copier(Lanes(Source(spec, target)), tile, _TEAM, const(steps_of(spec, 1))).is_plain()
+
+
+def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
+    """In the nanoseconds of `tensor_tilings.cost`, with constants fitted to 900 timings on an H200."""
+    batch, rows, columns = (value_at(axis.extent, dims) for axis in (spec.batch, spec.row, spec.column))
+    tiles = ceil(batch * ceil(rows / t.rows) * ceil(columns / t.columns) / target.compute_units)
+    copied = sum(lines for lines, mapped in zip((t.rows, t.columns), t.mapped, strict=True) if not mapped)
+    fetch = 18 + 1.07 * (t.rows + t.columns) + 0.35 * copied
+    loop = steps_of(spec, 1) * max(fetch, 10 + 0.0193 * t.rows * t.columns + 0.33 * copied)
+    values = [step.value for step in spec.steps if step.value is not None]
+    inputs = sum(read.op == "read" and not spec.slots[read.value].constant for value in values for read in value.loads)
+    arithmetic = sum(map(rules.cost, values)) * (0.0076 if t.alternating else 0.0024)
+    epilogue = 400 + t.rows * min(t.columns, columns) * (0.0078 * (1 + inputs) * spec.operand_type.size + arithmetic)
+    if not t.alternating:
+        return 260 + tiles * (loop + epilogue)
+    return 260 + max(tiles * loop + epilogue, ceil(tiles / 2) * (loop + epilogue) + (1 - tiles % 2) * loop)
+
+
+def write(source: Source, t: Tiling) -> Candidate:
+    spec, size, steps = source.spec, source.spec.operand_type.size, steps_of(source.spec, 1)
+    outer = Lanes(source)
+    blocks = index.ceil_div(spec.row.extent, t.rows), index.ceil_div(spec.column.extent, t.columns)
+    tile_count = outer.value(index.product((spec.batch.extent, *blocks)))
+    setup = outer.inner()
+    tiles, batch, _ = place_block(setup, t.rows, t.columns, number="tile")
+    tile = Tile(spec, batch, t.rows, t.columns)
+
+    right_setup = setup.inner()
+    right = None if t.mapped[RIGHT] else Copier(right_setup, tile, _TEAM, const(steps)).right(t.rows, t.columns)
+    left_setup = right_setup.inner()
+    left = None if t.mapped[LEFT] else Copier(left_setup, tile, _TEAM, const(steps)).left(t.rows)
+    maps = [tensor_map(spec, side, lines) for side, lines in enumerate((t.rows, t.columns)) if t.mapped[side]]
+
+    kept, given = t.registers(source.target)
+    down, early = t.rows // t.sharers // 64, setup.inner()
+    places = list(tile.fragments(early, down, t.columns, 64))
+    return source.finish(
+        "contraction_pipelined",
+        t.label,
+        index.minimum(tiles, const(source.target.compute_units)),
+        threads=_TEAM * (t.consumers + 1),
+        shared_bytes=t.stages * (t.rows + t.columns) * LINE_BYTES + _OTHER_SHARED_BYTES,
+        hopper=True,
+        registers=given,
+        maps=tuple(maps),
+        t=t,
+        down=down,
+        steps=steps,
+        slices=min(ceil(spec.over[0].extent.high * size / 32), LINE_BYTES // 32),
+        map_pitch=TENSOR_MAP_BYTES,
+        column_group=column_group(spec),
+        producer_registers=kept,
+        early_steps=min(t.stages, steps) * right_is_weights(spec),
+        multiply=source.helper("wgmma", spec.operand_type.value, t.columns),
+        outer=outer,
+        tiles=tile_count,
+        setup=setup,
+        right_setup=right_setup,
+        left_setup=left_setup,
+        copy_left=left,
+        copy_right=right,
+        epilogue=write_epilogue(early, places, given - t.sums - LOOP_REGISTERS),
+    )

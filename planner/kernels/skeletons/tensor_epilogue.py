@@ -1,0 +1,91 @@
+"""The epilogue of a product on tensor cores, which runs from the registers that hold its sums."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from planner.ir.expr import TRUE, ZERO, Expr
+from planner.ir.polynomial import content
+from planner.kernels.skeletons.schedule import finish_elements, run_of
+from planner.kernels.skeletons.staging import piece_lane
+from planner.kernels.spec import Spec
+from planner.kernels.writer.lanes import Lanes
+from planner.kernels.writer.steps import Elements
+
+LOOP_REGISTERS = 48
+"""What a main loop needs beside its sums."""
+_LATE_BATCH = 8
+"""Vectors whose inputs are fetched together, when registers were too few to fetch them before the main loop."""
+
+Place = tuple[Elements, str]
+"""One vector of results, and the C expression for its sum in lane `l`."""
+
+
+class Tile:
+    """Positions in the block of results that starts at `first_row` and `first_column`.
+
+    `rows` and `columns` are the steps in which blocks cover the results. An extent that they divide needs no guard.
+    """
+
+    def __init__(self, spec: Spec, batch: Expr, rows: int, columns: int) -> None:
+        self.spec, self.batch, self.lane = spec, batch, piece_lane(spec)
+        self.lanes = int(self.lane.extent)
+        self._whole_rows = content(spec.row.extent) % rows == 0
+        self._whole_columns = content(spec.column.extent) % columns == 0
+
+    def row(self, block: Lanes, offset: str) -> tuple[Expr, Expr]:
+        return run_of(block, "row", f"first_row + {offset}", self.spec.row.extent, ZERO, self._whole_rows)
+
+    def column(self, block: Lanes, offset: str, lane: Expr) -> tuple[Expr, Expr]:
+        return run_of(block, "column", f"first_column + {offset}", self.spec.column.extent, lane, self._whole_columns)
+
+    def elements(self, row: tuple[Expr, Expr], column: tuple[Expr, Expr], live: Expr = TRUE) -> Elements:
+        at = {self.spec.batch: self.batch, self.spec.row: row[0], self.spec.column: column[0]}
+        return Elements(at, self.lane, live & column[1], row_live=row[1])
+
+    def fragments(self, block: Lanes, down: int, wide: int, row_pitch: int) -> Iterator[Place]:
+        """Each vector of `sums[down][wide / 2]`, which a warp holds from `warp_row` and `warp_column` on."""
+        rows = {
+            (i, lower): self.row(block, f"warp_row + lane / 4 + {i * row_pitch + 8 * lower}")
+            for i in range(down)
+            for lower in range(2)
+        }
+        for first in range(0, wide, 4 * self.lanes):
+            column = self.column(block, f"warp_column + lane % 4 * {self.lanes} + {first}", self.lane)
+            for (i, lower), row in rows.items():
+                yield self.elements(row, column), f"sums[{i}][{first // 2 + 2 * lower} + l / 2 * 4 + l % 2]"
+
+
+class Epilogue(NamedTuple):
+    early_weights: Lanes
+    """Fetched before the previous kernel has ended."""
+    early_inputs: Lanes
+    """Fetched before the main loop."""
+    rest: Lanes
+    registers: int
+    """What the early fetches hold."""
+
+
+def write_epilogue(early_weights: Lanes, places: list[Place], spare_registers: int) -> Epilogue:
+    spec = early_weights.source.spec
+    inputs, weights = (_words(spec, places, constant) for constant in (False, True))
+    for elements, _ in places if inputs + weights <= spare_registers else ():
+        elements.fetch(early_weights, spec.steps, "weights")
+    early_inputs = early_weights.inner()
+    for elements, _ in places if inputs <= spare_registers else ():
+        elements.fetch(early_inputs, spec.steps, "inputs")
+    rest = early_inputs.inner()
+    for first in range(0, len(places), _LATE_BATCH):
+        for elements, _ in places[first : first + _LATE_BATCH]:
+            elements.fetch(rest, spec.steps, "inputs")
+        for elements, sums in places[first : first + _LATE_BATCH]:
+            finish_elements(rest, elements, sums)
+    held = max((words for words in (inputs, inputs + weights) if words <= spare_registers), default=0)
+    return Epilogue(early_weights, early_inputs, rest, held)
+
+
+def _words(spec: Spec, places: list[Place], constant: bool) -> int:
+    """Registers that the epilogue's weights, or its other inputs, would take."""
+    steps, lanes = [step for step in spec.steps if step.value is not None], int(piece_lane(spec).extent)
+    reads = {read for elements, _ in places for step in steps for read in elements.placed(step).loads}
+    slots = [spec.slots[read.value] for read in reads if read.op == "read"]
+    return sum(lanes * slot.dtype.size // 4 for slot in slots if slot.constant == constant)

@@ -1,0 +1,122 @@
+"""How the operands of a product on tensor cores reach a stage of shared memory.
+
+A stage holds a line of 128 bytes for each row of the left operand, and then for each column of the right one. Lines are
+in 16-byte pieces, swizzled by the line. Columns are permuted, so that a thread's sums are of neighbouring columns.
+"""
+
+from typing import NamedTuple
+
+from planner.ir import index
+from planner.ir.expr import TRUE, ZERO, Expr, variable
+from planner.ir.scalar import less
+from planner.kernels.skeletons.schedule import operand_at
+from planner.kernels.skeletons.staging import plain_start, stage
+from planner.kernels.skeletons.tensor_epilogue import Tile
+from planner.kernels.skeletons.tensor_tilings import LINE_BYTES
+from planner.kernels.spec import Spec
+from planner.kernels.writer.lanes import Lanes
+from planner.layout.packing import VECTOR_BYTES
+from planner.plan import TensorMap
+
+PIECES = LINE_BYTES // VECTOR_BYTES
+LEFT, RIGHT = 0, 1
+
+
+class Copier:
+    """Writes the copies by which `threads` fill the stage at `to` with step `next`. Each has a `line` and a `piece`."""
+
+    def __init__(self, setup: Lanes, tile: Tile, threads: int, steps: Expr, part: Expr = ZERO) -> None:
+        self._setup, self._tile, self._lines = setup, tile, threads // PIECES
+        self._step = variable("next", steps)
+        self._k = ((part * steps + self._step) * PIECES + variable("piece", PIECES)) * tile.lanes + tile.lane
+
+    def left(self, rows: int) -> Lanes:
+        runs = self._tile.spec.runs
+        overlapping = len(runs) > 1 and runs[-1].high < 16
+        return self._copies({first: self._left(first) for first in range(0, rows, self._lines)}, overlapping)
+
+    def right(self, rows: int, columns: int) -> Lanes:
+        return self._copies({rows + first: self._right(first) for first in range(0, columns, self._lines)}, False)
+
+    def is_plain(self) -> bool:
+        """Whether both operands' bytes can be copied as they are."""
+        return all(plain_start(self._setup, piece) is not None for piece in (self._left(0), self._right(0)))
+
+    def _left(self, first: int) -> Expr:
+        spec, (depth,) = self._tile.spec, self._tile.spec.over
+        row, live = self._tile.row(self._setup, f"line + {first}")
+        at = self._tile.batch, row, self._k
+        return operand_at(spec.operands[LEFT], (spec.batch, spec.row, depth), at, live & less(self._k, depth.extent))
+
+    def _right(self, first: int) -> Expr:
+        spec, (depth,), lanes = self._tile.spec, self._tile.spec.over, self._tile.lanes
+        line, group = f"(line + {first})", 4 * lanes
+        permuted = f"{line} / {group} * {group} + {line} % 8 / 2 * {lanes} + {line} % {group} / 8 * 2 + line % 2"
+        column, live = self._tile.column(self._setup, permuted, ZERO)
+        # Packed weights have zeros up to a whole piece.
+        inside = less(self._k - self._tile.lane if spec.packed else self._k, depth.extent)
+        at = self._tile.batch, self._k, column
+        return operand_at(spec.operands[RIGHT], (spec.batch, depth, spec.column), at, live & inside)
+
+    def _copies(self, pieces: dict[int, Expr], reused: bool) -> Lanes:
+        for piece in pieces.values():
+            if (start := plain_start(self._setup, piece)) is not None and not start.loads:
+                self._setup.hoist(start, [self._step])
+                self._setup.hoist(piece.args[0], [self._step])
+        block = self._setup.inner()
+        for line, piece in pieces.items():
+            stage(block, f"to + {line} * 128", piece, reused)
+        return block
+
+
+def right_is_weights(spec: Spec) -> bool:
+    """If so, it can be read before the previous kernel has ended."""
+    return all(spec.slots[read.value].constant for read in spec.operands[RIGHT].loads)
+
+
+class _Matrix(NamedTuple):
+    slot: int
+    start: int
+    pitch: int
+    """With `start`, in bytes."""
+
+
+def matrix_of(spec: Spec, side: int) -> _Matrix | None:
+    """The operand as lines of depth at an even pitch, if a tensor map can describe it so."""
+    operand, line, size = spec.operands[side], (spec.row, spec.column)[side], spec.operand_type.size
+    if operand.op != "read" or operand.args[0] is not TRUE or spec.slots[operand.value].dtype is not spec.operand_type:
+        return None
+    if line.extent.high < 2 or spec.over[0].extent.high * size % LINE_BYTES:  # The engine is slow on parts of lines.
+        return None
+    pitch = index.stride_along(operand.args[1], line)
+    if pitch is None or (pitch.constant or 0) < spec.over[0].extent.high:
+        return None
+    start = (operand.args[1] - line * pitch - spec.over[0]).constant
+    if start is None or (start | pitch.value) * size % VECTOR_BYTES:
+        return None
+    if side == RIGHT and (line.extent.constant or 1) % column_group(spec):
+        return None
+    return _Matrix(operand.value, start * size, pitch.value * size)
+
+
+def column_group(spec: Spec) -> int:
+    """Columns that are permuted among themselves."""
+    return 4 * VECTOR_BYTES // spec.operand_type.size
+
+
+def tensor_map(spec: Spec, side: int, lines: int) -> TensorMap:
+    """One box fills `lines` of a stage. On the right, three axes within each group of columns permute them.
+
+    It reaches to the bound of the rows. Those past a request's last give sums that are never stored.
+    """
+    matrix, group = matrix_of(spec, side), column_group(spec) if side == RIGHT else 1
+    assert matrix is not None
+    sizes, steps = ((2, 4, group // 8), (1, group // 4, 2)) if side == RIGHT else ((), ())
+    count = (spec.row, spec.column)[side].extent.high // group
+    return TensorMap(
+        matrix.slot,
+        matrix.start,
+        sizes=(int(spec.over[0].extent) * spec.operand_type.size, *sizes, count),
+        strides=(1, *(step * matrix.pitch for step in (*steps, group))),
+        box=(LINE_BYTES, *sizes, lines // group),
+    )

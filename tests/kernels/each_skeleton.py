@@ -1,0 +1,89 @@
+"""Run every GPU skeleton, in each of its forms, on a Hopper card. `scripts/sanitize` watches this.
+
+python -m tests.kernels.each_skeleton [PART PARTS]
+"""
+
+import dataclasses
+import re
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+from gpu_runtime import Session, open_device
+from gpu_runtime.engine.chaining import chains_for
+from gpu_runtime.engine.schedule import Schedule
+from planner.kernels import variants
+from tests.kernels.cases import CASES
+from tests.kernels.compare import NVIDIA_TARGETS, TOLERANCES, assert_close
+from tests.planner.graphs import compiled, run_kernels
+
+
+class Run(NamedTuple):
+    case: str
+    precision: str
+    label: str = ""
+    """A pattern. Each kernel takes the first variant whose label has it, or else its default."""
+    targets: str = ""
+
+
+RUNS = [
+    Run("product_of_odd_sizes", "fp16", "wgmma"),
+    Run("stem_and_pool", "tf32", "wgmma"),
+    Run("wide_and_deep_product", "fp16", "split"),
+    Run("product_of_odd_sizes", "fp16", "^mma", "ampere"),
+    Run("wide_and_deep_product", "tf32", "^mma", "ampere"),
+    Run("stem_and_pool", "fp16", "^mma", "ampere"),
+    Run("product_of_odd_sizes", "fp32"),
+    Run("products_of_whole_lines", "fp16", r"^tma 192x\d+$", "two_units"),
+    Run("products_of_whole_lines", "tf32", "^tma .* alternating", "two_units"),
+    Run("wide_and_deep_product", "fp16", r"^cp.async 128x\d+$", "two_units"),
+    Run("convolution_of_whole_lines", "fp16", r"^cp.async\+tma .* alternating", "two_units"),
+    Run("causal_attention_of_197", "fp16", "keys$"),
+    Run("causal_attention_of_197", "fp16", "keys, wgmma"),
+    Run("causal_attention_of_197", "tf32", "keys$"),
+    Run("encoder", "fp32"),
+    Run("encoder", "fp16", "keys, wgmma"),
+    Run("inverted_residual", "fp16"),
+    Run("index_maps", "fp32"),
+    Run("softmax_of_any_length", "fp16"),
+    Run("reductions_along_each_axis", "fp32"),
+    Run("scan_sort_and_scatter", "fp32"),
+    Run("recurrent_layer", "fp32"),
+    Run("encoder", "fp16", "", "chained"),
+    Run("products_of_whole_lines", "fp16", "^tma 128x96", "chained"),
+]
+
+
+def prepare(run, target):
+    """The case, its plan, the choice of variants, and the names of the programs that they launch."""
+    case = CASES[run.case]()
+    for name in run.targets.split():
+        target = dataclasses.replace(target, **NVIDIA_TARGETS[name])
+    with mock.patch.object(variants, "SHORT_LIST", 1000 if run.label else 1):
+        built = compiled(case.model, target, precision=run.precision, **case.options)
+
+    def choose(kernel):
+        found = (number for number, way in enumerate(kernel.variants) if re.search(run.label, way.label))
+        return next(found, kernel.choices[0].variant)
+
+    model = built.plan
+    chosen = [kernel.variants[choose(kernel)] for kernel in run_kernels(model.general)]
+    assert any(re.search(run.label, way.label) for way in chosen), f"{run} matches no variant"
+    programs = [model.programs[way.program] for way in chosen]
+    programs += [chain.program for chain in chains_for(model, [Schedule(model.general, choose)])]
+    return case, built, choose, {program.entry.removeprefix("fuseline_") for program in programs}
+
+
+def main(part=0, parts=1):
+    device = open_device("cuda")
+    for run in RUNS[part::parts]:
+        case, built, choose, entries = prepare(run, device.target)
+        with Session(built, device, variant=choose) as session:
+            for inputs, expected in case.examples():
+                session.poison()
+                assert_close(session.run(inputs), expected, TOLERANCES[run.precision])
+        print(*filter(None, run), "is right:", *sorted(entries), flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
