@@ -29,6 +29,7 @@ from bench.gpu_contestants import DRIVERS, PEERS, READY, WANTS_MODEL, Entry, com
 from bench.models import EXPORTERS, TITLES, TOLERANCES, Model
 from bench.results import Case, Result, comparison
 from gpu_runtime import Device, NoDevice, open_device
+from gpu_runtime.drivers import compile_farm
 from planner.plan import Program
 
 TABLES = (
@@ -42,8 +43,6 @@ TABLES = (
 )
 PREPARING_SHARE = 0.7
 TURN_SECONDS = 120
-SETTLE_SECONDS = 8
-"""For the compile helpers to leave. While a context is torn down, every process's launches are slower."""
 
 
 def choose_cases(arguments: argparse.Namespace) -> list[Case]:
@@ -95,7 +94,7 @@ class Contest:
             exports = {name: threads.submit(self._export, name) for name in names}
             prepared = list(threads.map(lambda group: self._prepare(group, exports[group[0].model]), self._groups))
         self.log("everything is prepared")
-        time.sleep(SETTLE_SECONDS)
+        compile_farm.await_departure()
         for contestant in filter(None, prepared):
             contestant.take_turn(min(time.monotonic() + TURN_SECONDS, self.started + self.arguments.limit))
             self.save()
@@ -199,7 +198,7 @@ def main() -> None:
     parser.add_argument("--exporter", choices=EXPORTERS, default="dynamo")
     parser.add_argument("--pooled", action="store_true", help="text models return only their pooled output")
     parser.add_argument("--untuned", action="store_true", help="run each kernel's default variant")
-    parser.add_argument("--limit", type=float, default=520, help="seconds after which unfinished cases are given up")
+    parser.add_argument("--limit", type=float, default=900, help="seconds after which unfinished cases are given up")
     parser.add_argument("--json", type=Path, help="also write the results here, with profiles and tuning tables")
     arguments = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "2")

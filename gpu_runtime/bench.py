@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from gpu_runtime.drivers import compile_farm
 from gpu_runtime.drivers.base import Device
 from gpu_runtime.engine.limits import measure_limits
 from gpu_runtime.engine.profiler import KernelTime
@@ -28,6 +29,7 @@ def benchmark(compiled: Compiled, device: Device, *, tune: bool | None = None) -
     limits = measure_limits(device, model.precision)
     runs = []
     with Session(compiled, device, tune=device.target.kind == "gpu" if tune is None else tune) as session:
+        compile_farm.await_departure()
         for plan in model.hot or model.plans:
             if (dims := sample_dims(model, plan)) is None:
                 continue

@@ -20,6 +20,7 @@ from planner.plan import Program
 IDLE_SECONDS = 3.0
 """Short, because an OpenCL helper holds a context, and so memory, on the device."""
 _COMPILE_SECONDS = 600.0
+_THREAD_NAME = "compile"
 
 _jobs: queue.SimpleQueue[tuple[Callable[[Program], bytes], Program, float, Future[bytes]]] = queue.SimpleQueue()
 _lock = threading.Lock()
@@ -36,8 +37,15 @@ def submit(compiler: Callable[[Program], bytes], program: Program, deadline: flo
         _unfinished += 1
         if _threads < min(_unfinished, host.cores()):
             _threads += 1
-            threading.Thread(target=_tend, name="compile", daemon=True).start()
+            threading.Thread(target=_tend, name=_THREAD_NAME, daemon=True).start()
     return future
+
+
+def await_departure() -> None:
+    """Until the helpers have left. While one gives up its context, every process's launches are slower."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join()
 
 
 def _tend() -> None:
