@@ -21,8 +21,8 @@ _HEAD_WORDS = 4
 _MAILBOX_BYTES = 16
 _OWN_REGISTERS = 16
 _BLOCK_SIZES = (512, 384, 256)
-_MOST_TEAMS = 15
-"""Each needs one of the hardware's barriers."""
+_MOST_TEAMS = 14
+"""Each needs one of the hardware's 16 barriers."""
 _TEAMS_SHARED_BYTES = 200 * 1024
 """More teams are not worth the rest of the first-level cache."""
 
