@@ -155,7 +155,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One fused group, and so one launch."""
+    """One fused group. It is one launch, or one step of a chain."""
 
     name: str
     stage: Literal["prepare", "run"]

@@ -65,9 +65,12 @@ class Queue(ABC):
     @abstractmethod
     def fill(self, buffer: Buffer, byte: int) -> None: ...
 
-    @abstractmethod
     def reserve(self, size: int) -> Buffer:
-        """A few zeroed bytes that belong to launches, as a graph's do: not counted, and freed when dropped."""
+        """A few zeroed bytes that belong to launches, as a graph's do: not counted, and freed when dropped.
+
+        Only a device whose target has `chains` or `tensor_maps` needs this.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def bind(self, executable: Executable, addresses: Sequence[Address]) -> Call: ...

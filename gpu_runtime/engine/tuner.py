@@ -279,5 +279,5 @@ def _handicaps(model: Model, schedule: Schedule, steps: list[Step], dims: dict[s
     neighbours = [
         position for position in (steps[0].position - 1, steps[0].position + 1) if position in schedule.winners
     ]
-    in_chain = model.plan.target.chains and all(map(has_chained_variant, neighbours))
+    in_chain = model.plan.target.chains and neighbours and all(map(has_chained_variant, neighbours))
     return [_BROKEN_CHAIN_SECONDS if in_chain and not chained(step) else 0.0 for step in steps]

@@ -2,16 +2,21 @@
 
 import asyncio
 import dataclasses
+import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gpu_runtime import Session
+from gpu_runtime.cache import DiskCache
 from gpu_runtime.engine.chaining import chains_for, divide
+from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.schedule import Schedule
+from gpu_runtime.engine.tuner import Tuner
 from planner import InvalidInput
-from planner.kernels.chain import Link, link
+from planner.kernels.chain import Link, can_link, link
 from tests.kernels.cases import CASES, SEQUENCES, Case, integers
 from tests.kernels.compare import assert_close, check
 from tests.kernels.nvidia import HOPPER, check_every_variant, open_card
@@ -63,6 +68,23 @@ def test_other_targets_have_no_chains(change):
     case = CASES["encoder"]()
     model = compiled(case.model, dataclasses.replace(CHAINED, **change), **case.options).plan
     assert not any(chain for chain, _ in launches(model, case.shapes[0]))
+
+
+@pytest.mark.parametrize(("lead", "stays_in_chain"), [(2e-6, True), (6e-6, False)])
+def test_the_tuner_breaks_a_chain_only_for_a_gain_that_pays_for_the_launches(lead, stays_in_chain, tmp_path):
+    g = Graph()
+    x = g.Relu(g.linear(g.input("x", 4096, 384), 384, 384))
+    x = g.linear(g.Gelu(g.linear(x, 384, 1536)), 1536, 384)
+    plan = compiled(g.model(x), CHAINED, precision="fp16").plan
+    device = SimpleNamespace(target=CHAINED, timing_noise=0.0, measurements=DiskCache(tmp_path / "devices/d/timings"))
+    model = Model(device, plan)
+    (contest,) = (c for c in Tuner(model, None)._contests if "Gelu" in c.kernel.ops)
+    fits = [can_link([plan.programs[way.program]], CHAINED) for way in contest.kernel.variants]
+    assert set(fits) == {True, False}
+    device.measurements.write(contest.key, json.dumps([15e-6 - lead * (not fit) for fit in fits]).encode())
+    Tuner(model, None)
+    (winner,) = model.schedules[0].winners[contest.positions[0]]
+    assert fits[winner] == stays_in_chain
 
 
 def test_a_table_deals_each_group_into_one_ticket():

@@ -99,3 +99,9 @@ def test_ptx_is_rewritten_for_hopper(version, raised):
     ptx = ".version {}\n.target sm_90{}, texmode_independent\n\t{}wgmma.fence.sync.aligned;\n"
     rewritten = opencl_compiler.for_hopper(ptx.format(version, "", "//sm_90a ").encode())
     assert rewritten.decode() == ptx.format(raised, "a", "")
+
+
+def test_a_kernel_that_moves_registers_gets_a_fixed_number_at_entry():
+    ptx = ".reqntid 384, 1, 1{}\n{{\n{}setmaxnreg.dec.sync.aligned.u32 40;\n}}"
+    rewritten = opencl_compiler.for_hopper(ptx.format("", "//sm_90a ").encode())
+    assert rewritten.decode() == ptx.format("\n.minnctapersm 1", "")

@@ -111,7 +111,7 @@ def _has_plain_operands(spec: Spec, target: Target) -> bool:
 
 
 def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
-    """In the nanoseconds of `tensor_tilings.cost`, with constants fitted to 900 timings on an H200."""
+    """In the nanoseconds of `tensor_tilings.cost`, with constants fitted to about 900 timings on an H200."""
     batch, rows, columns = (value_at(axis.extent, dims) for axis in (spec.batch, spec.row, spec.column))
     tiles = ceil(batch * ceil(rows / t.rows) * ceil(columns / t.columns) / target.compute_units)
     copied = sum(lines for lines, mapped in zip((t.rows, t.columns), t.mapped, strict=True) if not mapped)

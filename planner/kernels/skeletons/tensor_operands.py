@@ -20,6 +20,8 @@ from planner.plan import TensorMap
 
 PIECES = LINE_BYTES // VECTOR_BYTES
 LEFT, RIGHT = 0, 1
+_LONGEST_PITCH = 1 << 25
+"""In elements. A tensor map is written from strides of 32 bits, and its longest spans a group of columns."""
 
 
 class Copier:
@@ -89,7 +91,7 @@ def matrix_of(spec: Spec, side: int) -> _Matrix | None:
     if line.extent.high < 2 or spec.over[0].extent.high * size % LINE_BYTES:  # The engine is slow on parts of lines.
         return None
     pitch = index.stride_along(operand.args[1], line)
-    if pitch is None or (pitch.constant or 0) < spec.over[0].extent.high:
+    if pitch is None or not spec.over[0].extent.high <= (pitch.constant or 0) < _LONGEST_PITCH:
         return None
     start = (operand.args[1] - line * pitch - spec.over[0]).constant
     if start is None or (start | pitch.value) * size % VECTOR_BYTES:
