@@ -16,7 +16,8 @@ _SINGLE_WAVE_BYTES = 600_000
 _FLOPS_PER_BYTE = {"fp16": 150, "tf32": 75, "fp32": 10}
 _FEWEST_STEPS = 3
 _MOST_MEMBERS = 10
-"""Programs in one chain, so that a long model's chains compile side by side."""
+_MOST_CHARACTERS = 100_000
+"""Programs in one chain, and the length of their bodies. Compiling one long chain is slower than several short ones."""
 
 
 def chains_for(model: ModelPlan, schedules: Sequence[Schedule]) -> list[Chain]:
@@ -85,7 +86,8 @@ def _members(model: ModelPlan, programs: Sequence[str]) -> Iterator[list[str]]:
     for program in programs:
         if program not in members:
             joined = [model.programs[key] for key in (*members, program)]
-            if len(joined) > _MOST_MEMBERS or not can_link(joined, model.target):
+            length = sum(len(one.parts.body) for one in joined if one.parts)
+            if len(joined) > _MOST_MEMBERS or length > _MOST_CHARACTERS or not can_link(joined, model.target):
                 yield from [members] if count >= _FEWEST_STEPS else ()
                 members, count = [], 0
             members.append(program)

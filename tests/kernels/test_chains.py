@@ -11,6 +11,7 @@ import pytest
 
 from gpu_runtime import Session
 from gpu_runtime.cache import DiskCache
+from gpu_runtime.engine import chaining
 from gpu_runtime.engine.chaining import chains_for, divide
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.schedule import Schedule
@@ -61,6 +62,18 @@ def test_long_kernels_keep_their_own_launches():
         (False, 1),
         (True, 3),
     ]
+
+
+@pytest.mark.parametrize(("limit", "value"), [("_MOST_MEMBERS", 4), ("_MOST_CHARACTERS", 20_000)])
+def test_a_stretch_of_much_code_is_cut_into_several_chains(limit, value, monkeypatch):
+    g = Graph()
+    x = g.input("x", 8, 16)
+    for width in range(16, 16 * 11, 16):
+        x = g.Relu(g.linear(x, width, width + 16))
+    model = compiled(g.model(x), CHAINED, precision="fp16").plan
+    assert len(launches(model, {})) == 1
+    monkeypatch.setattr(chaining, limit, value)
+    assert 1 < sum(chain is not None for chain, _ in launches(model, {})) < 5
 
 
 @pytest.mark.parametrize("change", [{"slow_launches": False}, {"capability": 0}, {"capability": 61}])
