@@ -230,6 +230,12 @@ class Plan:
     def placements(self) -> dict[str, Placement]:
         return {tensor.name: tensor for tensor in self.tensors}
 
+    @cached_property
+    def typical_shapes(self) -> tuple[dict[str, int], ...]:
+        """The distinct shapes at which run kernels are chosen and tuned."""
+        choices = (choice for kernel in self.kernels if kernel.stage == "run" for choice in kernel.choices)
+        return tuple({tuple(choice.dims.items()): choice.dims for choice in choices}.values())
+
     def address(self, name: str) -> tuple[Region, int]:
         """The region and byte offset of a tensor, through any alias."""
         tensor, shift = self.placements[name], 0

@@ -24,9 +24,10 @@ def chains_for(model: ModelPlan, schedules: Sequence[Schedule]) -> list[Chain]:
     """Chains that cover the stretches of short kernels at each plan's typical shapes."""
     wanted: list[list[str]] = []
     for schedule in schedules if model.target.chains else ():
-        for dims in _typical_shapes(model, schedule.plan):
+        shapes = (sample_dims(model, schedule.plan, wanted=typical) for typical in schedule.plan.typical_shapes)
+        for dims in (dims for dims in shapes if dims is not None):
             for short, steps in _stretches(model, schedule.plan, schedule.steps(dims), dims):
-                wanted += _members(model, [_program(schedule.plan, step) for step in steps]) if short else ()
+                wanted += _members(model, [step.program for step in steps]) if short else ()
     distinct: list[list[str]] = []
     for members in sorted(wanted, key=len, reverse=True):
         if not any(set(members) <= set(other) for other in distinct):
@@ -39,7 +40,7 @@ def divide(
 ) -> Iterator[tuple[Chain | None, Sequence[Step]]]:
     """The steps in order: as many as a chain can take, or else one by itself."""
     for short, stretch in _stretches(model, plan, steps, dims) if chains else [(False, list(steps))]:
-        programs, start = [_program(plan, step) for step in stretch], 0
+        programs, start = [step.program for step in stretch], 0
         while start < len(stretch):
             reaches = {chain: _reach(chain, programs, start) for chain in chains if short}
             best = max((c for c in reaches if reaches[c] >= _FEWEST_STEPS), key=reaches.__getitem__, default=None)
@@ -50,21 +51,11 @@ def divide(
 
 def can_chain(model: ModelPlan, plan: Plan, step: Step, dims: Dims) -> bool:
     """Whether the step fits into a chain, and is short enough to gain from one."""
-    if not can_link([model.programs[_program(plan, step)]], model.target):
+    if not can_link([model.programs[step.program]], model.target):
         return False
     kernel, units = plan.kernels[step.position], model.target.compute_units
     work = evaluate(kernel.traffic, dims) + evaluate(kernel.flops, dims) // _FLOPS_PER_BYTE[model.precision]
     return work <= units * (_SINGLE_WAVE_BYTES if step.grid[0] <= units else _SHORT_BYTES)
-
-
-def _typical_shapes(model: ModelPlan, plan: Plan) -> list[dict[str, int]]:
-    choices = (choice for kernel in plan.kernels if kernel.stage == "run" for choice in kernel.choices)
-    distinct = {tuple(choice.dims.items()): choice.dims for choice in choices}
-    return [dims for wanted in distinct.values() if (dims := sample_dims(model, plan, wanted=wanted)) is not None]
-
-
-def _program(plan: Plan, step: Step) -> str:
-    return plan.kernels[step.position].variants[step.variant].program
 
 
 def _stretches(model: ModelPlan, plan: Plan, steps: Sequence[Step], dims: Dims) -> Iterator[tuple[bool, list[Step]]]:
@@ -72,7 +63,7 @@ def _stretches(model: ModelPlan, plan: Plan, steps: Sequence[Step], dims: Dims) 
     known: dict[object, bool] = {}
 
     def is_short(step: Step) -> bool:
-        if (key := (_program(plan, step), step.grid, step.scalars)) not in known:
+        if (key := (step.program, step.grid, step.scalars)) not in known:
             known[key] = can_chain(model, plan, step, dims)
         return known[key]
 

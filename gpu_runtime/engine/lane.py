@@ -119,7 +119,7 @@ class Lane:
             self.send_samples(model, index, dims)
             for choice in range(max(map(len, schedule.winners.values()), default=0)):
                 steps = schedule.steps(dims, choice)
-                programs = {schedule.plan.kernels[step.position].variants[step.variant].program for step in steps}
+                programs = {step.program for step in steps}
                 if not programs <= launched:
                     launched |= programs
                     self.launch(model, index, steps)

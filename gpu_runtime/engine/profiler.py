@@ -30,7 +30,7 @@ def profile(lane: Lane, model: Model, index: int, dims: Dims) -> list[KernelTime
     kernels, steps = schedule.plan.kernels, schedule.steps(dims)
     instances: dict[object, list[Step]] = defaultdict(list)
     for step in steps:
-        instances[kernels[step.position].variants[step.variant].program, step.grid, step.scalars].append(step)
+        instances[step.program, step.grid, step.scalars].append(step)
     seconds: dict[int, float] = {}
     reached = 0
     for same in instances.values():

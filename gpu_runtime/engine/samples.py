@@ -21,8 +21,7 @@ def sample_dims(model: ModelPlan, plan: Plan, size: int = 128, wanted: Dims | No
     batch = model.batching.symbol if model.batching else None
     plain = {symbol.name: 1 if symbol.name == batch else size for symbol in model.symbols}
     highest = {symbol.name: symbol.high for symbol in model.symbols}
-    known = (choice.dims for kernel in plan.kernels for choice in kernel.choices)
-    for base in (plain, *sorted(known, key=lambda dims: math.prod(dims.values())), highest):
+    for base in (plain, *sorted(plan.typical_shapes, key=lambda dims: math.prod(dims.values())), highest):
         values = {**plain, **base, **(wanted or {})}
         dims = {s.name: plan.bound.get(s.name, min(s.high, max(s.low, values[s.name]))) for s in model.symbols}
         if all(evaluate(requirement.holds, dims) for requirement in plan.requirements):

@@ -14,6 +14,7 @@ class Step(NamedTuple):
     position: int
     """In `Plan.kernels`."""
     variant: int
+    program: str
     grid: tuple[int, ...]
     scalars: tuple[int, ...]
 
@@ -43,7 +44,7 @@ class Schedule:
     def step(self, position: int, variant: int, dims: Dims) -> Step:
         way = self.plan.kernels[position].variants[variant]
         grid = tuple([evaluate(size, dims) for size in way.grid])
-        return Step(position, variant, grid, tuple([evaluate(scalar, dims) for scalar in way.scalars]))
+        return Step(position, variant, way.program, grid, tuple([evaluate(scalar, dims) for scalar in way.scalars]))
 
     def steps(self, dims: Dims, choice: int | None = None) -> list[Step]:
         """The launches for a shape. `choice` takes that choice of each kernel, or its last, whatever the size."""
@@ -58,7 +59,7 @@ class Schedule:
             if (step := known.get((family, variant))) is None:
                 step = known[family, variant] = self.step(position, variant, dims)
             if all(step.grid):
-                steps.append(Step(position, variant, step.grid, step.scalars))
+                steps.append(Step(position, variant, step.program, step.grid, step.scalars))
         return steps
 
     def _choice(self, position: int, dims: Dims) -> int:

@@ -94,13 +94,12 @@ class Stand:
 
     def repeated(self, step: Step, count: int) -> Recording:
         """Dependent launches that take each layer's weights in turn, so those are no warmer than in a real run."""
-        plan, program = self._plan, self.kernel.variants[step.variant].program
-        uses = []
+        plan, uses = self._plan, []
         for position in self._positions[:count]:
             names = []
             for own, other in zip(self.kernel.arguments, plan.kernels[position].arguments, strict=True):
                 names.append(other.tensor if self._is_like_weight(own.tensor, other.tensor) else own.tensor)
-            uses.append(Use(plan, program, names))
+            uses.append(Use(plan, step.program, names))
         bound = self._lane.binding(self._model).bind(uses)
         self._bound += bound
         launches = [Launch(bound[i % len(bound)].call, step.grid, step.scalars) for i in range(count)]

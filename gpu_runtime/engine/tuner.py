@@ -260,7 +260,7 @@ def _contests(model: Model) -> list[_Contest]:
                 same = index, number, choice.variant, wanted, kernel.variants
                 if same not in contests:
                     steps = [schedule.step(position, variant, dims) for variant in range(len(kernel.variants))]
-                    ways = [(way.program, s.grid, s.scalars) for way, s in zip(kernel.variants, steps, strict=True)]
+                    ways = [(step.program, step.grid, step.scalars) for step in steps]
                     key = digest(ways, choice.variant)
                     noise, handicaps = model.device.timing_noise, _handicaps(model, schedule, steps, dims)
                     contests[same] = _Contest(key, index, kernel, number, dims, steps, noise, handicaps)

@@ -116,7 +116,7 @@ def _candidates(plan: ModelPlan) -> Iterator[dict[str, int]]:
         )
         yield from islice((dims for dims in moves if _takes(plan, dims)), 1)
     # The shapes meant for tuning are known to run, but one with an empty dimension may leave nothing to compare.
-    typical = {tuple(choice.dims.items()) for kernel in plan.plans[0].kernels for choice in kernel.choices}
+    typical = (tuple(dims.items()) for dims in plan.plans[0].typical_shapes)
     for dims in sorted(typical, key=lambda dims: (math.prod(size for _, size in dims) or math.inf, dims)):
         yield uniform(_SIZES[0]) | dict(dims)
 
