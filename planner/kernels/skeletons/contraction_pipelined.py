@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil
 
-from planner.fusion import rules
 from planner.ir import index
 from planner.ir.expr import const, variable
 from planner.ir.index import value_at
@@ -23,7 +22,7 @@ from planner.kernels.skeletons.tensor_operands import (
     right_is_weights,
     tensor_map,
 )
-from planner.kernels.skeletons.tensor_tilings import LINE_BYTES, steps_of
+from planner.kernels.skeletons.tensor_tilings import LINE_BYTES, epilogue_arithmetic, slices_of, steps_of
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes
 from planner.kernels.writer.source import Candidate, Source
@@ -119,7 +118,7 @@ def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
     loop = steps_of(spec, 1) * max(fetch, 10 + 0.0193 * t.rows * t.columns + 0.33 * copied)
     values = [step.value for step in spec.steps if step.value is not None]
     inputs = sum(read.op == "read" and not spec.slots[read.value].constant for value in values for read in value.loads)
-    arithmetic = sum(map(rules.cost, values)) * (0.0076 if t.alternating else 0.0024)
+    arithmetic = epilogue_arithmetic(spec) * (0.0076 if t.alternating else 0.0024)
     epilogue = 400 + t.rows * min(t.columns, columns) * (0.0078 * (1 + inputs) * spec.operand_type.size + arithmetic)
     if not t.alternating:
         return 260 + tiles * (loop + epilogue)
@@ -127,7 +126,7 @@ def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
 
 
 def write(source: Source, t: Tiling) -> Candidate:
-    spec, size, steps = source.spec, source.spec.operand_type.size, steps_of(source.spec, 1)
+    spec, steps = source.spec, steps_of(source.spec, 1)
     outer = Lanes(source)
     blocks = index.ceil_div(spec.row.extent, t.rows), index.ceil_div(spec.column.extent, t.columns)
     tile_count = outer.value(index.product((spec.batch.extent, *blocks)))
@@ -156,7 +155,7 @@ def write(source: Source, t: Tiling) -> Candidate:
         t=t,
         down=down,
         steps=steps,
-        slices=min(ceil(spec.over[0].extent.high * size / 32), LINE_BYTES // 32),
+        slices=slices_of(spec),
         map_pitch=TENSOR_MAP_BYTES,
         column_group=column_group(spec),
         producer_registers=kept,

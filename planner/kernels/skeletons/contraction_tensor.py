@@ -7,10 +7,9 @@ from math import ceil
 from planner.ir import index
 from planner.ir.expr import TRUE
 from planner.kernels.skeletons.schedule import Schedule, place_block
-from planner.kernels.skeletons.staging import piece_lane
 from planner.kernels.skeletons.tensor_epilogue import LOOP_REGISTERS, Epilogue, Place, Tile, write_epilogue
 from planner.kernels.skeletons.tensor_operands import PIECES, Copier, right_is_weights
-from planner.kernels.skeletons.tensor_tilings import LINE_BYTES, Tiling, cost, steps_of, tilings
+from planner.kernels.skeletons.tensor_tilings import Tiling, cost, slices_of, steps_of, tilings
 from planner.kernels.spec import Spec
 from planner.kernels.writer.block import flag
 from planner.kernels.writer.lanes import Lanes
@@ -55,9 +54,9 @@ def write(source: Source, tiling: Tiling) -> Candidate:
         row_pitch=row_pitch,
         warp_row=f"{team} / {t.teams[1]} * {t.rows // t.teams[0]}" + " + warp % 4 * 16" * t.wgmma,
         warp_column=f"{team} % {t.teams[1]} * WIDE",
-        lanes=block.lanes,
+        lanes=block.tile.lanes,
         turns=block.turns,
-        slices=min(max(ceil(spec.over[0].extent.high * spec.operand_type.size / 32), 1), LINE_BYTES // 32),
+        slices=slices_of(spec),
         multiply=source.helper("wgmma", stored, wide) if t.wgmma else source.helper("mma", stored),
         load_matrices=None if t.wgmma else source.helper("load_matrices", "plain"),
         send=source.helper("send") if t.split > 1 else None,
@@ -71,18 +70,15 @@ def write(source: Source, tiling: Tiling) -> Candidate:
 
 
 class _Block:
-    """Writes the parts of the template that depend on the operands and the epilogue."""
+    """A block's share of the results and of the depth, and its epilogue."""
 
     def __init__(self, source: Source, t: Tiling) -> None:
-        self.spec, self.t = source.spec, t
-        spec, self.setup = source.spec, Lanes(source)
-        self.lane = piece_lane(spec)
-        self.lanes = int(self.lane.extent)
-        self.turns = ceil(t.rows // t.split * t.columns // self.lanes / t.threads)
-        self.steps = index.ceil_div(spec.over[0].extent, PIECES * self.lanes * t.split)
-        self.groups, self.batch, self.part = place_block(self.setup, t.rows, t.columns, t.split)
+        spec, self.t, self.setup = source.spec, t, Lanes(source)
+        self.groups, batch, self.part = place_block(self.setup, t.rows, t.columns, t.split)
+        self.tile = tile = Tile(spec, batch, t.rows, t.columns)
+        self.turns = ceil(t.rows // t.split * t.columns // tile.lanes / t.threads)
+        self.steps = index.ceil_div(spec.over[0].extent, PIECES * tile.lanes * t.split)
         self.steps_text = self.setup.value(self.steps)
-        self.tile = Tile(spec, self.batch, t.rows, t.columns)
 
     def epilogue(self, down: int, wide: int, row_pitch: int) -> tuple[Epilogue, int]:
         """Also gives the registers that a thread needs in all."""
@@ -95,13 +91,11 @@ class _Block:
 
     def _bands(self, block: Lanes) -> Iterator[Place]:
         """Each vector that a thread finishes, of the band of rows that its block of a cluster is given."""
-        t = self.t
-        band, per_row = t.rows // t.split, t.columns // self.lanes
+        t, tile = self.t, self.tile
+        band, per_row = t.rows // t.split, t.columns // tile.lanes
         for turn in range(self.turns):
             item = f"(ITEM + {turn * t.threads})"
             live = TRUE if (turn + 1) * t.threads <= band * per_row else flag(f"({item} < {band * per_row})")
-            row = self.tile.row(block, f"GROUP % {t.split} * {band} + {item} / {per_row}")
-            yield (
-                self.tile.elements(row, self.tile.column(block, f"{item} % {per_row} * {self.lanes}", self.lane), live),
-                f"totals[{turn}][l]",
-            )
+            row = tile.row(block, f"GROUP % {t.split} * {band} + {item} / {per_row}")
+            column = tile.column(block, f"{item} % {per_row} * {tile.lanes}", tile.lane)
+            yield tile.elements(row, column, live), f"totals[{turn}][l]"

@@ -88,6 +88,15 @@ def steps_of(spec: Spec, split: int) -> int:
     return max(ceil(spec.over[0].extent.high * spec.operand_type.size / LINE_BYTES / split), 1)
 
 
+def slices_of(spec: Spec) -> int:
+    """The matrix instructions, of 32 bytes of depth each, that one stage takes."""
+    return min(max(ceil(spec.over[0].extent.high * spec.operand_type.size / 32), 1), LINE_BYTES // 32)
+
+
+def epilogue_arithmetic(spec: Spec) -> int:
+    return sum(rules.cost(step.value) for step in spec.steps if step.value is not None)
+
+
 def tilings(spec: Spec, target: Target) -> Iterator[Tiling]:
     wgmma = target.capability == 90
     clusters = wgmma and target.dialect == "cuda" and not target.chains and not spec.over[0].extent.symbols
@@ -112,8 +121,7 @@ def cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
     per_unit = ceil(blocks * (1.17 if t.split > 2 else 1) / target.compute_units)  # Large clusters leave units idle.
     multiply = area * (0.0167 if t.wgmma else 0.026)
     transfer = (t.rows + t.columns) * 1.22
-    arithmetic = sum(rules.cost(step.value) for step in spec.steps if step.value is not None)
-    epilogue = t.rows * min(t.columns, columns) / t.split * (0.0107 * size + 0.0027 * arithmetic)
+    epilogue = t.rows * min(t.columns, columns) / t.split * (0.0107 * size + 0.0027 * epilogue_arithmetic(spec))
     epilogue += 0.139 * area * (t.split > 1)
     ahead = max(t.stages - 1 - t.overlapped if steps > t.stages else steps, 1)
     step = max(multiply + 61 + 94 * (not t.overlapped), transfer, 404 / ahead)
