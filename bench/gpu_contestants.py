@@ -16,8 +16,9 @@ from typing import Any
 
 import planner
 from bench.models import BATCH, Model
-from bench.results import Case, Result, median_ms
+from bench.results import Case, Result
 from gpu_runtime import Session, open_device
+from gpu_runtime.bench import median_ms
 from gpu_runtime.drivers import compile_farm
 
 READY, WANTS_MODEL = "ready", "wants the exported model"

@@ -1,8 +1,7 @@
 """What the model benchmarks measure, and the tables that they print."""
 
 import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,17 +33,6 @@ class Result:
             return f"{head} FAILED: {self.failure}"
         line = f"{head} {self.ms:9.3f} ms  error {self.error:.1e}{'' if self.right else '  WRONG'}"
         return line + (f"  then FAILED: {self.failure}" if self.failure else "")
-
-
-def median_ms(call: Callable[[], object], seconds: float = 0.25, least: int = 5) -> float:
-    """The median time of a call on the host's clock, after a warm-up a third as long."""
-    for span, count in ((seconds / 3, 1), (seconds, least)):
-        samples: list[float] = []
-        stop = time.perf_counter() + span
-        while (started := time.perf_counter()) < stop or len(samples) < count:
-            call()
-            samples.append(time.perf_counter() - started)
-    return 1e3 * statistics.median(samples)
 
 
 def comparison(results: Sequence[Result], precision: str, above: str, below: str) -> Iterator[str]:

@@ -16,7 +16,6 @@ from gpu_runtime.session import Session
 from planner import Compiled
 
 _SECONDS = 1.0
-_FEWEST_RUNS = 5
 
 
 def benchmark(compiled: Compiled, device: Device, *, tune: bool | None = None) -> dict[str, Any]:
@@ -27,6 +26,7 @@ def benchmark(compiled: Compiled, device: Device, *, tune: bool | None = None) -
     """
     model = compiled.plan
     limits = measure_limits(device, model.precision)
+    timed = functools.partial(median_ms, seconds=_SECONDS, warm_up=0)
     runs = []
     with Session(compiled, device, tune=device.target.kind == "gpu" if tune is None else tune) as session:
         compile_farm.await_departure()
@@ -34,21 +34,22 @@ def benchmark(compiled: Compiled, device: Device, *, tune: bool | None = None) -
             if (dims := sample_dims(model, plan)) is None:
                 continue
             inputs = sample_inputs(plan, dims)
-            with_copies = _median_ms(functools.partial(session.run, inputs))
-            run = {"dims": dims, "median_ms": _median_ms(session.replay), "with_copies_ms": with_copies}
+            with_copies = timed(functools.partial(session.run, inputs))
+            run = {"dims": dims, "median_ms": timed(session.replay), "with_copies_ms": with_copies}
             runs.append({**run, "kernels": [_describe(kernel) for kernel in session.profile()]})
     about = {"device": device.name, "driver": device.driver, "precision": model.precision}
     return {**about, "limits": dataclasses.asdict(limits), "runs": runs}
 
 
-def _median_ms(action: Callable[[], object]) -> float:
-    action()
-    times: list[float] = []
-    end = time.perf_counter() + _SECONDS
-    while (start := time.perf_counter()) < end or len(times) < _FEWEST_RUNS:
-        action()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+def median_ms(call: Callable[[], object], seconds: float = 0.25, least: int = 5, warm_up: float = 1 / 3) -> float:
+    """The median time of a call on the host's clock. It is first made once, or for the share `warm_up` of `seconds`."""
+    for span, count in ((seconds * warm_up, 1), (seconds, least)):
+        samples: list[float] = []
+        stop = time.perf_counter() + span
+        while (started := time.perf_counter()) < stop or len(samples) < count:
+            call()
+            samples.append(time.perf_counter() - started)
+    return 1e3 * statistics.median(samples)
 
 
 def _describe(kernel: KernelTime) -> dict[str, Any]:
