@@ -65,11 +65,15 @@ def assert_close(outputs, expected, tolerance):
 
 
 def check(device, target, model, examples, tolerance=0.0, variant=None, fused=True, **options):
-    """`examples` are pairs of inputs and expected outputs. Each runs on a poisoned workspace."""
     built = compiled(model, target, fused, **options)
     pick = None if variant is None else lambda kernel: variant % len(kernel.variants)
+    check_compiled(device, built, examples, pick, tolerance)
+    return built.plan
+
+
+def check_compiled(device, built, examples, pick, tolerance=0.0):
+    """`examples` are pairs of inputs and expected outputs. Each runs on a poisoned workspace."""
     with Session(built, device, variant=pick) as session:
         for inputs, expected in examples:
             session.poison()
             assert_close(session.run(inputs), expected, max(tolerance, TOLERANCES[built.plan.precision]))
-    return built.plan

@@ -9,12 +9,12 @@ import sys
 from typing import NamedTuple
 from unittest import mock
 
-from gpu_runtime import Session, open_device
+from gpu_runtime import open_device
 from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.schedule import Schedule
 from planner.kernels import variants
 from tests.kernels.cases import CASES
-from tests.kernels.compare import NVIDIA_TARGETS, TOLERANCES, assert_close
+from tests.kernels.compare import NVIDIA_TARGETS, check_compiled
 from tests.planner.graphs import compiled, run_kernels
 
 
@@ -78,10 +78,7 @@ def main(part=0, parts=1):
     device = open_device("cuda")
     for run in RUNS[part::parts]:
         case, built, choose, entries = prepare(run, device.target)
-        with Session(built, device, variant=choose) as session:
-            for inputs, expected in case.examples():
-                session.poison()
-                assert_close(session.run(inputs), expected, TOLERANCES[run.precision])
+        check_compiled(device, built, case.examples(), choose)
         print(*filter(None, run), "is right:", *sorted(entries), flush=True)
 
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import pytest
 
-from gpu_runtime import NoDevice, Session, open_device
+from gpu_runtime import NoDevice, open_device
 from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.schedule import Schedule
 from planner import Target
 from tests.kernels.cases import CASES
-from tests.kernels.compare import TOLERANCES, assert_close, target_like
+from tests.kernels.compare import check_compiled, target_like
 from tests.planner.graphs import compiled, run_kernels
 
 HOPPER = Target("gpu", "cuda", 132, max_group_size=1024, local_bytes=227 * 1024, capability=90, tensor_maps=True)
@@ -49,7 +49,4 @@ def check_every_variant(card, name, precision):
         every_program(built.plan)
     )  # Side by side, and so that a chain that is refused fails the test.
     for choose in choosers(built.plan):
-        with Session(built, device, variant=choose) as session:
-            for inputs, expected in examples:
-                session.poison()
-                assert_close(session.run(inputs), expected, TOLERANCES[built.plan.precision])
+        check_compiled(device, built, examples, choose)
