@@ -25,7 +25,7 @@ _INSTRUMENTED = {"model": ["planner"], "multipart": ["service", "python_multipar
 with atheris.instrument_imports(
     include=_INSTRUMENTED.get("".join(sys.argv[1:2]), ["service"]), enable_loader_override=False
 ):
-    import planner.pipeline
+    import planner.compiler.pipeline
     from bench import tiny_models
     from bench.server import binary_request
     from service.errors import BadRequest

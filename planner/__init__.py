@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from planner.errors import InvalidInput, InvalidModel, InvalidOptions, PlannerError, UnsupportedModel
-from planner.model_plan import Compiled, ModelPlan
 from planner.options import Options
 from planner.plan import Plan
+from planner.plan.model_plan import Compiled, ModelPlan
 from planner.target import Target
 
 if TYPE_CHECKING:
+    from planner.compiler.pipeline import compile_model, external_files, interpret
     from planner.memory.packing import pack
-    from planner.pipeline import compile_model, external_files, interpret
 
 __all__ = [
     "Compiled",
@@ -35,4 +35,4 @@ def __getattr__(name: str) -> Any:
     """Workers and HTTP processes only read plans, so the pipeline and onnx are imported on first use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("planner.memory.packing" if name == "pack" else "planner.pipeline"), name)
+    return getattr(import_module("planner.memory.packing" if name == "pack" else "planner.compiler.pipeline"), name)

@@ -6,8 +6,8 @@ from itertools import groupby
 from gpu_runtime.engine.samples import sample_dims
 from gpu_runtime.engine.schedule import Dims, Schedule, Step
 from planner import ModelPlan, Plan
-from planner.formula import evaluate
 from planner.kernels.chain import Chain, can_link, link
+from planner.plan.formula import evaluate
 
 _SHORT_BYTES = 160_000
 """A short kernel's most work for each multiprocessor, about 6 µs. Longer ones need more threads than a chain has."""

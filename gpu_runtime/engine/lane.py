@@ -17,8 +17,8 @@ from gpu_runtime.engine.samples import sample_dims, sample_inputs
 from gpu_runtime.engine.schedule import Dims, Step
 from gpu_runtime.errors import DeviceError, OverBudget
 from planner import InvalidInput, Plan
-from planner.formula import evaluate
 from planner.plan import Port
+from planner.plan.formula import evaluate
 
 KEPT_RUNS = 256
 """Shapes whose recordings a lane keeps, over all its models."""

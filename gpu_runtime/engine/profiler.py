@@ -8,7 +8,7 @@ from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.schedule import Dims, Step
 from gpu_runtime.engine.stand import Stand
-from planner.formula import evaluate
+from planner.plan.formula import evaluate
 
 _ROUNDS = 5
 

@@ -8,7 +8,7 @@ from gpu_runtime.engine.memory import dtype_of
 from gpu_runtime.engine.schedule import Dims
 from gpu_runtime.records import Tensors
 from planner import ModelPlan, Plan
-from planner.formula import evaluate
+from planner.plan.formula import evaluate
 
 _DISTINCT_VALUES = 100_003
 

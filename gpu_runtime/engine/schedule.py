@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from planner import Plan
-from planner.formula import evaluate
 from planner.plan import Kernel
+from planner.plan.formula import evaluate
 
 Dims = Mapping[str, int]
 

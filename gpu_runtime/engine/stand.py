@@ -13,7 +13,7 @@ from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.memory import dtype_of
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.schedule import Dims, Step
-from planner.formula import evaluate
+from planner.plan.formula import evaluate
 
 _SAMPLES = 8
 _SAMPLE_ELEMENTS = 8192

@@ -20,8 +20,8 @@ from gpu_runtime.engine.samples import sample_dims
 from gpu_runtime.engine.schedule import Schedule, Step
 from gpu_runtime.engine.stand import Stand
 from gpu_runtime.errors import BuildFailed, DeviceError
-from planner.formula import evaluate
 from planner.plan import Kernel
+from planner.plan.formula import evaluate
 
 log = logging.getLogger(__name__)
 

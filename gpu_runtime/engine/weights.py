@@ -11,9 +11,9 @@ from gpu_runtime.drivers.base import Address, Bytes, Device, Executable, Launch,
 from gpu_runtime.engine.memory import Region
 from gpu_runtime.errors import DamagedPlan
 from planner import ModelPlan
-from planner.formula import evaluate
-from planner.model_plan import WEIGHTS_FILE
 from planner.plan import Upload
+from planner.plan.formula import evaluate
+from planner.plan.model_plan import WEIGHTS_FILE
 
 Weights = Callable[[int, int, Bytes], None]
 """Given an `Upload.source` and a number of bytes to skip, fills an array."""

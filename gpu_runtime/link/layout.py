@@ -9,8 +9,8 @@ import numpy as np
 
 from gpu_runtime.engine.memory import dtype_of
 from planner import ModelPlan
-from planner.formula import evaluate
 from planner.plan import Port
+from planner.plan.formula import evaluate
 
 _ALIGNMENT = 64
 

@@ -22,7 +22,7 @@ from typing import Any
 from gpu_runtime import errors
 from gpu_runtime.records import PoolSettings
 from planner import InvalidInput, Target
-from planner.model_plan import PLAN_FILE, WEIGHTS_FILE
+from planner.plan.model_plan import PLAN_FILE, WEIGHTS_FILE
 
 RUN, CANCEL, DONE, FAILED = range(4)
 LENGTH = struct.Struct("!i")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from planner.formula import describe, evaluate
-from planner.model_plan import ModelPlan
 from planner.plan import Kernel, Placement, Plan, Port
+from planner.plan.formula import describe, evaluate
+from planner.plan.model_plan import ModelPlan
 
 Json = dict[str, Any]
 

@@ -7,7 +7,7 @@ import jinja2
 
 from planner.explain import wording
 from planner.explain.data import Json, Times, one_plan, plan_json
-from planner.model_plan import ModelPlan
+from planner.plan.model_plan import ModelPlan
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("planner.explain", "."),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from planner.explain import wording
 from planner.explain.data import Json, plan_json
-from planner.model_plan import ModelPlan
+from planner.plan.model_plan import ModelPlan
 
 WRAP = 80
 

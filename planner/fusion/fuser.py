@@ -11,14 +11,13 @@ from planner.fusion import rules
 from planner.fusion.group import Component, Group, Output, Refused
 from planner.fusion.placement import Place, follow, spread
 from planner.ir.expr import TRUE, ZERO, Expr
-from planner.ir.graph import axes_of, expand, in_order, is_view
+from planner.ir.graph import axes_of, expand, in_order, is_view, operands_of
 from planner.ir.primitives import Attention, Computed, Concat, Contract, Copy, Map, Reduce
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
 from planner.ir.scalar import conjuncts, select
 from planner.ir.shaping import replaced
 from planner.ir.tensor import Indices, Tensor, compute
 from planner.layout.order import in_memory_order, sorted_by_stride
-from planner.layout.precision import operands_of
 
 
 def fuse(

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from planner.ir.expr import Expr
-from planner.ir.primitives import Computed, Concat, Copy, Input, Map
+from planner.ir.expr import ONE, Expr
+from planner.ir.primitives import Attention, Computed, Concat, Contract, Copy, Input, Map, Reshape
 from planner.ir.rewrite import inline, map_loads
 from planner.ir.tensor import Tensor
 
@@ -96,3 +96,22 @@ def expand(expr: Expr, wanted: Callable[[Tensor], bool], visited: list[Tensor] |
 def axes_of(tensor: Tensor) -> tuple[Expr, ...]:
     assert isinstance(tensor.op, Computed)
     return tensor.op.axes
+
+
+def is_row_major(tensor: Tensor) -> bool:
+    order = [axis for axis in tensor.order or () if tensor.shape[axis] is not ONE]
+    return order == sorted(order)
+
+
+def first_source(tensor: Tensor) -> Tensor:
+    """The start of a chain of reshapes, which holds the same elements in the same row-major order."""
+    while isinstance(tensor.op, Reshape) and is_view(tensor):
+        (tensor,) = tensor.sources
+    return tensor
+
+
+def operands_of(tensor: Tensor) -> tuple[Expr, ...]:
+    op = tensor.op
+    if isinstance(op, Contract):
+        return op.left, op.right
+    return (op.query, op.key, op.value) if isinstance(op, Attention) else ()

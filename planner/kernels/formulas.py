@@ -2,8 +2,8 @@
 
 from functools import lru_cache
 
-from planner.formula import Apply, Formula
 from planner.ir.expr import Expr, NotConstant
+from planner.plan.formula import Apply, Formula
 
 _NAMES = {"product": "*", "floordiv": "//", "mod": "%", "less": "<", "equal": "==", "select": "if"}
 

@@ -8,10 +8,10 @@ from planner.layout.precision import choose_stored_types
 from planner.target import Target
 
 
-def choose_layout(graph: Graph, target: Target, precision: str, squares: dict[str, int]) -> None:
+def choose_layout(graph: Graph, target: Target, precision: str, winograd_tiles: dict[str, int]) -> None:
     """Afterwards, `graph.outputs` holds the tensors that own the outputs' memory."""
     put_weights_right(graph)
     choose_orders(graph)
     settle_outputs(graph)
-    arrange_operands(graph, target, precision, squares)
+    arrange_operands(graph, target, precision, winograd_tiles)
     choose_stored_types(graph, target, precision)

@@ -38,9 +38,9 @@ def put_weights_right(graph: Graph) -> None:
             tensor.op = replace(op, left=op.right, right=op.left)
 
 
-def arrange_operands(graph: Graph, target: Target, precision: str, squares: dict[str, int]) -> None:
+def arrange_operands(graph: Graph, target: Target, precision: str, winograd_tiles: dict[str, int]) -> None:
     tensors = graph.tensors()
-    arranger = _Arranger(graph, target, static_tensors(tensors), squares)
+    arranger = _Arranger(graph, target, static_tensors(tensors), winograd_tiles)
     products = {tensor: tensor.op for tensor in tensors if isinstance(tensor.op, Contract)}
     for tensor in tensors:
         op = tensor.op
@@ -74,8 +74,8 @@ def is_vectorisable(load: Expr, axes: Sequence[Expr], width: int) -> bool:
 
 
 class _Arranger:
-    def __init__(self, graph: Graph, target: Target, static: set[Tensor], squares: dict[str, int]) -> None:
-        self.target, self.static, self.squares = target, static, squares
+    def __init__(self, graph: Graph, target: Target, static: set[Tensor], winograd_tiles: dict[str, int]) -> None:
+        self.target, self.static, self.winograd_tiles = target, static, winograd_tiles
         self.user = {*graph.inputs, *graph.outputs.values()}
         self.user.update(tensor for tensor in graph.tensors() if isinstance(tensor.op, Sequential))
         self.copies: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
@@ -93,7 +93,7 @@ class _Arranger:
         left = self._operand(tensor, op.left, along, width, wanted, large or has_taps, contiguous=has_taps)
         op = replace(op, left=left)
         if on_cpu and weighted and wanted is DType.F32:
-            op = as_winograd(tensor, op, self.target, self.squares) or op
+            op = as_winograd(tensor, op, self.target, self.winograd_tiles) or op
         tensor.op = op
         if weighted and (op.right.loads or on_cpu):
             right = pack_weights(tensor, op.batch, self.target, wanted)

@@ -1,9 +1,8 @@
 """Decides which tensor owns each output's memory. Outputs are row-major, whatever layout the graph prefers."""
 
-from planner.ir.graph import Graph, static_tensors
+from planner.ir.graph import Graph, first_source, is_row_major, static_tensors
 from planner.ir.shaping import stored_copy
 from planner.ir.tensor import Tensor
-from planner.memory.aliases import first_source, is_row_major
 
 
 def settle_outputs(graph: Graph) -> None:

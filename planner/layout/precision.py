@@ -4,7 +4,7 @@ import math
 
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, walk
-from planner.ir.graph import Graph, static_tensors
+from planner.ir.graph import Graph, operands_of, static_tensors
 from planner.ir.primitives import Attention, Contract, Map, Primitive, Reduce, Sequential
 from planner.ir.tensor import Tensor
 from planner.target import Target
@@ -23,13 +23,6 @@ def operand_type(product: Tensor, target: Target, precision: str) -> DType:
     if precision == "fp16" or (product.dtype is DType.F16 and target.tensor_cores):
         return DType.F16
     return DType.TF32 if precision == "tf32" else DType.F32
-
-
-def operands_of(tensor: Tensor) -> tuple[Expr, ...]:
-    op = tensor.op
-    if isinstance(op, Contract):
-        return op.left, op.right
-    return (op.query, op.key, op.value) if isinstance(op, Attention) else ()
 
 
 def choose_stored_types(graph: Graph, target: Target, precision: str) -> None:

@@ -1,7 +1,7 @@
 """Chooses Winograd's algorithm for a CPU's 3 x 3 convolutions, and transforms their weights in the prepare stage.
 
-A square of m x m results takes (m + 2)² products for each channel instead of 9 m², at the price of weights that are
-(m + 2)² / 9 times as large. Small images have too few squares to pay for reading those.
+A tile of m x m results takes (m + 2)² products for each channel instead of 9 m², at the price of weights that are
+(m + 2)² / 9 times as large. Small images have too few tiles to pay for reading those.
 """
 
 import numpy as np
@@ -33,10 +33,10 @@ _SMALLEST_SIDE = {4: 20, 2: 12}
 _CHANNELS = range(32, 513)
 
 
-def as_winograd(product: Tensor, op: Contract, target: Target, squares: dict[str, int]) -> Winograd | None:
+def as_winograd(product: Tensor, op: Contract, target: Target, tiles: dict[str, int]) -> Winograd | None:
     """The same convolution with transformed weights, if it is one that gains.
 
-    `squares` keeps the first plan's choice for each convolution, so that all plans share one form of its weights.
+    `tiles` keeps the first plan's choice for each convolution, so that all plans share one form of its weights.
     """
     rows = tuple(axis for axis in in_memory_order(product, op.axes) if axis in op.rows)
     if len(op.over) != 3 or len(rows) < 2 or op.batch or len(op.columns) != 1 or op.left.op != "load":
@@ -52,13 +52,13 @@ def as_winograd(product: Tensor, op: Contract, target: Target, squares: dict[str
     if not dense or channel in guard.variables or not all(map(_slides, [address] * 2, rows[-2:], taps)):
         return None
     side = min(axis.extent.high for axis in rows[-2:])
-    square = squares.setdefault(product.name, next((m for m, least in _SMALLEST_SIDE.items() if side >= least), 0))
-    if not square:
+    tile = tiles.setdefault(product.name, next((m for m, least in _SMALLEST_SIDE.items() if side >= least), 0))
+    if not tile:
         return None
 
-    table = constant(np.array(_FILTERS[square], np.float32))
-    table.name = f"#winograd{square}"
-    points = axes_for((square + 2, square + 2), "r")
+    table = constant(np.array(_FILTERS[tile], np.float32))
+    table.name = f"#winograd{tile}"
+    points = axes_for((tile + 2, tile + 2), "r")
     right = const(0, DType.F32)
     for y in range(3):
         for x in range(3):

@@ -4,23 +4,11 @@ from collections.abc import Collection
 
 from planner.fusion.rules import is_long
 from planner.ir import index
-from planner.ir.expr import ONE, TRUE, Expr
+from planner.ir.expr import TRUE, Expr
 from planner.ir.graph import axes_of, in_order, is_view
-from planner.ir.primitives import Map, Reshape
+from planner.ir.primitives import Map
 from planner.ir.rewrite import inline
 from planner.ir.tensor import Tensor
-
-
-def is_row_major(tensor: Tensor) -> bool:
-    order = [axis for axis in tensor.order or () if tensor.shape[axis] is not ONE]
-    return order == sorted(order)
-
-
-def first_source(tensor: Tensor) -> Tensor:
-    """The start of a chain of reshapes, which holds the same elements in the same row-major order."""
-    while isinstance(tensor.op, Reshape) and is_view(tensor):
-        (tensor,) = tensor.sources
-    return tensor
 
 
 def shared_memory(views: Collection[Tensor], stored: set[Tensor]) -> dict[Tensor, tuple[Tensor, int]]:

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from planner.fusion import rules
-from planner.ir.graph import Graph, in_order, is_view, static_tensors
+from planner.ir.graph import Graph, in_order, is_view, operands_of, static_tensors
 from planner.ir.primitives import Concat, Constant, Copy, Map
 from planner.ir.tensor import Tensor
 from planner.kernels.lowering import Lowered
-from planner.layout.precision import operands_of
 from planner.memory import arena
 from planner.memory.in_place import bytes_of
 from planner.memory.lifetimes import Lifetimes

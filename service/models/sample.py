@@ -10,7 +10,7 @@ import numpy as np
 
 import planner
 from planner import InvalidInput, ModelPlan, Options
-from planner.formula import evaluate
+from planner.plan.formula import evaluate
 from service.errors import Unsupported, quote
 from service.protocol.tensors import Array
 

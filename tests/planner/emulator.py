@@ -6,6 +6,7 @@ Every tensor has its own array, filled with NaN. An address outside it, or one t
 import numpy as np
 
 from planner import Options
+from planner.compiler.stages import Shared, plan_run
 from planner.importer.dimensions import Dimensions
 from planner.importer.lowering import import_graph, request_inputs
 from planner.importer.model_file import ModelFile
@@ -13,7 +14,6 @@ from planner.ir import interpreter
 from planner.ir.expr import node
 from planner.ir.index import value_at
 from planner.ir.primitives import PRODUCT, identity_of
-from planner.stages import Shared, plan_run
 from tests.planner.graphs import saved
 
 _REDUCERS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}

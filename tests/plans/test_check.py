@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from planner import Plan, Target
-from planner.check import check_plan
 from planner.errors import UnsafePlan
 from planner.plan import Argument, Choice, Kernel, MemoryUse, Placement, Port, Upload, Variant
+from planner.plan.check import check_plan
 
 
 def kernel(name, stage, reads, writes, internal=()):

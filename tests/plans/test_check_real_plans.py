@@ -5,9 +5,9 @@ from itertools import permutations
 
 import pytest
 
-from planner.check import check_plan
 from planner.errors import UnsafePlan
 from planner.plan import Argument
+from planner.plan.check import check_plan
 
 
 def swap(plan, field, old, **changes):

@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 
 from planner import Compiled, ModelPlan, Plan
-from planner.formula import Apply
-from planner.model_plan import Batching
 from planner.plan import Argument, Choice, Kernel, MemoryUse, Placement, Port, Program, Symbol, Upload, Variant
+from planner.plan.formula import Apply
+from planner.plan.model_plan import Batching
 
 WIDTH = 4
 ROWS, LENGTH = 8, 16

@@ -6,8 +6,8 @@ import pytest
 from gpu_runtime import bench, benchmark
 from gpu_runtime.engine.samples import sample_dims
 from planner import Target
-from planner.formula import Apply
 from planner.plan import Requirement
+from planner.plan.formula import Apply
 from tests.runtime.plans import lookup
 
 

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.assembly import Assembler
-from planner.batching import prove_batching
-from planner.bounds import shrink_defaults, typical_shapes
-from planner.check import check_plan
+from planner.compiler.assembly import Assembler
+from planner.compiler.batching import prove_batching
+from planner.compiler.bounds import shrink_defaults, typical_shapes
+from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.errors import InvalidOptions, UnsupportedModel
-from planner.formula import Apply
 from planner.importer.dimensions import DEFAULT_BATCH, Dimensions
 from planner.importer.lowering import NeedsFixedShapes, import_graph, request_inputs
 from planner.importer.model_file import ModelFile
@@ -23,10 +22,11 @@ from planner.ir.scalar import Array
 from planner.kernels.formulas import formula
 from planner.kernels.variants import KernelLibrary
 from planner.layout.precision import resolve_precision
-from planner.model_plan import Batching, Compiled, ModelPlan
 from planner.options import Options
 from planner.plan import Plan, Port, Program, Requirement, Symbol
-from planner.stages import RunStage, Shared, plan_prepare, plan_run
+from planner.plan.check import check_plan
+from planner.plan.formula import Apply
+from planner.plan.model_plan import Batching, Compiled, ModelPlan
 from planner.target import Target
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from planner.formula import evaluate
 from planner.importer.dimensions import DEFAULT_TOKENS, Dimensions
 from planner.plan import Requirement
+from planner.plan.formula import evaluate
 from planner.target import Target
 
 _WORKSPACE_BYTES = 1 << 30

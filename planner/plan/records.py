@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from planner.formula import Formula
+from planner.plan.formula import Formula
 
 MemoryClass = Literal["user", "aux", "persistent", "prepare", "no_alloc", "alias"]
 Region = Literal["workspace", "persistent", "prepare"]

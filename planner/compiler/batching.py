@@ -11,7 +11,7 @@ from planner.ir.primitives import Computed, Recurrence, Sequential
 from planner.ir.rewrite import map_loads, substitute
 from planner.ir.shaping import replaced
 from planner.ir.tensor import Tensor
-from planner.model_plan import Batching
+from planner.plan.model_plan import Batching
 
 Slicing = tuple[int, tuple[Expr, Expr, Expr]]
 """An axis, and its extent as (outer, rows, inner)."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
+from planner.compiler.stages import RunStage
 from planner.ir import index
 from planner.ir.expr import ZERO, Expr
 from planner.ir.primitives import Constant
@@ -19,7 +20,6 @@ from planner.memory.aliases import shared_memory
 from planner.memory.in_place import bytes_of
 from planner.memory.weights import PrepareStage
 from planner.plan import Argument, Kernel, MemoryClass, MemoryUse, Placement, Plan, Port, Requirement, Upload
-from planner.stages import RunStage
 
 
 class _Names:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from planner.errors import InvalidInput
-from planner.formula import describe, evaluate
-from planner.plan import Plan, Port, Program, Symbol
+from planner.plan.formula import describe, evaluate
+from planner.plan.records import Plan, Port, Program, Symbol
 from planner.target import Target
 
 PLAN_FILE = "plan.json"

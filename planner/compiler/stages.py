@@ -1,0 +1,100 @@
+"""The stages that turn one imported graph into ordered kernels."""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from planner.fusion.fuser import fuse
+from planner.ir.graph import Graph, in_order, static_tensors
+from planner.ir.index import value_at
+from planner.ir.primitives import Constant, Input
+from planner.ir.tensor import Tensor
+from planner.kernels.lowering import Faults, Lowered, lower
+from planner.kernels.writer.source import MOST_SCALARS
+from planner.layout import choose_layout
+from planner.memory.lifetimes import Lifetimes
+from planner.memory.ordering import lowest_peak
+from planner.memory.weights import PrepareStage, weights_read_by
+from planner.simplify import simplify
+from planner.simplify.duplicates import Canonical
+from planner.target import Target
+
+log = logging.getLogger("planner.stages")
+"""At the DEBUG level, prints the result of each stage."""
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What makes a model's plans read one copy of the weights."""
+
+    weights: Canonical = field(default_factory=Canonical)
+    winograd_tiles: dict[str, int] = field(default_factory=dict)
+    """The side of Winograd's output tile for each convolution, or 0 for the direct sum."""
+
+
+@dataclass(frozen=True)
+class RunStage:
+    graph: Graph
+    results: dict[str, Tensor]
+    """The outputs as the file defines them; `graph.outputs` has the tensors that own their memory."""
+    values: list[Tensor]
+    """The file's tensors that depend on an input."""
+    kernels: list[Lowered]
+    lifetimes: Lifetimes
+    """Of the `aux` tensors."""
+    weights: list[Tensor]
+    faults: Faults
+
+    @property
+    def user(self) -> list[Tensor]:
+        status = [self.faults.status] if self.faults.messages else []
+        return list(dict.fromkeys([*self.graph.inputs, *status, *self.graph.outputs.values()]))
+
+    def workspace(self, dims: Mapping[str, int]) -> int:
+        def size(tensor: Tensor) -> int:
+            return max(value_at(tensor.size, dims), 0) * tensor.stored_as.size
+
+        return self.lifetimes.peak(size) + sum(map(size, self.user))
+
+
+def plan_run(graph: Graph, target: Target, precision: str, shared: Shared, fused: bool) -> RunStage:
+    log.debug("imported:\n%s", graph)
+    results, values = dict(graph.outputs), _values(graph)
+    if fused:
+        simplify(graph)
+    log.debug("simplified:\n%s", graph)
+    choose_layout(graph, target, precision, shared.winograd_tiles)
+    static = static_tensors(graph.tensors()).difference(graph.outputs.values())
+    shared.weights.merge(graph, static.__contains__)
+    log.debug("laid out:\n%s", graph)
+    weights, faults = dict.fromkeys(weights_read_by(graph)), Faults()
+    groups = fuse(list(graph.outputs.values()), {*graph.inputs, *weights}, _most_arguments(target), fused)
+    log.debug(
+        "fused:\n%s",
+        "\n".join(f"{group.kind} {group.tensors}" for group in groups) if log.isEnabledFor(logging.DEBUG) else "",
+    )
+    kernels = [lower(group, target, precision, weights, faults) for group in groups]
+    elsewhere = {*graph.inputs, *graph.outputs.values(), *weights, faults.status}
+    kernels, lifetimes = lowest_peak(kernels, lambda tensor: tensor not in elsewhere)
+    read = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.reads if tensor in weights)
+    return RunStage(graph, results, values, kernels, lifetimes, list(read), faults)
+
+
+def plan_prepare(weights: Collection[Tensor], target: Target) -> PrepareStage:
+    """The work that turns the file's constants into the weights that run kernels read."""
+    originals = {tensor for tensor in in_order(weights) if isinstance(tensor.op, Constant)}
+    groups = fuse(weights, originals, _most_arguments(target))
+    return PrepareStage.of([lower(group, target, "fp32", (), None) for group in groups], weights, target)
+
+
+def _values(graph: Graph) -> list[Tensor]:
+    dynamic: set[Tensor] = set()
+    for tensor in graph.tensors():
+        if isinstance(tensor.op, Input) or not dynamic.isdisjoint(tensor.sources):
+            dynamic.add(tensor)
+    return [tensor for tensor in graph.named if tensor in dynamic]
+
+
+def _most_arguments(target: Target) -> int:
+    """An OpenCL argument is a buffer and an offset. Long lists also slow compilers, so there is a ceiling."""
+    return min(max((target.max_argument_bytes - 4 * MOST_SCALARS) // 16, 8), 64)
