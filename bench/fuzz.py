@@ -29,11 +29,11 @@ with atheris.instrument_imports(
     from bench import tiny_models
     from bench.server import binary_request
     from service.errors import BadRequest
+    from service.frontend.rest.upload import receive_files
+    from service.frontend.rpc import codec
     from service.protocol import http_codec
     from service.protocol.protobuf import MESSAGES
     from service.protocol.tensors import DTYPES
-    from service.rest.upload import receive_files
-    from service.rpc import codec
 
 Target = tuple[Callable[[bytes], None], list[bytes]]
 """What to run, and the inputs to start from."""

@@ -1,3 +1,7 @@
-"""The service turns requests into calls on the worker pool. Its public face is the command line, HTTP and gRPC."""
+"""The service turns requests into calls on the worker pool. Its public face is the command line, HTTP and gRPC.
+
+`supervisor/` and `frontend/` each hold what one kind of process runs, and neither imports the other. The rest is shared
+between them, or belongs to the command line.
+"""
 
 __all__: list[str] = []

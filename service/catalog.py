@@ -9,6 +9,7 @@ from service.errors import ApiError, NotFound, Unavailable, quote
 
 State = Literal["ready", "loading", "standby", "unloaded", "failed"]
 """A `standby` version is an older one that no request has named since the server started. The first one loads it."""
+UploadStage = Literal["planning", "loading", "checking", "storing"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,17 @@ class Entry:
     plan: ModelPlan | None = None
     options: tuple[tuple[str, str], ...] = ()
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+@dataclass
+class UploadStatus:
+    """How far an upload has come, on its way to becoming an entry."""
+
+    id: str
+    name: str
+    state: UploadStage | Literal["ready", "failed"] = "planning"
+    version: str | None = None
+    error: ApiError | None = None
 
 
 class Catalog:

@@ -11,7 +11,7 @@ from pydantic import ByteSize, ValidationError
 from planner import Options
 from service.cli.shared import CommandError, add_model_options, model_options
 from service.settings import Settings
-from service.supervisor import serve
+from service.supervisor.main import serve
 from service.telemetry import logs
 
 _FLAGS = {name: field for name, field in Settings.model_fields.items() if field.description}

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import planner
 from service.cli.shared import CommandError, add_model_file, add_model_options, model_options
-from service.models.files import MODEL, beside, check_model_name, data_key, name_for
+from service.model_files.files import MODEL, beside, check_model_name, data_key, name_for
 
 _PIECE = 1 << 20
 

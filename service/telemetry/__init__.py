@@ -1,1 +1,1 @@
-"""What operators see of the server: metrics, logs, timing headers and traces."""
+"""The telemetry that the supervisor and the frontends share: logging, and the series behind the metrics."""

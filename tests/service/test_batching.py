@@ -135,7 +135,7 @@ def test_large_json_is_read_outside_the_frontend(server):
     request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [200_000], "data": [0.5] * 200_000}]}
     send = partial(server.http.post, "/v2/models/echo/infer", json=request)
     assert send().status_code == 200
-    helpers = descendants(server, "service.decoder")
+    helpers = descendants(server, "service.frontend.helpers")
 
     def meanwhile():
         try:

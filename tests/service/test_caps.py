@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from bench.server import Server
-from service.models.files import MODEL
+from service.model_files.files import MODEL
 from tests.service.support import (
     GRPC_LIVE,
     LINEAR,
@@ -119,7 +119,7 @@ def test_pending_uploads_are_capped_and_two_are_planned_at_once(small):
         return response.headers["location"]
 
     def planners():
-        return set(descendants(small, "service.models.child"))
+        return set(descendants(small, "service.supervisor.models.planning_child"))
 
     def staged():
         return list((small.folder / "tmp").glob(f"fuseline-uploads-*/*/{MODEL}"))

@@ -75,7 +75,7 @@ def test_a_model_that_keeps_stopping_workers_is_isolated_until_it_is_loaded(frag
 
 
 def test_a_killed_frontend_is_replaced_with_the_models(fragile):
-    (frontend,) = descendants(fragile, "service.frontend")
+    (frontend,) = descendants(fragile, "service.frontend.main")
     frontend.kill()
     eventually(lambda: is_gone(frontend))
     assert httpx.get(f"{fragile.url}/v2/models/linear/ready", timeout=60).status_code == 200
@@ -84,14 +84,14 @@ def test_a_killed_frontend_is_replaced_with_the_models(fragile):
 
 def test_a_killed_planner_fails_only_its_upload(fragile):
     location = fragile.put("planned", LINEAR.onnx, "max=batch:77&wait=false").headers["location"]
-    eventually(lambda: descendants(fragile, "service.models.child"))[0].kill()
+    eventually(lambda: descendants(fragile, "service.supervisor.models.planning_child"))[0].kill()
     assert "planner stopped" in eventually(lambda: fragile.get(location)["error"])
     assert serves(fragile, "linear")
 
 
 def test_a_full_disk_is_a_clear_error(fragile):
     """A limit on the size of files makes writes fail as a full disk does."""
-    for process in (*descendants(fragile, "service.frontend"), psutil.Process(fragile.process.pid)):
+    for process in (*descendants(fragile, "service.frontend.main"), psutil.Process(fragile.process.pid)):
         limits = process.rlimit(resource.RLIMIT_FSIZE)
         process.rlimit(resource.RLIMIT_FSIZE, (64, limits[1]))
         response = fragile.put("linear", LINEAR.onnx, EIGHT_ROWS)
@@ -123,7 +123,7 @@ def test_after_sigkill_nothing_is_left_and_nothing_is_lost(start):
     first.http.delete("/api/models/deleted")
     assert serves(first, "kept", OTHER_LINEAR)
     first.put("unfinished", LINEAR.onnx, "max=batch:78&wait=false")
-    eventually(lambda: descendants(first, "service.models.child"))
+    eventually(lambda: descendants(first, "service.supervisor.models.planning_child"))
     with connect(first) as connection:
         connection.sendall(b"PUT /api/models/cut HTTP/1.1\r\nContent-Length: 999\r\n\r\nabc")
         family = descendants(first)

@@ -3,7 +3,7 @@
 import os
 import time
 
-from service.models.plan_cache import PlanCache
+from service.supervisor.models.plan_cache import PlanCache
 from tests.service.support import EIGHT_ROWS, LINEAR, OTHER_LINEAR, eventually, serves
 
 HOUR = 3600

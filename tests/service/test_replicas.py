@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from service.models import triton_layout
+from service.model_files import triton_layout
 from tests.service.support import (
     EIGHT_ROWS,
     LINEAR,

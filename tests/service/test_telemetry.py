@@ -94,7 +94,7 @@ def test_counts_add_up_across_frontends_and_transports_and_outlive_them(watched)
     assert total("fuseline_compute_duration_seconds_sum", **labels) == pytest.approx(compute_ns / 1e9)
     assert len({answer.headers["x-request-id"] for answer in answers}) == 24
 
-    frontend = descendants(watched, "service.frontend")[0]
+    frontend = descendants(watched, "service.frontend.main")[0]
     watched.http.close()
     watched.http = httpx.Client(base_url=watched.url, timeout=60, trust_env=False)
     frontend.kill()

@@ -12,8 +12,8 @@ from onnx import helper
 import planner
 from bench import tiny_models
 from service.errors import BadRequest, Unsupported
-from service.models import files
-from service.models.sample import compare, make_sample
+from service.model_files import files
+from service.supervisor.models.sample import compare, make_sample
 from tests.service.support import (
     EIGHT_ROWS,
     LINEAR,

@@ -1,0 +1,205 @@
+"""What a frontend can do for a client, whichever transport asks."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpu_runtime import Client, DamagedPlan, UnknownModel, WorkerStatus
+from planner import ModelPlan, Options
+from service.catalog import Catalog, Entry
+from service.channel import Channel
+from service.errors import BadRequest, TimedOut, Unavailable, quote
+from service.frontend.access import Access
+from service.frontend.helpers import HelperPool
+from service.frontend.telemetry import stats
+from service.frontend.telemetry.record import Recorder, RequestRecord
+from service.model_files import scratch, triton_layout
+from service.model_files.files import check_model_name
+from service.protocol import metadata
+from service.protocol.classification import classify
+from service.protocol.request import InferRequest
+from service.protocol.tensors import DATATYPES, Array
+from service.settings import Settings
+
+_LOADING_SECONDS = 60
+"""How long a request waits for its version to load, before it gets a 503."""
+_PROBE_SECONDS = 0.5
+_NO_WORKER = "no worker is ready; GET /api/workers has their states"
+_TRITON_STATES = {"ready": "READY", "standby": "READY", "loading": "LOADING"}
+
+
+class Operations:
+    def __init__(self, settings: Settings, supervisor: Channel, pool_address: str, scratch_root: Path) -> None:
+        self.settings = settings
+        self.supervisor = supervisor
+        self.scratch = scratch_root
+        self.access = Access(settings)
+        self.catalog = Catalog()
+        self.helpers = HelperPool()
+        self.stats = stats.Stats()
+        self.recorder = Recorder()
+        self.recorder.observers.append(self.stats.observe)
+        self.phase = "starting"
+        """Then `serving`, then `draining`."""
+        self._client = Client(pool_address)
+
+    def not_ready(self) -> str | None:
+        """Why the server should get no traffic, or None if it is ready."""
+        if self.phase != "serving":
+            return f"the server is {self.phase}"
+        return None if self._client.ready else _NO_WORKER
+
+    async def find(self, name: str, version: str, seconds: float = _LOADING_SECONDS) -> Entry:
+        """A version that is ready, after waiting for one that is loading, on standby, or new in the store."""
+        if entry := self.catalog.serving(name, version):
+            return entry
+        try:
+            async with asyncio.timeout(seconds):
+                await self.supervisor.call("wake", name, version)
+        except TimeoutError:
+            pass
+        if entry := self.catalog.serving(name, version):
+            return entry
+        raise self.catalog.refusal(name, version)
+
+    def label(self, record: RequestRecord, name: str, version: str) -> None:
+        """Name the call's model before its body is read, so that a bad body counts against that model."""
+        entry = self.catalog.serving(name, version) or next(reversed(self.catalog.versions(name, version)), None)
+        if entry:
+            record.model, record.version = entry.name, entry.version
+
+    async def infer(self, record: RequestRecord, name: str, version: str, request: InferRequest) -> dict[str, Array]:
+        """Run a request, and note in `record` how it ran. The outputs are in the order that was asked for."""
+        record.request_id = request.id
+        deadline = request.timeout and time.monotonic() + request.timeout
+        for last_try in (False, True):
+            entry = self.catalog.serving(name, version) or await self._find_by(deadline, name, version)
+            record.model, record.version = entry.name, entry.version
+            plan = entry.plan
+            assert plan
+            _check_datatypes(plan, request)
+            record.submitted_ns = time.perf_counter_ns()
+            try:
+                record.answer = await self._client.infer(
+                    entry.key,
+                    plan,
+                    request.inputs,
+                    outputs=list(request.outputs) or None,
+                    priority=request.priority,
+                    timeout=deadline and max(deadline - time.monotonic(), 1e-6),
+                )
+                break
+            except DamagedPlan:
+                if last_try:
+                    raise
+                await self._replan_by(deadline, entry)
+            except UnknownModel:
+                # The version was deleted or replaced while the request was on its way to a worker.
+                if last_try:
+                    raise self.catalog.refusal(name, version) from None
+        assert record.answer and plan
+        if not request.outputs:
+            return record.answer.outputs
+        outputs = {}
+        for output, wanted in request.outputs.items():
+            tensor: Array = record.answer.outputs[output]
+            if wanted.classes:
+                batched = tensor.ndim > 1 and plan.batching is not None and plan.batching.output_axes[output] == 0
+                labels = entry.labels.get(output, ())
+                tensor = await asyncio.to_thread(classify, output, tensor, wanted.classes, batched, labels)
+            outputs[output] = tensor
+        return outputs
+
+    async def _find_by(self, deadline: float | None, name: str, version: str) -> Entry:
+        async with _until(deadline, name):
+            return await self.find(name, version)
+
+    async def _replan_by(self, deadline: float | None, entry: Entry) -> None:
+        async with _until(deadline, entry.name):
+            await self.supervisor.call("replan", entry.key)
+
+    async def check_model_ready(self, name: str, version: str) -> None:
+        """Raise the error that a sound request would get now, if any."""
+        entry = await self.find(name, version, _PROBE_SECONDS)
+        if not self._client.ready:
+            raise Unavailable(_NO_WORKER)
+        if is_isolated(entry, await self.workers()):
+            raise Unavailable(f"model {quote(name)} keeps stopping workers and is isolated; load lifts that")
+
+    async def model_metadata(self, name: str, version: str) -> dict[str, Any]:
+        entry = await self.find(name, version)
+        assert entry.plan
+        versions = [other.version for other in self.catalog.versions(name, version) if other.state in _TRITON_STATES]
+        return metadata.model_metadata(name, versions, entry.plan)
+
+    async def model_config(self, name: str, version: str) -> dict[str, Any]:
+        entry = await self.find(name, version)
+        assert entry.plan
+        return metadata.model_config(name, entry.plan, self.settings.batching)
+
+    async def statistics(self, name: str, version: str) -> dict[str, Any]:
+        """Of one version, all versions of a model, or with no name all models."""
+        if name:
+            await self.find(name, version)
+        frontends = await self.supervisor.call("ask_frontends", "statistics")
+        entries = self.catalog.versions(name, version) if name else self.catalog
+        keys = [(entry.name, entry.version) for entry in entries if entry.state == "ready"]
+        return {"model_stats": [stats.report(*key, (part[key] for part in frontends if key in part)) for key in keys]}
+
+    async def index(self, only_ready: bool) -> list[dict[str, str]]:
+        workers = await self.workers()
+        rows = []
+        for entry in self.catalog:
+            state, reason = _TRITON_STATES.get(entry.state, "UNAVAILABLE"), entry.reason or entry.state
+            if is_isolated(entry, workers):
+                state, reason = "UNAVAILABLE", "isolated"
+            row = {"name": entry.name, "version": entry.version, "state": state}
+            rows.append(row | ({"reason": reason} if state == "UNAVAILABLE" else {}))
+        return [row for row in rows if row["state"] == "READY" or not only_ready]
+
+    async def load(self, name: str, parameters: Mapping[str, object]) -> None:
+        """Triton's `load`. With files, whose values are bytes, it is an upload."""
+        async with scratch.staging(self.scratch) as folder:
+            files, options = await asyncio.to_thread(triton_layout.read_load, parameters, folder)
+            if files:
+                check_model_name(name)
+                await self.supervisor.call("upload", name, folder, files, options or Options(), True)
+            else:
+                await self.supervisor.call("load", name, options)
+
+    async def unload(self, name: str) -> None:
+        await self.supervisor.call("unload", name)
+
+    async def workers(self) -> list[WorkerStatus]:
+        workers: list[WorkerStatus] = await self.supervisor.call("workers")
+        return workers
+
+
+def is_isolated(entry: Entry, workers: list[WorkerStatus]) -> bool:
+    states = {worker.models[entry.key].state for worker in workers if entry.key in worker.models}
+    return states == {"isolated"}
+
+
+@asynccontextmanager
+async def _until(deadline: float | None, name: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(deadline and deadline - time.monotonic()):
+            yield
+    except TimeoutError:
+        raise TimedOut(f"the request's timeout passed while model {quote(name)} was loading") from None
+
+
+def _check_datatypes(plan: ModelPlan, request: InferRequest) -> None:
+    """The runtime checks these too, but cannot say so in the protocol's names."""
+    for port in plan.inputs:
+        tensor = request.inputs.get(port.name)
+        if tensor is not None and tensor.dtype != port.dtype:
+            raise BadRequest(
+                f"input {quote(port.name)} is {DATATYPES[tensor.dtype]}, "
+                f"but the model takes {DATATYPES[np.dtype(port.dtype)]}"
+            )

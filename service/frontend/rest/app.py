@@ -1,0 +1,55 @@
+"""The FastAPI application, which has every route but `infer` and answers every error as `{"error": ...}`."""
+
+from functools import cache, partial
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from service.errors import BadRequest, as_api_error, quote
+from service.frontend.operations import Operations
+from service.frontend.rest import management, monitoring, reference, swagger, v2
+from service.frontend.rest.body import Buffers
+from service.frontend.rest.replies import send_error
+from service.version import VERSION
+
+
+def create_app(operations: Operations, buffers: Buffers) -> FastAPI:
+    app = FastAPI(
+        title="Fuseline",
+        version=VERSION,
+        description="Upload an ONNX model under `/api`, and call it under `/v2` with any Triton or KServe client.",
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _no_route, RequestValidationError: _bad_parameter},
+    )
+    app.add_middleware(_answer_errors)
+    app.include_router(v2.routes(operations, buffers))
+    app.include_router(management.routes(operations))
+    app.include_router(monitoring.routes(operations))
+    app.include_router(swagger.routes())
+    app.openapi = cache(partial(reference.document, app))  # type: ignore[method-assign]
+    return app
+
+
+def _answer_errors(app: ASGIApp) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except Exception as error:
+            await send_error(send, as_api_error(error))
+
+    return guarded
+
+
+async def _no_route(request: Request, error: HTTPException) -> JSONResponse:
+    message = f"{request.method} {quote(request.scope['path'])}: {error.detail.lower()}; /docs lists the routes"
+    return JSONResponse({"error": message}, error.status_code, error.headers)
+
+
+async def _bad_parameter(_: Request, error: RequestValidationError) -> JSONResponse:
+    problem = error.errors()[0]
+    raise BadRequest(f"{problem['loc'][-1]} is {quote(problem['input'])}: {problem['msg']}")

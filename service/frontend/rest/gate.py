@@ -1,0 +1,52 @@
+"""The front door: it checks access, sends inference down a path of its own, and leaves all else to FastAPI."""
+
+import re
+
+from starlette.types import Receive, Scope, Send
+
+from service.errors import WrongMethod, as_api_error
+from service.frontend.access import Role
+from service.frontend.operations import Operations
+from service.frontend.rest import swagger
+from service.frontend.rest.app import create_app
+from service.frontend.rest.body import Buffers
+from service.frontend.rest.infer import infer
+from service.frontend.rest.replies import send_error
+
+_INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
+_HEALTH = ("/v2/health/live", "/v2/health/ready")
+_PAGES = ("/", "/openapi.json", *swagger.PATHS)
+"""These hold nothing about the server's models, and are where a person goes to enter a key."""
+
+
+class Gate:
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
+        self._buffers = Buffers(operations.settings.max_request_bytes)
+        self._app = create_app(operations, self._buffers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
+        inference = _INFER.fullmatch(path)
+        try:
+            if path not in _HEALTH:
+                access = self._operations.access
+                access.check_browser(method, headers)
+                access.check_key(Role.USER if inference else role_for(method, path), headers.get(b"authorization"))
+        except Exception as error:
+            await send_error(send, as_api_error(error))
+            return
+        if inference and method == "POST":
+            name, version = inference.groups("")
+            await infer(self._operations, self._buffers, name, version, headers, scope, receive, send)
+        elif inference:
+            await send_error(send, WrongMethod(f"{method} is not allowed here; use POST"), [(b"allow", b"POST")])
+        else:
+            await self._app({**scope, "method": "GET"} if method == "HEAD" else scope, receive, send)
+
+
+def role_for(method: str, path: str) -> Role:
+    """A route that is not known to change nothing is the administrator's."""
+    if method in ("GET", "HEAD"):
+        return Role.ANYONE if path in _PAGES + _HEALTH else Role.USER
+    return Role.USER if path == "/v2/repository/index" or _INFER.fullmatch(path) else Role.ADMIN

@@ -1,0 +1,127 @@
+"""The routes under `/api`: upload, list, explain and delete models, and look at the workers."""
+
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import JSONResponse
+
+from gpu_runtime import WorkerStatus
+from planner import Options
+from service.catalog import Entry, UploadStatus
+from service.frontend.operations import Operations, is_isolated
+from service.frontend.rest import schemas
+from service.frontend.rest.reference import UPLOAD, Name, Version, errors, model_routes
+from service.frontend.rest.upload import receive_files
+from service.model_files import scratch
+from service.model_files.files import check_model_name
+from service.protocol.metadata import tensor_metadata
+
+
+def routes(operations: Operations) -> APIRouter:
+    router = APIRouter(prefix="/api", tags=["Management"], responses=errors(401, 403))
+    supervisor = operations.supervisor
+
+    @router.put(
+        "/models/{name}",
+        status_code=201,
+        response_model=schemas.Version,
+        responses={202: {"model": schemas.Upload, "description": "Accepted; poll `Location`."}}
+        | errors(400, 404, 413, 422, 503, 507),
+        openapi_extra=UPLOAD,
+    )
+    async def upload(
+        name: Name,
+        request: Request,
+        response: Response,
+        wait: Annotated[bool, Query(description="If false, answer 202 as soon as the files have arrived.")] = True,
+    ) -> Any:
+        """Uploads a new version, which takes the traffic once it is planned, warm, checked and stored."""
+        check_model_name(name)
+        options = Options.parse(pair for pair in request.query_params.multi_items() if pair[0] != "wait")
+        async with scratch.staging(operations.scratch) as folder:
+            limit = operations.settings.max_upload_bytes
+            files = await receive_files(dict(request.headers.raw), request.receive, folder, limit)
+            result: Entry | UploadStatus = await supervisor.call("upload", name, folder, files, options, wait)
+        if isinstance(result, UploadStatus):
+            return JSONResponse(_describe_upload(result).model_dump(), 202, {"Location": f"/api/uploads/{result.id}"})
+        response.headers["Location"] = f"/v2/models/{name}/versions/{result.version}"
+        return _describe(result, await operations.workers())
+
+    @router.get("/uploads/{id}", responses=errors(404))
+    async def upload_status(id: str) -> schemas.Upload:
+        """How far an upload with `wait=false` has come. Only the replica that took it knows."""
+        return _describe_upload(await supervisor.call("upload_status", id))
+
+    @router.get("/models")
+    async def list_models() -> list[schemas.Model]:
+        """Every model, with its versions and their states, bounds and memory."""
+        workers = await operations.workers()
+        models = []
+        for name, entries in groupby(operations.catalog, lambda entry: entry.name):
+            versions = {entry.version: _describe(entry, workers) for entry in entries}
+            serving = operations.catalog.serving(name, "")
+            state = versions[serving.version if serving else next(reversed(versions))].state
+            version = serving.version if serving else None
+            models.append(schemas.Model(name=name, version=version, state=state, versions=list(versions.values())))
+        return models
+
+    @model_routes(router, "/plan", dict[str, Any], statuses=(400, 404, 503), also="text/html")
+    async def plan(
+        name: Name,
+        version: Version,
+        format: Annotated[Literal["json", "html"], Query(description="`html` is one self-contained page.")] = "json",
+        times: Annotated[bool, Query(description="Also time each kernel, which borrows a lane once.")] = False,
+    ) -> Response:
+        """The general plan at its bounds: kernels, tensors and memory."""
+        await operations.find(name, version)
+        content = await supervisor.call("plan", name, version, format == "html", times)
+        return Response(content, media_type="text/html" if format == "html" else "application/json")
+
+    @model_routes(router, "", schemas.Deleted, method="DELETE", statuses=(400, 404, 503))
+    async def delete(name: Name, version: Version) -> Any:
+        """Removes the model or one version, from the store too. Its numbers are never used again."""
+        return {"name": name, "versions": await supervisor.call("delete", name, version)}
+
+    @router.get("/workers")
+    async def workers() -> list[WorkerStatus]:
+        """One record for each device. `allocations` and `compilations` only count up, in the driver."""
+        return await operations.workers()
+
+    return router
+
+
+def _describe(entry: Entry, workers: list[WorkerStatus]) -> schemas.Version:
+    version = schemas.Version.model_validate(
+        {
+            "name": entry.name,
+            "version": entry.version,
+            "state": "isolated" if is_isolated(entry, workers) else entry.state,
+            "reason": entry.reason or None,
+            "options": entry.options,
+        }
+    )
+    if plan := entry.plan:
+        states = [worker.models[entry.key].state for worker in workers if entry.key in worker.models]
+        version.resident = "resident" in states
+        version.precision = plan.precision
+        version.bounds = {symbol.name: symbol.high for symbol in plan.symbols}
+        version.hot = [hot.bound for hot in plan.hot]
+        version.batching = plan.batching.symbol if plan.batching else None
+        version.memory = schemas.Memory(persistent=plan.persistent_bytes, workspace=plan.workspace_bytes)
+        version.inputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.inputs]
+        version.outputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.outputs]
+        version.notes = list(plan.notes)
+    return version
+
+
+def _describe_upload(upload: UploadStatus) -> schemas.Upload:
+    error = upload.error
+    return schemas.Upload(
+        id=upload.id,
+        name=upload.name,
+        state=upload.state,
+        version=upload.version,
+        error=error.message if error else None,
+        status=error.status if error else None,
+    )

@@ -1,0 +1,204 @@
+"""`inference.GRPCInferenceService`, on the same operations as HTTP."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+import grpc
+
+from service.errors import ApiError, ClientGone, TimedOut, Unavailable, as_api_error
+from service.frontend.access import Role
+from service.frontend.helpers import MANY_VALUES
+from service.frontend.operations import Operations
+from service.frontend.rpc import codec
+from service.frontend.telemetry.record import RequestRecord
+from service.protocol import metadata
+from service.protocol.protobuf import MESSAGES, SERVICE
+from service.protocol.request import MAX_ID_LENGTH
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
+Method = Callable[[Any], Awaitable[Any]]
+
+_LEFT_OUT = [
+    *(f"{kind}SharedMemory{verb}" for kind in ("System", "Cuda") for verb in ("Status", "Register", "Unregister")),
+    "TraceSetting",
+    "LogSettings",
+]
+_STREAM_WINDOW = 64
+"""Requests of one stream that run at once. The stream is not read further until one finishes."""
+_SLOW_LINK = 10
+"""gRPC shows no progress within a message, so a whole one gets this many read timeouts."""
+_LONGEST_DETAILS = 2000
+"""Clients drop a status whose text is over 8 KiB once escaped."""
+
+
+class GrpcServer:
+    def __init__(self, server: grpc.aio.Server) -> None:
+        self._server = server
+
+    @classmethod
+    async def start(cls, operations: Operations, address: str) -> "GrpcServer":
+        settings = operations.settings
+        server = grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler(SERVICE, _Service(operations).handlers())],
+            options=[
+                ("grpc.max_receive_message_length", min(settings.max_request_bytes, 2**31 - 1)),
+                ("grpc.max_send_message_length", -1),
+                ("grpc.max_allowed_incoming_connections", settings.max_connections),
+                ("grpc.server_handshake_timeout_ms", int(settings.read_timeout * 1000)),
+                ("grpc.keepalive_permit_without_calls", 1),
+                ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+                ("grpc.so_reuseport", int(settings.frontends > 1)),
+            ],
+            maximum_concurrent_rpcs=settings.max_connections,
+        )
+        if settings.tls_cert and settings.tls_key:
+            pair = (settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
+            server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(address)
+        await server.start()
+        return cls(server)
+
+    async def stop(self, seconds: float) -> None:
+        await self._server.stop(seconds)
+
+
+class _Service:
+    """Unary calls are registered as streams: the same on the wire, but a key can be checked before any read."""
+
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
+
+    def handlers(self) -> dict[str, Any]:
+        operations = self._operations
+        methods: dict[str, tuple[Role, Method]] = {
+            "ServerLive": (Role.ANYONE, self._live),
+            "ServerReady": (Role.ANYONE, self._ready),
+            "ServerMetadata": (Role.USER, self._server_metadata),
+            "ModelReady": (Role.USER, self._model_ready),
+            "ModelMetadata": (Role.USER, lambda message: operations.model_metadata(message.name, message.version)),
+            "ModelConfig": (Role.USER, self._model_config),
+            "ModelStatistics": (Role.USER, lambda message: operations.statistics(message.name, message.version)),
+            "RepositoryIndex": (Role.USER, self._index),
+            "RepositoryModelLoad": (Role.ADMIN, lambda m: operations.load(m.model_name, codec.read_parameters(m))),
+            "RepositoryModelUnload": (Role.ADMIN, lambda message: operations.unload(message.model_name)),
+        }
+        unary = {name: self._unary(name, *how) for name, how in methods.items()}
+        unary |= {"ModelInfer": self._model_infer} | dict.fromkeys(_LEFT_OUT, _left_out)
+        handlers: dict[str, Any] = {name: grpc.stream_unary_rpc_method_handler(run) for name, run in unary.items()}
+        return handlers | {"ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._model_stream_infer)}
+
+    def _unary(self, name: str, role: Role, method: Method) -> Callable[[Any, Context], Awaitable[bytes]]:
+        async def handle(_: Any, context: Context) -> bytes:
+            try:
+                self._admit(role, context)
+                fields = await method(codec.parse(f"{name}Request", await self._read(context)))
+                answer: bytes = MESSAGES[f"{name}Response"](**fields or {}).SerializeToString()
+                return answer
+            except Exception as error:
+                await _abort(context, as_api_error(error))
+
+        return handle
+
+    def _admit(self, role: Role, context: Context) -> dict[bytes, bytes]:
+        pairs = context.invocation_metadata() or ()
+        headers = {key.encode(): value.encode() for key, value in pairs if isinstance(value, str)}
+        self._operations.access.check_key(role, headers.get(b"authorization"))
+        return headers
+
+    async def _read(self, context: Context) -> bytes:
+        seconds = _SLOW_LINK * self._operations.settings.read_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                data = await context.read()
+        except TimeoutError:
+            raise TimedOut(f"the request did not arrive within {seconds:g} s") from None
+        if not isinstance(data, bytes):
+            raise ClientGone("the call ended without a request")
+        return data
+
+    async def _model_infer(self, _: Any, context: Context) -> bytes:
+        try:
+            record = RequestRecord("grpc", self._admit(Role.USER, context))
+            answer: bytes = (await self._infer(record, await self._read(context))).SerializeToString()
+            return answer
+        except Exception as error:
+            await _abort(context, as_api_error(error))
+
+    async def _model_stream_infer(self, _: Any, context: Context) -> None:
+        """Requests run side by side and are answered in order. One that fails does not end the stream."""
+        try:
+            headers = self._admit(Role.USER, context)
+        except ApiError as error:
+            await _abort(context, error)
+        running: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_STREAM_WINDOW)
+
+        async def answer(data: bytes) -> bytes:
+            record = RequestRecord("grpc", headers)
+            try:
+                fields = {"infer_response": await self._infer(record, data)}
+            except ApiError as error:
+                fields = {"error_message": error.message, "infer_response": {"id": record.request_id}}
+            return bytes(MESSAGES["ModelStreamInferResponse"](**fields).SerializeToString())
+
+        async def write() -> None:
+            while task := await running.get():
+                await context.write(await task)
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(write())
+            while isinstance(data := await context.read(), bytes):
+                await running.put(group.create_task(answer(data)))
+            await running.put(None)
+
+    async def _infer(self, record: RequestRecord, data: bytes) -> Any:
+        operations = self._operations
+        try:
+            message = codec.parse("ModelInferRequest", data)
+            record.request_id = message.id[:MAX_ID_LENGTH]
+            operations.label(record, message.model_name, message.model_version)
+            large = not message.raw_input_contents and codec.typed_values(message) > MANY_VALUES
+            request = await operations.helpers.run(codec.parse_and_decode, data) if large else codec.decode(message)
+            outputs = await operations.infer(record, message.model_name, message.model_version, request)
+            return codec.encode(record.model, record.version, request, outputs)
+        except asyncio.CancelledError:
+            record.error = ClientGone("the client cancelled the call, or its deadline passed")
+            raise
+        except Exception as error:
+            record.error = as_api_error(error)
+            raise record.error from None
+        finally:
+            operations.recorder.finish(record)
+
+    async def _live(self, _: Any) -> dict[str, bool]:
+        return {"live": True}
+
+    async def _ready(self, _: Any) -> dict[str, bool]:
+        return {"ready": self._operations.not_ready() is None}
+
+    async def _server_metadata(self, _: Any) -> dict[str, Any]:
+        return metadata.SERVER
+
+    async def _model_ready(self, message: Any) -> dict[str, bool]:
+        try:
+            await self._operations.check_model_ready(message.name, message.version)
+        except ApiError:
+            return {"ready": False}
+        return {"ready": True}
+
+    async def _model_config(self, message: Any) -> dict[str, Any]:
+        return {"config": await self._operations.model_config(message.name, message.version)}
+
+    async def _index(self, message: Any) -> dict[str, Any]:
+        return {"models": await self._operations.index(message.ready)}
+
+
+async def _left_out(_: Any, context: Context) -> bytes:
+    await context.abort(grpc.StatusCode.UNIMPLEMENTED, metadata.LEFT_OUT)
+
+
+async def _abort(context: Context, error: ApiError) -> NoReturn:
+    trailers = (("retry-after", str(error.retry_after)),) if isinstance(error, Unavailable) else ()
+    details = error.message.encode()[:_LONGEST_DETAILS].decode(errors="ignore")
+    await context.abort(grpc.StatusCode[error.grpc_code], details, trailers)

@@ -1,0 +1,123 @@
+"""Models as Triton keeps them: `NAME/VERSION/model.onnx` beside an optional `config.pbtxt`, or sent with `load`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format, text_format
+
+from planner import Options
+from service.errors import BadRequest, Unsupported, quote
+from service.model_files.files import MAX_FILES, MODEL, Files, data_key, name_for
+from service.protocol.protobuf import MESSAGES
+
+_VERSION = re.compile("[1-9][0-9]{0,17}")
+_CONFIG = "config.pbtxt"
+_BARE_LIST = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*)|(?<=\w)\s*\[""")
+"""The `[` after a field's name, or in group 1 a string or comment, which must be left alone."""
+
+
+@dataclass(frozen=True)
+class FolderVersion:
+    model: Path
+    options: Options
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+def find_models(root: Path, name: str | None = None) -> dict[str, Path]:
+    """The models' folders, by name. `root` is a repository of them, or itself one model's folder."""
+    if _holds_model(root) and not any(_version_folders(child) for child in root.iterdir() if child.is_dir()):
+        return {name or name_for(root): root}
+    children = (child for child in sorted(root.iterdir()) if child.is_dir() and not child.name.startswith("."))
+    return {child.name: child for child in children if _holds_model(child)}
+
+
+def find_versions(folder: Path) -> dict[int, Path]:
+    """A folder that holds the model's file directly is version 1."""
+    return _version_folders(folder) or ({1: folder} if any(folder.glob("*.onnx")) else {})
+
+
+def read_version(folder: Path, version_folder: Path) -> FolderVersion:
+    config = MESSAGES["ModelConfig"]()
+    try:
+        if (folder / _CONFIG).exists():
+            # protobuf skips an unknown list only after a colon, which Triton's files leave out.
+            text = _BARE_LIST.sub(lambda found: found[1] or ": [", (folder / _CONFIG).read_text("utf-8-sig"))
+            text_format.Parse(text, config, allow_unknown_field=True)
+        labels = {
+            output.name: tuple((folder / output.label_filename).read_text("utf-8-sig").splitlines())
+            for output in config.output
+            if output.label_filename
+        }
+    except (text_format.ParseError, UnicodeDecodeError) as error:
+        raise BadRequest(f"{_CONFIG} or a label file cannot be read: {error}") from None
+    except OSError as error:
+        raise BadRequest(f"{quote(Path(error.filename).name)} cannot be read: {error.strerror}") from None
+    options = _options(config)
+    model = version_folder / (config.default_model_filename or MODEL)
+    if model.is_dir():
+        model /= MODEL
+    if not model.is_file():
+        found = list(version_folder.glob("*.onnx"))
+        if len(found) != 1 or not found[0].is_file():
+            raise BadRequest(f"the folder {quote(version_folder.name)} has no {quote(model.name)}")
+        model = found[0]
+    return FolderVersion(model, options, labels)
+
+
+def read_load(parameters: Mapping[str, object], folder: Path) -> tuple[Files, Options | None]:
+    """Write out the files that a `load` carries, as bytes, for its highest version, and read its configuration."""
+    config = MESSAGES["ModelConfig"]()
+    text = parameters.get("config")
+    if text is not None:
+        try:
+            json_format.Parse(str(text), config, ignore_unknown_fields=True)
+        except (json_format.ParseError, RecursionError) as error:
+            raise BadRequest(f"the parameter 'config' cannot be read: {quote(str(error))}") from None
+    options = None if text is None else _options(config)
+    sent = {key.removeprefix("file:"): value for key, value in parameters.items() if key.startswith("file:")}
+    if not sent:
+        return {}, options
+    if len(sent) > MAX_FILES:
+        raise BadRequest(f"the request carries more than {MAX_FILES} files")
+    versions = [int(first) for path in sent if _VERSION.fullmatch(first := path.partition("/")[0])]
+    prefix = f"{max(versions, default=1)}/"
+    main = prefix + (config.default_model_filename or MODEL)
+    if f"{main}/{MODEL}" in sent:
+        prefix, main = f"{main}/", f"{main}/{MODEL}"
+    if main not in sent:
+        raise BadRequest(f"the request carries {quote(list(sent))}, but not {quote('file:' + main)}")
+    files = {}
+    for position, (path, content) in enumerate(sent.items()):
+        if not isinstance(content, bytes):
+            raise BadRequest(f"the parameter {quote('file:' + path)} must hold the file's bytes")
+        if path.startswith(prefix):
+            (folder / str(position)).write_bytes(content)
+            files[MODEL if path == main else data_key(path.removeprefix(prefix))] = folder / str(position)
+    return files, options
+
+
+def _options(config: Any) -> Options:
+    """`max_batch_size` bounds the first axis, and `parameters` may hold model options. The rest is not needed."""
+    kind = config.backend or config.platform
+    if kind and not kind.startswith(("onnx", "fuseline")):
+        raise Unsupported(
+            f"the configuration asks for {quote(kind)}, but only ONNX models are served; export it to ONNX"
+        )
+    pairs = []
+    if config.max_batch_size > 1:
+        pairs += [("max", f"{port.name}.0:{config.max_batch_size}") for port in config.input]
+    for option in fields(Options):
+        if option.name in config.parameters:
+            pairs += [(option.name, text) for text in config.parameters[option.name].string_value.split(";")]
+    return Options.parse(pairs)
+
+
+def _version_folders(folder: Path) -> dict[int, Path]:
+    return {int(child.name): child for child in folder.iterdir() if _VERSION.fullmatch(child.name) and child.is_dir()}
+
+
+def _holds_model(folder: Path) -> bool:
+    return bool(find_versions(folder))

@@ -1,0 +1,112 @@
+"""Starts the server's parts in order, answers the frontends' calls, and drains at the end."""
+
+import asyncio
+import logging
+import resource
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+from gpu_runtime import Client, Pool
+from planner import Options
+from service import channel
+from service.errors import as_api_error
+from service.model_files import scratch
+from service.model_files.files import name_for
+from service.settings import Settings
+from service.store import open_store
+from service.supervisor.frontends import Frontends
+from service.supervisor.metrics import Metrics
+from service.supervisor.models.explainer import Explainer
+from service.supervisor.models.loader import Loader
+from service.supervisor.models.registry import Registry
+from service.supervisor.models.uploads import Uploads
+
+log = logging.getLogger("service.supervisor")
+
+
+async def serve(settings: Settings, paths: Sequence[Path], name: str | None, options: Options) -> None:
+    """Serve until SIGTERM or SIGINT, then drain. `paths` are model files, or folders in Triton's layout."""
+    _allow_open_files()
+    main = asyncio.current_task()
+    assert main
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: main.cancelling() or main.cancel())
+    handlers: dict[str, channel.Handler] = {}
+    with suppress(asyncio.CancelledError):
+        async with AsyncExitStack() as stack:
+            scratch_root = stack.enter_context(scratch.scratch_root())
+            frontends = Frontends(settings, handlers)
+            stack.push_async_callback(frontends.close)
+            await frontends.spawn()
+            store = await asyncio.to_thread(open_store, settings.store)
+            pool = await stack.enter_async_context(Pool(settings.pool_settings()))
+            client = Client(pool.address)
+            stack.push_async_callback(client.close)
+            loader = Loader(settings, pool, client, scratch_root)
+            registry = Registry(store, loader, frontends.publish, scratch_root)
+            stack.push_async_callback(registry.close)
+            uploads = Uploads(registry)
+            handlers |= _handlers(pool, registry, uploads, frontends, Metrics(loader.planning_seconds))
+
+            await frontends.open(pool.address, scratch_root, lambda: registry.catalog)
+            stack.push_async_callback(_drain, frontends, uploads, settings.drain_timeout)
+            for worker in await pool.status():
+                log.info("running on %s, through %s", worker.device, worker.driver)
+            await registry.start([(path, name) for path in paths if path.is_dir()])
+            for path in paths:
+                if not path.is_dir():
+                    await _add_file(registry, name or name_for(path), path, options)
+            await frontends.declare_ready()
+            grpc = f", and gRPC at {frontends.grpc_address}" if frontends.grpc_address else ""
+            print(f"Fuseline is ready at {frontends.url}{grpc}", flush=True)
+            await registry.watch(settings.sync_interval)
+
+
+def _handlers(
+    pool: Pool, registry: Registry, uploads: Uploads, frontends: Frontends, metrics: Metrics
+) -> channel.Handlers:
+    """What a frontend can ask of the supervisor."""
+
+    async def scrape() -> bytes:
+        workers = await pool.status()
+        return metrics.scrape(await frontends.ask("take_series"), registry.catalog, workers)
+
+    return {
+        "wake": registry.wake,
+        "replan": registry.replan,
+        "load": registry.load,
+        "unload": registry.unload,
+        "delete": registry.delete,
+        "plan": Explainer(registry, pool).plan,
+        "metrics": scrape,
+        "upload": uploads.add,
+        "upload_status": uploads.status,
+        "workers": pool.status,
+        "ask_frontends": frontends.ask,
+    }
+
+
+async def _add_file(registry: Registry, name: str, path: Path, options: Options) -> None:
+    log.info("loading %s as %s", path, name)
+    try:
+        await registry.add_file(name, path, options)
+    except Exception as error:
+        refusal = as_api_error(error)
+        raise type(refusal)(f"{path}: {refusal.message}") from None
+
+
+async def _drain(frontends: Frontends, uploads: Uploads, seconds: float) -> None:
+    log.info("stopping once the requests in flight are answered")
+    deadline = time.monotonic() + seconds
+    await frontends.drain(seconds)
+    await uploads.close(deadline - time.monotonic())
+
+
+def _allow_open_files() -> None:
+    """The usual soft limit of 1024 is below the limit on connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16) if hard > 0 else 1 << 16), hard))

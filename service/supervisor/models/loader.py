@@ -1,0 +1,128 @@
+"""Takes one version from its files to the devices: plan it or find its plan, load it, and check its answers."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from gpu_runtime import Client, DamagedPlan, Pool
+from planner import ModelPlan, Options, Target
+from service.catalog import UploadStage
+from service.errors import BadRequest, Unavailable
+from service.model_files import scratch
+from service.model_files.files import Files
+from service.settings import Settings
+from service.supervisor.models.plan_cache import PlanCache, Stamp
+from service.supervisor.models.planning import Planning
+from service.supervisor.models.sample import Sample, compare, is_quantised
+from service.telemetry.series import PLANNING_SECONDS, Histogram
+
+Fetch = Callable[[Path], Awaitable[Files]]
+"""Gives a version's files, using the empty folder if it must copy them. It is called only if the plan is not cached."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    key: str
+    """The pool's name for it."""
+    plan: ModelPlan
+    """For the first device."""
+    folders: dict[Target, Path]
+    stamp: Stamp
+
+
+class Loader:
+    def __init__(self, settings: Settings, pool: Pool, client: Client, scratch_root: Path) -> None:
+        self.planning = Planning(settings, scratch_root)
+        self.planning_seconds = Histogram(PLANNING_SECONDS)
+        self._settings = settings
+        self._pool = pool
+        self._client = client
+        self._scratch = scratch_root
+        self._cache = PlanCache(settings.cache, settings.cache_size)
+        self._planning_now: WeakValueDictionary[tuple[Path, ...], asyncio.Lock] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[str, Loaded] = WeakValueDictionary()
+        """By key, all that is loaded or loading. A start or a build can outlast the marks that `intact` leaves."""
+
+    async def load(
+        self,
+        name: str,
+        digest: str,
+        options: Options,
+        fetch: Fetch,
+        report: Callable[[UploadStage], None] = lambda _: None,
+    ) -> Loaded:
+        """After an error, nothing is left on the devices."""
+        for _ in range(2):
+            try:
+                return await self._load(name, digest, options, fetch, report)
+            except (DamagedPlan, FileNotFoundError):
+                continue
+        raise Unavailable("the model's plan keeps vanishing from the server's cache; try again")
+
+    async def unload(self, loaded: Loaded) -> None:
+        self._in_use.pop(loaded.key, None)
+        await self._pool.unload(loaded.key)
+
+    async def lift_isolation(self, loaded: Loaded) -> None:
+        await self._pool.load(loaded.key, loaded.folders)
+
+    def intact(self, loaded: Loaded) -> bool:
+        """Whether a worker could still load it again, as it must after an eviction or a fault."""
+        return self._cache.stamp(loaded.folders.values()) == loaded.stamp
+
+    async def _load(
+        self, name: str, digest: str, options: Options, fetch: Fetch, report: Callable[[UploadStage], None]
+    ) -> Loaded:
+        report("planning")
+        check = self._settings.check or bool(options.pad)
+        folders = {target: self._cache.folder(digest, options, target, check) for target in self._pool.targets}
+        async with self._planning_now.setdefault(tuple(folders.values()), asyncio.Lock()):
+            plan = await self._plan(folders, options, fetch, check)
+        loaded = Loaded(f"{name}@{uuid.uuid4().hex[:12]}", plan, folders, self._cache.stamp(folders.values()))
+        self._in_use[loaded.key] = loaded
+        report("loading")
+        await self._pool.load(loaded.key, folders)
+        try:
+            if check:
+                report("checking")
+                await self._check(loaded)
+        except BaseException:
+            await self.unload(loaded)
+            raise
+        return loaded
+
+    async def _plan(self, folders: dict[Target, Path], options: Options, fetch: Fetch, check: bool) -> ModelPlan:
+        plans = {target: await asyncio.to_thread(self._cache.read, folder) for target, folder in folders.items()}
+        drafts = {target: self._cache.draft(folders[target]) for target, plan in plans.items() if plan is None}
+        if drafts:
+            try:
+                in_use = [folder for loaded in self._in_use.values() for folder in loaded.folders.values()]
+                await asyncio.to_thread(self._cache.prune, in_use)
+                async with scratch.staging(self._scratch) as copies:
+                    files, started = await fetch(copies), time.monotonic()
+                    await self.planning.plan(files, options, drafts, check)
+                    self.planning_seconds.observe(time.monotonic() - started)
+                for target, draft in drafts.items():
+                    plans[target] = await asyncio.to_thread(self._cache.commit, draft, folders[target])
+            finally:
+                for draft in drafts.values():
+                    await asyncio.to_thread(scratch.remove, draft)
+        return next(plan for plan in plans.values() if plan)
+
+    async def _check(self, loaded: Loaded) -> None:
+        plan = loaded.plan
+        sample = await asyncio.to_thread(Sample.read, loaded.folders[plan.target], plan)
+        if not sample.outputs:
+            if plan.pad:
+                raise BadRequest("pad cannot be checked, as the model takes none of the trial inputs; leave pad out")
+            return
+        if self._settings.check:
+            answer = await self._client.infer(loaded.key, plan, sample.inputs)
+            await asyncio.to_thread(compare, answer.outputs, sample.outputs, plan.precision, is_quantised(plan))
+        if plan.pad:
+            for inputs in sample.signed_inputs():
+                await self._client.check_padding(loaded.key, plan, inputs)

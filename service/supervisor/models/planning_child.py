@@ -1,0 +1,71 @@
+"""The only process of a server that parses model files. It does one job under caps on time and memory, then exits."""
+
+import json
+import os
+import pickle
+import resource
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import planner
+from planner import Options, Target
+from service.errors import ApiError, Unsupported, as_api_error
+from service.model_files.files import MODEL, Files, arrange
+from service.supervisor.models.sample import make_sample
+
+
+def plan(files: Files, scratch: Path, options: Options, folders: Mapping[Target, Path], check: bool) -> None:
+    """Write each target's plan and its sample into that target's folder."""
+    model = arrange(files, planner.external_files(files[MODEL]), scratch)
+    for target, folder in folders.items():
+        compiled = planner.compile_model(model, options, target)
+        compiled.save(folder)
+        model_plan = compiled.plan
+        del compiled
+        if check:
+            make_sample(model, options, model_plan).save(folder, model_plan)
+
+
+_JOBS: dict[str, Callable[..., object]] = {"locate": planner.external_files, "plan": plan}
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def _refusal(error: Exception) -> ApiError:
+    if isinstance(error, MemoryError):
+        return Unsupported("planning ran out of memory; lower the model's bounds with max, or raise --plan-memory")
+    if isinstance(error, ApiError | planner.PlannerError | OSError):
+        return as_api_error(error)
+    traceback.print_exception(error)
+    return Unsupported(f"the planner failed on this model ({type(error).__name__}); the server's log has the details")
+
+
+def main() -> None:
+    answer = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    job, arguments, memory, seconds = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    for limit, value in ((resource.RLIMIT_DATA, memory), (resource.RLIMIT_CORE, 0)):
+        ceiling = resource.getrlimit(limit)[1]
+        resource.setrlimit(limit, (value if ceiling == resource.RLIM_INFINITY else min(value, ceiling),) * 2)
+    try:
+        result = {"result": _JOBS[job](*arguments)}
+    except Exception as error:
+        refusal = _refusal(error)
+        result = {"status": refusal.status, "error": refusal.message}
+    with answer:
+        json.dump(result, answer)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
