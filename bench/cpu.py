@@ -22,7 +22,7 @@ import planner
 from bench.models import EXPORTERS, TITLES, Model, Tensors
 from bench.results import Case, Result, comparison
 from gpu_runtime import Client, Device, Pool, PoolSettings, Session, host, open_device
-from gpu_runtime.bench import median_ms
+from gpu_runtime.local.bench import median_ms
 
 PEERS = ("onnxruntime", "openvino")
 SETTLE_SECONDS = 0.05

@@ -94,7 +94,7 @@ class Contest:
             exports = {name: threads.submit(self._export, name) for name in names}
             prepared = list(threads.map(lambda group: self._prepare(group, exports[group[0].model]), self._groups))
         self.log("everything is prepared")
-        compile_farm.await_departure()
+        compile_farm.wait_for_helpers_to_exit()
         for contestant in filter(None, prepared):
             contestant.take_turn(min(time.monotonic() + TURN_SECONDS, self.started + self.arguments.limit))
             self.save()

@@ -18,8 +18,8 @@ import planner
 from bench.models import BATCH, Model
 from bench.results import Case, Result
 from gpu_runtime import Session, open_device
-from gpu_runtime.bench import median_ms
 from gpu_runtime.drivers import compile_farm
+from gpu_runtime.local.bench import median_ms
 
 READY, WANTS_MODEL = "ready", "wants the exported model"
 DRIVERS = {"cuda": "cuda", "general": "cuda", "opencl": "opencl", "portable": "opencl"}
@@ -111,7 +111,7 @@ def _ours(entry: Entry, judge: Connection) -> None:
                     "programs": len(loaded),
                     "load_seconds": time.monotonic() - started,
                 }
-                compile_farm.await_departure()  # Chains are compiled last, once their variants are chosen.
+                compile_farm.wait_for_helpers_to_exit()  # Chains are compiled last, once their variants are chosen.
                 for case in cases:
                     with _reported([case], judge):
                         _measure_ours(model, case, session, details, judge)

@@ -32,7 +32,7 @@ from bench import models, tiny_models
 from bench.load_generator import Load, drive, prepare
 from bench.server import Server, free_ports
 from gpu_runtime import host
-from gpu_runtime.bench import median_ms
+from gpu_runtime.local.bench import median_ms
 
 CORES = host.cores()
 TINY = tiny_models.linear(0, 16, 16)

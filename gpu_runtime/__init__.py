@@ -1,6 +1,6 @@
 """The runtime turns plans into answers: in this process through `Session`, or in workers through `Pool`."""
 
-from gpu_runtime.bench import benchmark
+from gpu_runtime.client.client import Client
 from gpu_runtime.drivers.base import Device
 from gpu_runtime.drivers.discovery import list_devices, open_device
 from gpu_runtime.errors import (
@@ -15,10 +15,10 @@ from gpu_runtime.errors import (
     Unavailable,
     UnknownModel,
 )
-from gpu_runtime.pool.client import Client
+from gpu_runtime.local.bench import benchmark
+from gpu_runtime.local.session import Session
 from gpu_runtime.pool.pool import Pool
 from gpu_runtime.records import Answer, DeviceReport, ModelStatus, PoolSettings, WorkerStatus
-from gpu_runtime.session import Session
 
 __all__ = [
     "Answer",

@@ -6,7 +6,7 @@ class RuntimeFailure(Exception):
 
 
 class NoDevice(RuntimeFailure):
-    """No working device matches what was asked for. The message says how to mend that."""
+    """No working device matches what was asked for. The message says how to fix that."""
 
 
 class DeviceError(RuntimeFailure):
@@ -18,7 +18,7 @@ class BuildFailed(RuntimeFailure):
 
 
 class DamagedPlan(RuntimeFailure):
-    """A model's folder is missing, cut short or unreadable. Planning the model again mends it."""
+    """A model's folder is missing, cut short or unreadable. Planning the model again fixes it."""
 
 
 class UnknownModel(RuntimeFailure):

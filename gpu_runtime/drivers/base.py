@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_runtime.cache import DiskCache, digest
+from gpu_runtime.drivers.cache import DiskCache, digest
 from gpu_runtime.drivers.programs import Compiler, Programs
 from planner import Target
 from planner.plan import Program
@@ -25,7 +25,7 @@ OUT_OF_MEMORY = "the device is out of memory; if other programs use it too, lowe
 # These three are opaque outside the driver that made them, and are freed when dropped.
 Executable = Any
 """A program that is ready to launch."""
-Call = Any
+BoundKernel = Any
 """An executable with its tensor arguments set."""
 Recording = Any
 """A list of launches in the form that is quickest to play."""
@@ -46,7 +46,7 @@ class Address(NamedTuple):
 
 
 class Launch(NamedTuple):
-    call: Call
+    call: BoundKernel
     grid: tuple[int, ...]
     """Work-groups along three axes, none of them 0."""
     scalars: tuple[int, ...] | bytes
@@ -73,7 +73,7 @@ class Queue(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def bind(self, executable: Executable, addresses: Sequence[Address]) -> Call: ...
+    def bind(self, executable: Executable, addresses: Sequence[Address]) -> BoundKernel: ...
 
     @abstractmethod
     def record(self, launches: Sequence[Launch]) -> Recording: ...

@@ -37,18 +37,18 @@ def submit(compiler: Callable[[Program], bytes], program: Program, deadline: flo
         _unfinished += 1
         if _threads < min(_unfinished, host.cores()):
             _threads += 1
-            threading.Thread(target=_tend, name=_THREAD_NAME, daemon=True).start()
+            threading.Thread(target=_feed_helper, name=_THREAD_NAME, daemon=True).start()
     return future
 
 
-def await_departure() -> None:
+def wait_for_helpers_to_exit() -> None:
     """Until the helpers have left. While one gives up its context, every process's launches are slower."""
     for thread in threading.enumerate():
         if thread.name == _THREAD_NAME:
             thread.join()
 
 
-def _tend() -> None:
+def _feed_helper() -> None:
     """Feed one helper until there is nothing left to do."""
     global _threads, _unfinished
     helper = _Helper()

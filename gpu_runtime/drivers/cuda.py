@@ -71,7 +71,7 @@ class _Executable:
     shared_bytes: int
 
 
-_Call = tuple[_Executable, tuple[int, ...]]
+_BoundKernel = tuple[_Executable, tuple[int, ...]]
 """An executable and its pointers."""
 
 
@@ -209,7 +209,7 @@ class CudaQueue(Queue):
         self.fill(buffer, 0)
         return buffer
 
-    def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _Call:
+    def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _BoundKernel:
         return executable, tuple(0 if buffer is None else buffer.handle + offset for buffer, offset in addresses)
 
     def record(self, launches: Sequence[Launch]) -> _Graph | None:

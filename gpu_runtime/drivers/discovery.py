@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpu_runtime.cache import default_folder
 from gpu_runtime.drivers.base import Address, Candidate, Device, Launch
+from gpu_runtime.drivers.cache import default_folder
 from gpu_runtime.errors import DeviceError, NoDevice, RuntimeFailure
 from gpu_runtime.records import DeviceReport
 from planner.plan import Program

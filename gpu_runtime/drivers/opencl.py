@@ -85,7 +85,7 @@ class _Executable:
 
 
 @dataclass(eq=False, slots=True)
-class _Call:
+class _BoundKernel:
     """A kernel object of its own, so that a launch sets no argument unless the shape has changed."""
 
     kernel: cl.Kernel
@@ -94,7 +94,7 @@ class _Call:
     scalars: tuple[int, ...] | bytes = ()
 
 
-_Recording = list[tuple[_Call, tuple[int, ...] | bytes, tuple[int, ...], tuple[object, ...]]]
+_Recording = list[tuple[_BoundKernel, tuple[int, ...] | bytes, tuple[int, ...], tuple[object, ...]]]
 """For each launch: the call, the scalars, the global size, and the arguments of `_ENQUEUE`."""
 
 # pyopencl asks for an event with every launch, which on NVIDIA costs the device about 2 microseconds between kernels.
@@ -206,7 +206,7 @@ class OpenCLQueue(Queue):
         return buffer
 
     @_checked
-    def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _Call:
+    def bind(self, executable: _Executable, addresses: Sequence[Address]) -> _BoundKernel:
         parameters: list[cl.Buffer | bytes | None] = []
         for position, (buffer, offset) in enumerate(addresses):
             if not executable.buffers or executable.buffers[position] == position:
@@ -215,7 +215,7 @@ class OpenCLQueue(Queue):
         kernel = cl.Kernel(executable.built, executable.entry)
         for position, parameter in enumerate(parameters):
             kernel.set_arg(position, parameter)
-        return _Call(kernel, executable, len(parameters))
+        return _BoundKernel(kernel, executable, len(parameters))
 
     def record(self, launches: Sequence[Launch]) -> _Recording:
         recording: _Recording = []
@@ -255,7 +255,7 @@ class OpenCLQueue(Queue):
         return 1e-9 * sum(event.profile.end - event.profile.start for event in events)
 
 
-def _set_scalars(call: _Call, scalars: tuple[int, ...] | bytes) -> None:
+def _set_scalars(call: _BoundKernel, scalars: tuple[int, ...] | bytes) -> None:
     for position, value in enumerate(
         [scalars] if isinstance(scalars, bytes) else map(_INT, scalars), call.first_scalar
     ):

@@ -9,8 +9,8 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 from gpu_runtime import host
-from gpu_runtime.cache import DiskCache, digest
 from gpu_runtime.drivers import compile_farm
+from gpu_runtime.drivers.cache import DiskCache, digest
 from gpu_runtime.errors import BuildFailed
 from planner.plan import Program
 

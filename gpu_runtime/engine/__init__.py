@@ -1,1 +1,1 @@
-"""The engine runs plans on one device, in this process: loading, lanes and tuning."""
+"""The engine runs plans on one device, in this process: weights, kernel arguments, chains and lanes."""

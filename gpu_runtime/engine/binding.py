@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpu_runtime.drivers.base import Address, Buffer, Call, Launch, Queue
+from gpu_runtime.drivers.base import Address, BoundKernel, Buffer, Launch, Queue
 from gpu_runtime.engine.chaining import divide
-from gpu_runtime.engine.memory import Region
+from gpu_runtime.engine.dispatch import Dims, Dispatch
+from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.schedule import Dims, Step
 from planner import Plan
 from planner.kernels.chain import Chain, Link
 from planner.kernels.tensor_maps import MappedTensor, map_tables
@@ -17,7 +17,7 @@ _Key = tuple[int, int, int]
 """The plan's index, the kernel's position and the variant."""
 
 
-class Use(NamedTuple):
+class ProgramUse(NamedTuple):
     """A program, and the tensors that it is to be given."""
 
     plan: Plan
@@ -25,8 +25,8 @@ class Use(NamedTuple):
     tensors: Sequence[str]
 
 
-class Bound(NamedTuple):
-    call: Call
+class BoundProgram(NamedTuple):
+    call: BoundKernel
     maps: Address | None
     """Its tensor maps, which last as long as this does."""
 
@@ -34,17 +34,17 @@ class Bound(NamedTuple):
 class Binding:
     """It has the variants and the chains that the model had when it was made."""
 
-    def __init__(self, model: Model, queue: Queue, workspace: Region) -> None:
+    def __init__(self, model: Model, queue: Queue, workspace: DeviceMemory) -> None:
         assert model.persistent is not None
         self._model, self._queue, self._workspace, self._persistent = model, queue, workspace, model.persistent
-        self._others: dict[_Key, Bound] = {}
+        self._others: dict[_Key, BoundProgram] = {}
         """Variants that are launched but were not chosen, as by the tuner."""
         keys = {
             (index, position, variant): None
-            for index, schedule in enumerate(model.schedules)
-            for position, winners in schedule.winners.items()
+            for index, dispatcher in enumerate(model.dispatchers)
+            for position, winners in dispatcher.winners.items()
             for variant in winners
-            if schedule.plan.kernels[position].variants[variant].program in model.executables
+            if dispatcher.plan.kernels[position].variants[variant].program in model.executables
         }
         self._chosen = dict(zip(keys, self.bind([self._use(*key) for key in keys]), strict=True))
         self._counters = Address(queue.reserve(COUNTER_BYTES) if model.chains else None, 0)
@@ -57,7 +57,7 @@ class Binding:
         assert region != "prepare"
         return (self._workspace if region == "workspace" else self._persistent).locate(offset)
 
-    def bind(self, uses: Sequence[Use]) -> list[Bound]:
+    def bind(self, uses: Sequence[ProgramUse]) -> list[BoundProgram]:
         """Their tensor maps lie in one buffer."""
         mapped = [list(self._mapped(use)) for use in uses]
         buffer, offset = self._write_maps([tensor for tensors in mapped for tensor in tensors]), 0
@@ -65,25 +65,27 @@ class Binding:
         for use, tensors in zip(uses, mapped, strict=True):
             maps = Address(buffer, offset) if tensors else None
             addresses = [self.locate(use.plan, name) for name in use.tensors] + ([maps] if maps else [])
-            bound.append(Bound(self._queue.bind(self._model.executables[use.program], addresses), maps))
+            bound.append(BoundProgram(self._queue.bind(self._model.executables[use.program], addresses), maps))
             offset += len(tensors) * TENSOR_MAP_BYTES
         return bound
 
-    def launch(self, index: int, step: Step) -> Launch:
-        """The step by itself."""
-        key = index, step.position, step.variant
+    def launch(self, index: int, dispatch: Dispatch) -> Launch:
+        """The dispatch by itself."""
+        key = index, dispatch.position, dispatch.variant
         if (bound := self._chosen.get(key) or self._others.get(key)) is None:
             bound = self._others[key] = self.bind([self._use(*key)])[0]
-        return Launch(bound.call, step.grid, step.scalars)
+        return Launch(bound.call, dispatch.grid, dispatch.scalars)
 
     def launches(self, index: int, dims: Dims) -> Iterator[Launch]:
-        """A whole run, with as many steps in chains as can be."""
-        model, schedule = self._model, self._model.schedules[index]
-        for chain, steps in divide(model.plan, schedule.plan, list(self._chain_calls), schedule.steps(dims), dims):
+        """A whole run, with as many dispatches in chains as can be."""
+        model, dispatcher = self._model, self._model.dispatchers[index]
+        for chain, dispatches in divide(
+            model.plan, dispatcher.plan, list(self._chain_calls), dispatcher.dispatches(dims), dims
+        ):
             if chain is None:
-                yield self.launch(index, steps[0])
+                yield self.launch(index, dispatches[0])
             else:
-                yield self._chain_launch(chain, [self._link(index, step) for step in steps])
+                yield self._chain_launch(chain, [self._chain_entry(index, dispatch) for dispatch in dispatches])
 
     def empty_chains(self) -> list[Launch]:
         """A launch of each chain that does nothing."""
@@ -92,18 +94,18 @@ class Binding:
     def _chain_launch(self, chain: Chain, links: Sequence[Link]) -> Launch:
         return Launch(self._chain_calls[chain], (chain.blocks, 1, 1), chain.table(links))
 
-    def _link(self, index: int, step: Step) -> Link:
-        key = index, step.position, step.variant
+    def _chain_entry(self, index: int, dispatch: Dispatch) -> Link:
+        key = index, dispatch.position, dispatch.variant
         use, maps = self._use(*key), self._chosen[key].maps
         offsets = [use.plan.address(name)[1] for name in use.tensors] + ([maps.offset] if maps else [])
-        return Link(use.program, step.grid[0], offsets, step.scalars)
+        return Link(use.program, dispatch.grid[0], offsets, dispatch.scalars)
 
-    def _use(self, index: int, position: int, variant: int) -> Use:
-        plan = self._model.schedules[index].plan
+    def _use(self, index: int, position: int, variant: int) -> ProgramUse:
+        plan = self._model.dispatchers[index].plan
         kernel = plan.kernels[position]
-        return Use(plan, kernel.variants[variant].program, [argument.tensor for argument in kernel.arguments])
+        return ProgramUse(plan, kernel.variants[variant].program, [argument.tensor for argument in kernel.arguments])
 
-    def _mapped(self, use: Use) -> Iterator[MappedTensor]:
+    def _mapped(self, use: ProgramUse) -> Iterator[MappedTensor]:
         for layout in self._model.plan.programs[use.program].maps:
             name = use.tensors[layout.argument]
             region, offset = use.plan.address(name)

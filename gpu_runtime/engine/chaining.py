@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from gpu_runtime.engine.samples import sample_dims
-from gpu_runtime.engine.schedule import Dims, Schedule, Step
+from gpu_runtime.engine.dispatch import Dims, Dispatch, Dispatcher
+from gpu_runtime.tensors.samples import sample_dims
 from planner import ModelPlan, Plan
 from planner.kernels.chain import Chain, can_link, link
 from planner.plan.formula import evaluate
@@ -14,20 +14,20 @@ _SHORT_BYTES = 160_000
 _SINGLE_WAVE_BYTES = 600_000
 """The same for a kernel with one work-group on each multiprocessor, which has all its threads in a chain too."""
 _FLOPS_PER_BYTE = {"fp16": 150, "tf32": 75, "fp32": 10}
-_FEWEST_STEPS = 3
+_FEWEST_KERNELS = 3
 _MOST_MEMBERS = 10
 _MOST_CHARACTERS = 100_000
 """Programs in one chain, and the length of their bodies. Compiling one long chain is slower than several short ones."""
 
 
-def chains_for(model: ModelPlan, schedules: Sequence[Schedule]) -> list[Chain]:
+def chains_for(model: ModelPlan, dispatchers: Sequence[Dispatcher]) -> list[Chain]:
     """Chains that cover the stretches of short kernels at each plan's typical shapes."""
     wanted: list[list[str]] = []
-    for schedule in schedules if model.target.chains else ():
-        shapes = (sample_dims(model, schedule.plan, wanted=typical) for typical in schedule.plan.typical_shapes)
+    for dispatcher in dispatchers if model.target.chains else ():
+        shapes = (sample_dims(model, dispatcher.plan, wanted=typical) for typical in dispatcher.plan.typical_shapes)
         for dims in (dims for dims in shapes if dims is not None):
-            for short, steps in _stretches(model, schedule.plan, schedule.steps(dims), dims):
-                wanted += _members(model, [step.program for step in steps]) if short else ()
+            for short, dispatches in _stretches(model, dispatcher.plan, dispatcher.dispatches(dims), dims):
+                wanted += _members(model, [dispatch.program for dispatch in dispatches]) if short else ()
     distinct: list[list[str]] = []
     for members in sorted(wanted, key=len, reverse=True):
         if not any(set(members) <= set(other) for other in distinct):
@@ -36,38 +36,40 @@ def chains_for(model: ModelPlan, schedules: Sequence[Schedule]) -> list[Chain]:
 
 
 def divide(
-    model: ModelPlan, plan: Plan, chains: Sequence[Chain], steps: Sequence[Step], dims: Dims
-) -> Iterator[tuple[Chain | None, Sequence[Step]]]:
-    """The steps in order: as many as a chain can take, or else one by itself."""
-    for short, stretch in _stretches(model, plan, steps, dims) if chains else [(False, list(steps))]:
-        programs, start = [step.program for step in stretch], 0
+    model: ModelPlan, plan: Plan, chains: Sequence[Chain], dispatches: Sequence[Dispatch], dims: Dims
+) -> Iterator[tuple[Chain | None, Sequence[Dispatch]]]:
+    """The dispatches in order: as many as a chain can take, or else one by itself."""
+    for short, stretch in _stretches(model, plan, dispatches, dims) if chains else [(False, list(dispatches))]:
+        programs, start = [dispatch.program for dispatch in stretch], 0
         while start < len(stretch):
             reaches = {chain: _reach(chain, programs, start) for chain in chains if short}
-            best = max((c for c in reaches if reaches[c] >= _FEWEST_STEPS), key=reaches.__getitem__, default=None)
+            best = max((c for c in reaches if reaches[c] >= _FEWEST_KERNELS), key=reaches.__getitem__, default=None)
             count = 1 if best is None else reaches[best]
             yield best, stretch[start : start + count]
             start += count
 
 
-def can_chain(model: ModelPlan, plan: Plan, step: Step, dims: Dims) -> bool:
-    """Whether the step fits into a chain, and is short enough to gain from one."""
-    if not can_link([model.programs[step.program]], model.target):
+def can_chain(model: ModelPlan, plan: Plan, dispatch: Dispatch, dims: Dims) -> bool:
+    """Whether the dispatch fits into a chain, and is short enough to gain from one."""
+    if not can_link([model.programs[dispatch.program]], model.target):
         return False
-    kernel, units = plan.kernels[step.position], model.target.compute_units
+    kernel, units = plan.kernels[dispatch.position], model.target.compute_units
     work = evaluate(kernel.traffic, dims) + evaluate(kernel.flops, dims) // _FLOPS_PER_BYTE[model.precision]
-    return work <= units * (_SINGLE_WAVE_BYTES if step.grid[0] <= units else _SHORT_BYTES)
+    return work <= units * (_SINGLE_WAVE_BYTES if dispatch.grid[0] <= units else _SHORT_BYTES)
 
 
-def _stretches(model: ModelPlan, plan: Plan, steps: Sequence[Step], dims: Dims) -> Iterator[tuple[bool, list[Step]]]:
+def _stretches(
+    model: ModelPlan, plan: Plan, dispatches: Sequence[Dispatch], dims: Dims
+) -> Iterator[tuple[bool, list[Dispatch]]]:
     """Neighbours that are all short, or all not."""
     known: dict[object, bool] = {}
 
-    def is_short(step: Step) -> bool:
-        if (key := (step.program, step.grid, step.scalars)) not in known:
-            known[key] = can_chain(model, plan, step, dims)
+    def is_short(dispatch: Dispatch) -> bool:
+        if (key := (dispatch.program, dispatch.grid, dispatch.scalars)) not in known:
+            known[key] = can_chain(model, plan, dispatch, dims)
         return known[key]
 
-    return ((short, list(stretch)) for short, stretch in groupby(steps, is_short))
+    return ((short, list(stretch)) for short, stretch in groupby(dispatches, is_short))
 
 
 def _members(model: ModelPlan, programs: Sequence[str]) -> Iterator[list[str]]:
@@ -79,11 +81,11 @@ def _members(model: ModelPlan, programs: Sequence[str]) -> Iterator[list[str]]:
             joined = [model.programs[key] for key in (*members, program)]
             length = sum(len(one.parts.body) for one in joined if one.parts)
             if len(joined) > _MOST_MEMBERS or length > _MOST_CHARACTERS or not can_link(joined, model.target):
-                yield from [members] if count >= _FEWEST_STEPS else ()
+                yield from [members] if count >= _FEWEST_KERNELS else ()
                 members, count = [], 0
             members.append(program)
         count += 1
-    yield from [members] if count >= _FEWEST_STEPS else ()
+    yield from [members] if count >= _FEWEST_KERNELS else ()
 
 
 def _reach(chain: Chain, programs: Sequence[str], start: int) -> int:

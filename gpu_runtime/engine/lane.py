@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from gpu_runtime.drivers.base import Buffer, Bytes, Device, Recording
 from gpu_runtime.engine.binding import Binding
-from gpu_runtime.engine.memory import Region, dtype_of
+from gpu_runtime.engine.dispatch import Dims, Dispatch
+from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.samples import sample_dims, sample_inputs
-from gpu_runtime.engine.schedule import Dims, Step
 from gpu_runtime.errors import DeviceError, OverBudget
+from gpu_runtime.tensors.dtypes import dtype_of
+from gpu_runtime.tensors.samples import sample_dims, sample_inputs
 from planner import InvalidInput, Plan
 from planner.plan import Port
 from planner.plan.formula import evaluate
@@ -28,7 +29,7 @@ _SMALL_GAP = 128 * 1024
 Copy = tuple[Buffer, int, Bytes]
 
 
-class Window(NamedTuple):
+class HostTensor(NamedTuple):
     """An input or output as the host sees it."""
 
     array: NDArray[np.generic]
@@ -41,11 +42,11 @@ class Run:
     """Everything that a lane needs to run one shape of one plan."""
 
     plan: Plan
-    inputs: dict[str, Window]
-    outputs: dict[str, Window]
-    status: Window | None
+    inputs: dict[str, HostTensor]
+    outputs: dict[str, HostTensor]
+    status: HostTensor | None
     recording: Recording
-    uploads: tuple[Copy, ...]
+    input_copies: tuple[Copy, ...]
     """The copies of the inputs and the status, with neighbours joined."""
 
 
@@ -56,7 +57,7 @@ class Lane:
         self.device = device
         self.queue = device.queue()
         self._buffer_bytes = buffer_bytes or device.target.max_buffer_bytes
-        self.workspace = Region(device, self.queue, 0, self._buffer_bytes)
+        self.workspace = DeviceMemory(device, self.queue, 0, self._buffer_bytes)
         self._staging: Bytes = np.empty(0, np.uint8)
         self._bindings: dict[Model, Binding] = {}
         self._runs: OrderedDict[tuple[Model, int, tuple[int, ...]], Run] = OrderedDict()
@@ -81,7 +82,7 @@ class Lane:
         if moved:
             self._forget_all()
             self.workspace.free()
-            self.workspace = Region(self.device, self.queue, workspace_bytes, self._buffer_bytes)
+            self.workspace = DeviceMemory(self.device, self.queue, workspace_bytes, self._buffer_bytes)
         if all(buffer.host is not None for buffer in self.workspace.buffers):
             staging_bytes = 0
         if staging_bytes != self._staging.size:
@@ -105,40 +106,40 @@ class Lane:
     def attach(self, model: Model) -> None:
         """Do now what would slow the model's first requests: set arguments, and record the shapes that are known."""
         self.binding(model)
-        for index, schedule in enumerate(model.schedules):
-            if all(symbol.name in schedule.plan.bound for symbol in model.plan.symbols):
-                self.run(model, index, schedule.plan.bound)
+        for index, dispatcher in enumerate(model.dispatchers):
+            if all(symbol.name in dispatcher.plan.bound for symbol in model.plan.symbols):
+                self.run_for(model, index, dispatcher.plan.bound)
 
     def warm(self, model: Model) -> None:
         """Launch every chosen variant once, on the smallest shape. Drivers put off work until a first launch."""
         self.queue.run(self.binding(model).empty_chains())
         launched: set[str] = set()
-        for index, schedule in enumerate(model.schedules):
-            if (dims := sample_dims(model.plan, schedule.plan, 1)) is None:
+        for index, dispatcher in enumerate(model.dispatchers):
+            if (dims := sample_dims(model.plan, dispatcher.plan, 1)) is None:
                 continue
             self.send_samples(model, index, dims)
-            for choice in range(max(map(len, schedule.winners.values()), default=0)):
-                steps = schedule.steps(dims, choice)
-                programs = {step.program for step in steps}
+            for choice in range(max(map(len, dispatcher.winners.values()), default=0)):
+                dispatches = dispatcher.dispatches(dims, choice)
+                programs = {dispatch.program for dispatch in dispatches}
                 if not programs <= launched:
                     launched |= programs
-                    self.launch(model, index, steps)
+                    self.launch(model, index, dispatches)
 
-    def run(self, model: Model, index: int, dims: Dims) -> Run:
-        """The run of the plan at `index` for a shape. Its windows overlap those of every other run."""
+    def run_for(self, model: Model, index: int, dims: Dims) -> Run:
+        """The run of the plan at `index` for a shape. Its host tensors overlap those of every other run."""
         key = model, index, tuple([dims[symbol.name] for symbol in model.plan.symbols])
         if (run := self._runs.get(key)) is not None:
             self._runs.move_to_end(key)
             return run
-        schedule = model.schedules[index]
-        plan = schedule.plan
-        inputs = {port.name: self._window(plan, port, dims) for port in plan.inputs}
-        outputs = {port.name: self._window(plan, port, dims) for port in plan.outputs}
-        status = None if plan.status is None else self._window(plan, Port("", "int32", (), plan.status), dims)
-        copies = [window.copy for window in (*inputs.values(), status) if window and window.copy]
-        uploads = self._joined(copies, [window.copy[1] for window in outputs.values() if window.copy])
+        dispatcher = model.dispatchers[index]
+        plan = dispatcher.plan
+        inputs = {port.name: self._host_tensor(plan, port, dims) for port in plan.inputs}
+        outputs = {port.name: self._host_tensor(plan, port, dims) for port in plan.outputs}
+        status = None if plan.status is None else self._host_tensor(plan, Port("", "int32", (), plan.status), dims)
+        copies = [tensor.copy for tensor in (*inputs.values(), status) if tensor and tensor.copy]
+        input_copies = self._joined(copies, [tensor.copy[1] for tensor in outputs.values() if tensor.copy])
         recording = self.queue.record(list(self.binding(model).launches(index, dims)))
-        run = self._runs[key] = Run(plan, inputs, outputs, status, recording, uploads)
+        run = self._runs[key] = Run(plan, inputs, outputs, status, recording, input_copies)
         if len(self._runs) > KEPT_RUNS:
             self._runs.popitem(last=False)
         return run
@@ -147,7 +148,7 @@ class Lane:
         """Queue the copies of the inputs, and of a cleared status word."""
         if run.status is not None:
             run.status.array.fill(0)
-        for copy in run.uploads:
+        for copy in run.input_copies:
             self.queue.write(*copy)
 
     def _joined(self, copies: Iterable[Copy], outputs: Sequence[int]) -> tuple[Copy, ...]:
@@ -163,14 +164,14 @@ class Lane:
         return tuple(joined)
 
     def send_samples(self, model: Model, index: int, dims: Dims) -> None:
-        run = self.run(model, index, dims)
+        run = self.run_for(model, index, dims)
         for name, values in sample_inputs(run.plan, dims).items():
             run.inputs[name].array[...] = values
         self.send(run)
         self.queue.finish()
 
     def execute(self, run: Run, outputs: Iterable[str]) -> None:
-        """Run on what the input windows hold, and bring back the outputs named. Raises `InvalidInput`."""
+        """Run on what the input host tensors hold, and bring back the outputs named. Raises `InvalidInput`."""
         queue = self.queue
         self.send(run)
         queue.play(run.recording)
@@ -183,24 +184,24 @@ class Lane:
         if run.status is not None and (fault := int(run.status.array.item())):
             raise InvalidInput(run.plan.faults[fault - 1])
 
-    def launch(self, model: Model, index: int, steps: Sequence[Step]) -> None:
-        """Run some steps once, each by itself, and wait."""
-        self.queue.run([self.binding(model).launch(index, step) for step in steps])
+    def launch(self, model: Model, index: int, dispatches: Sequence[Dispatch]) -> None:
+        """Run some dispatches once, each by itself, and wait."""
+        self.queue.run([self.binding(model).launch(index, dispatch) for dispatch in dispatches])
 
     def binding(self, model: Model) -> Binding:
         if model not in self._bindings:
             self._bindings[model] = Binding(model, self.queue, self.workspace)
         return self._bindings[model]
 
-    def _window(self, plan: Plan, port: Port, dims: Dims) -> Window:
+    def _host_tensor(self, plan: Plan, port: Port, dims: Dims) -> HostTensor:
         dtype, shape = dtype_of(port.dtype), [evaluate(size, dims) for size in port.shape]
         size = math.prod(shape) * dtype.itemsize
         if not size:
-            return Window(np.empty(shape, dtype), None)
+            return HostTensor(np.empty(shape, dtype), None)
         region, start = plan.address(port.tensor)
         buffer, offset = self.workspace.locate(start)
         assert region == "workspace" and start >= plan.memory.aux and buffer, f"{port.name} is not in user memory"
         if buffer.host is not None:
-            return Window(buffer.host[offset : offset + size].view(dtype).reshape(shape), None)
+            return HostTensor(buffer.host[offset : offset + size].view(dtype).reshape(shape), None)
         staged = self._staging[start - plan.memory.aux :][:size]
-        return Window(staged.view(dtype).reshape(shape), (buffer, offset, staged))
+        return HostTensor(staged.view(dtype).reshape(shape), (buffer, offset, staged))

@@ -1,14 +1,9 @@
-"""Regions of device memory, and the types of the tensors in them."""
-
-import functools
-
-import ml_dtypes
-import numpy as np
+"""The device memory behind one region of a plan: its weights, its workspace, or what the prepare stage needs."""
 
 from gpu_runtime.drivers.base import Address, Buffer, Device, Queue
 
 
-class Region:
+class DeviceMemory:
     """Zeroed memory that a plan addresses by offset. It is several buffers where the device limits their size."""
 
     def __init__(self, device: Device, queue: Queue, size: int, buffer_bytes: int) -> None:
@@ -39,9 +34,3 @@ class Region:
         self.size = 0
         while self.buffers:
             self._device.free(self.buffers.pop())
-
-
-@functools.cache
-def dtype_of(name: str) -> np.dtype[np.generic]:
-    """The NumPy type for a type's name in a plan."""
-    return np.dtype("float32" if name == "tfloat32" else getattr(ml_dtypes, name, name))

@@ -1,12 +1,12 @@
-"""A model on a device: its executables, its weights, and a schedule for each plan."""
+"""A model on a device: its executables, its weights, and a dispatcher for each plan."""
 
 import logging
 from collections.abc import Callable, Iterable
 
 from gpu_runtime.drivers.base import Device, Executable, Queue
 from gpu_runtime.engine.chaining import chains_for
-from gpu_runtime.engine.memory import Region
-from gpu_runtime.engine.schedule import Schedule
+from gpu_runtime.engine.dispatch import Dispatcher
+from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.weights import Weights, prepare
 from gpu_runtime.errors import BuildFailed
 from planner import ModelPlan
@@ -18,27 +18,27 @@ log = logging.getLogger(__name__)
 
 
 class Model:
-    """Loading has four steps: `build`, `upload`, `link` once the variants are chosen, and `Lane.warm`."""
+    """Loading has four steps: `build`, `load_weights`, `build_chains` once the variants are chosen, and `Lane.warm`."""
 
     def __init__(self, device: Device, plan: ModelPlan, force: Callable[[Kernel], int] | None = None) -> None:
         if plan.target.dialect != device.target.dialect:
             raise BuildFailed(f"the plan is written for {plan.target.dialect}, but the device is {device.spec}")
         self.device = device
         self.plan = plan
-        self.schedules = [Schedule(one, force) for one in plan.plans]
+        self.dispatchers = [Dispatcher(one, force) for one in plan.plans]
         self.executables: dict[str, Executable] = {}
         self.chains: dict[Chain, Executable] = {}
         self.map_writer: Executable = None
-        self.persistent: Region | None = None
+        self.persistent: DeviceMemory | None = None
 
     @property
     def staging_bytes(self) -> int:
         return max(plan.memory.user for plan in self.plan.plans)
 
     def build(self) -> None:
-        """Hold the executables that the prepare stage and the schedules now name, and no others."""
+        """Hold the executables that the prepare stage and the dispatchers now name, and no others."""
         first = self.plan.plans[0]
-        keys = [key for schedule in self.schedules for key in schedule.programs()]
+        keys = [key for dispatcher in self.dispatchers for key in dispatcher.programs()]
         keys += [k.variants[k.choices[0].variant].program for k in first.kernels if k.stage == "prepare"]
         self.executables = self._build(keys)
         if any(program.maps for program in self.plan.programs.values()):
@@ -50,16 +50,16 @@ class Model:
         built = self.device.programs.build(sorted(programs.values(), key=lambda program: -len(program.source)))
         return {key: built[program] for key, program in programs.items()}
 
-    def link(self) -> None:
+    def build_chains(self) -> None:
         """Build the chains of the chosen variants. Where one does not build, its kernels are launched one by one."""
-        chains = chains_for(self.plan, self.schedules)
+        chains = chains_for(self.plan, self.dispatchers)
         built = self.device.programs.attempt(chain.program for chain in chains)
         for failure in built.values():
             if isinstance(failure, BuildFailed):
                 log.warning("dropped a chain of kernels: %s", failure)
         self.chains = {c: built[c.program] for c in chains if not isinstance(built[c.program], BuildFailed)}
 
-    def upload(self, queue: Queue, weights: Weights) -> None:
+    def load_weights(self, queue: Queue, weights: Weights) -> None:
         self.persistent = prepare(self.device, queue, self.plan, self.executables, weights)
 
     def free(self) -> None:

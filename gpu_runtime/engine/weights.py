@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime.drivers.base import Address, Bytes, Device, Executable, Launch, Queue
-from gpu_runtime.engine.memory import Region
+from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.errors import DamagedPlan
 from planner import ModelPlan
 from planner.plan import Upload
@@ -49,21 +49,21 @@ def weights_in_folder(folder: Path) -> Weights:
 
 def prepare(
     device: Device, queue: Queue, model: ModelPlan, executables: Mapping[str, Executable], weights: Weights
-) -> Region:
+) -> DeviceMemory:
     """Run the prepare stage and return the persistent region. Each weight goes up just before it is needed."""
     plan = model.plans[0]
     kernels = [kernel for kernel in plan.kernels if kernel.stage == "prepare"]
     uploads: dict[int, list[Upload]] = defaultdict(list)
     for upload in plan.uploads:
         uploads[min(upload.before, len(kernels))].append(upload)
-    regions = {"persistent": Region(device, queue, plan.memory.persistent, model.target.max_buffer_bytes)}
+    regions = {"persistent": DeviceMemory(device, queue, plan.memory.persistent, model.target.max_buffer_bytes)}
 
     def locate(tensor: str) -> Address:
         region, offset = plan.address(tensor)
         return regions[region].locate(offset)
 
     try:
-        regions["prepare"] = Region(device, queue, plan.memory.prepare, model.target.max_buffer_bytes)
+        regions["prepare"] = DeviceMemory(device, queue, plan.memory.prepare, model.target.max_buffer_bytes)
         chunk = np.empty(min(_CHUNK_BYTES, max((upload.bytes for upload in plan.uploads), default=0)), np.uint8)
         for position in range(len(kernels) + 1):
             for upload in uploads[position]:

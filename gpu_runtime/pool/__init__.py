@@ -1,1 +1,1 @@
-"""The supervising side: the pool of workers, and the client that sends them requests."""
+"""Runs in the process that owns the workers: it starts, watches and replaces them, and assigns their models."""

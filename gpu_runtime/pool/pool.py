@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Self
 
 from gpu_runtime.errors import Unavailable
-from gpu_runtime.link.board import Activity, Board, tag_of
-from gpu_runtime.link.messages import Assignment, Orders, stamp_of
-from gpu_runtime.pool.supervisor import Supervisor, WorkerDown
+from gpu_runtime.ipc.messages import Assignment, WorkerConfig, stamp_of
+from gpu_runtime.ipc.status_table import Activity, StatusTable, tag_of
+from gpu_runtime.pool.monitor import WorkerDown, WorkerMonitor
 from gpu_runtime.records import PoolSettings, WorkerStatus
 from planner import Target
 
@@ -32,7 +32,7 @@ class Pool:
             raise ValueError("a worker needs at least one lane")
         self.settings = settings
         self._folder: Path | None = None
-        self._workers: list[Supervisor] = []
+        self._workers: list[WorkerMonitor] = []
         self._strikes: dict[str, list[float]] = {}
 
     async def __aenter__(self) -> Self:
@@ -47,10 +47,10 @@ class Pool:
         parent = None if len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER else "/tmp"
         self._folder = folder = Path(tempfile.mkdtemp(prefix="fuseline-", dir=parent))  # Only this user can enter it.
         specs = self.settings.devices or (None,)
-        board = Board.create(folder, len(specs), self.settings)
+        table = StatusTable.create(folder, len(specs), self.settings)
         level = logging.getLogger("gpu_runtime").getEffectiveLevel()
         self._workers = [
-            Supervisor(Orders(folder, number, spec, self.settings, level), board.rows[number], self._blame)
+            WorkerMonitor(WorkerConfig(folder, number, spec, self.settings, level), table.entries[number], self._blame)
             for number, spec in enumerate(specs)
         ]
         try:

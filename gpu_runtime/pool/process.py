@@ -10,7 +10,7 @@ import subprocess
 from typing import Any
 
 from gpu_runtime import host
-from gpu_runtime.link.messages import LENGTH
+from gpu_runtime.ipc.messages import LENGTH
 
 _EXIT_SECONDS = 30.0
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
-from gpu_runtime.link.layout import Layout, Slot
-from gpu_runtime.link.messages import DONE, Message, failure
+from gpu_runtime.ipc.messages import DONE, Message, failure
+from gpu_runtime.ipc.request_layout import RequestLayout, SharedTensor
 from gpu_runtime.worker.queues import Request, Sender
 from planner import InvalidInput, ModelPlan
 
@@ -23,7 +23,7 @@ _FREE_PADDING = 512
 
 class Member(NamedTuple):
     request: Request
-    layout: Layout
+    layout: RequestLayout
 
 
 def gather(plan: ModelPlan, waiting: Iterable[Member]) -> list[Member]:
@@ -82,35 +82,35 @@ def _run_together(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tup
             lengths = {layout.dims[name] for _, layout in batch}
             dims[name], ragged = max(lengths), ragged or len(lengths) > 1
         dims[plan.batching.symbol] = rows
-    shaped = lane.run(model, plan.select(dims), dims)
+    shaped = lane.run_for(model, plan.select(dims), dims)
     if ragged:
-        for window in shaped.inputs.values():
-            window.array.fill(0)
+        for staged_input in shaped.inputs.values():
+            staged_input.array.fill(0)
     firsts = list(itertools.accumulate((layout.rows for _, layout in batch), initial=0))
     for (request, layout), row in zip(batch, firsts, strict=False):
         memory, base = request.sender.memory, request.offset
         memory[base] = 1
-        for slot in layout.inputs:
-            tensor = np.ndarray(slot.shape, slot.dtype, memory, base + slot.offset)
-            shaped.inputs[slot.name].array[_part(slot, input_axes, row, ragged)] = tensor
+        for shared in layout.inputs:
+            tensor = np.ndarray(shared.shape, shared.dtype, memory, base + shared.offset)
+            shaped.inputs[shared.name].array[_part(shared, input_axes, row, ragged)] = tensor
     staged = time.monotonic_ns()
     lane.execute(shaped, {name for request, _ in batch for name in request.outputs})
     computed = time.monotonic_ns()
     answered: dict[Sender, list[int]] = {}
     for (request, layout), row in zip(batch, firsts, strict=False):
-        for slot in layout.outputs:
-            tensor = np.ndarray(slot.shape, slot.dtype, request.sender.memory, request.offset + slot.offset)
-            tensor[...] = shaped.outputs[slot.name].array[_part(slot, output_axes, row, ragged)]
+        for shared in layout.outputs:
+            tensor = np.ndarray(shared.shape, shared.dtype, request.sender.memory, request.offset + shared.offset)
+            tensor[...] = shaped.outputs[shared.name].array[_part(shared, output_axes, row, ragged)]
         answered.setdefault(request.sender, []).append(request.id)
     figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, rows
     return [(sender, (DONE, ids, i == 0, *figures)) for i, (sender, ids) in enumerate(answered.items())]
 
 
-def _part(slot: Slot, axes: dict[str, int] | None, row: int, ragged: bool) -> tuple[slice, ...]:
+def _part(shared: SharedTensor, axes: dict[str, int] | None, row: int, ragged: bool) -> tuple[slice, ...]:
     """Where one request's tensor lies in the batch's: at its rows, and at the start of every padded axis."""
     if axes is None:
         return ()
-    axis = axes[slot.name]
+    axis = axes[shared.name]
     if axis == 0 and not ragged:
-        return (slice(row, row + slot.shape[0]),)
-    return tuple(slice(row, row + size) if i == axis else slice(size) for i, size in enumerate(slot.shape))
+        return (slice(row, row + shared.shape[0]),)
+    return tuple(slice(row, row + size) if i == axis else slice(size) for i, size in enumerate(shared.shape))

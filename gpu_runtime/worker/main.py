@@ -18,11 +18,11 @@ from gpu_runtime.drivers import simulated_faults
 from gpu_runtime.drivers.discovery import open_device
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.errors import DeviceError, NoDevice, Unavailable, UnknownModel
-from gpu_runtime.link.board import Board
-from gpu_runtime.link.messages import Assignment, Identity, Orders, socket_path
+from gpu_runtime.ipc.messages import Assignment, Identity, WorkerConfig, socket_path
+from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.records import ModelStatus, WorkerStatus
-from gpu_runtime.worker.peers import Readers, spawn
-from gpu_runtime.worker.queues import Served
+from gpu_runtime.worker.connections import Readers, spawn
+from gpu_runtime.worker.queues import HostedModel
 from gpu_runtime.worker.residency import REFUSALS, Residency
 from gpu_runtime.worker.scheduler import Scheduler, isolation_of
 
@@ -35,13 +35,13 @@ _FAULT = 70
 class Worker:
     """The public methods are what the pool calls."""
 
-    def __init__(self, orders: Orders) -> None:
-        self._orders = orders
-        self._row = Board(orders.folder).rows[orders.number]
-        self._device = device = open_device(orders.spec, orders.settings.cache)
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
+        self._entry = StatusTable(config.folder).entries[config.number]
+        self._device = device = open_device(config.spec, config.settings.cache)
         simulated_faults.install_if_asked(device)
-        self._scheduler = Scheduler([Lane(device) for _ in range(orders.settings.lanes)], orders.settings, self._row)
-        self._residency = Residency(device, self._scheduler, orders.settings, self._row)
+        self._scheduler = Scheduler([Lane(device) for _ in range(config.settings.lanes)], config.settings, self._entry)
+        self._residency = Residency(device, self._scheduler, config.settings, self._entry)
         for _ in self._scheduler.lanes:
             spawn("lane", self._scheduler.serve_forever)
         spawn("restore", self._residency.restore_forever)
@@ -50,49 +50,49 @@ class Worker:
         return Identity(self._device.spec, self._device.name, self._device.driver, self._device.target)
 
     def serve(self) -> None:
-        path = socket_path(self._orders.folder, self._orders.number)
+        path = socket_path(self._config.folder, self._config.number)
         Path(path).unlink(missing_ok=True)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(path)
         listener.listen(256)
         spawn("accept", Readers(self._scheduler).accept_forever, listener)
-        self._row.ready = True
+        self._entry.ready = True
 
     def assign(self, assignment: Assignment) -> None:
         """Serve a model without loading it yet, or change its isolation."""
-        served = self._register(assignment)
-        served.accepting = True
-        if (isolation := isolation_of(served)) is not None:
-            self._scheduler.fail_waiting(served, isolation)
+        hosted = self._register(assignment)
+        hosted.accepting = True
+        if (isolation := isolation_of(hosted)) is not None:
+            self._scheduler.fail_waiting(hosted, isolation)
 
     def load(self, assignment: Assignment) -> Assignment:
         """Returns the assignment with its bytes filled in."""
-        served = self._register(assignment)
-        self._residency.load(served)
+        hosted = self._register(assignment)
+        self._residency.load(hosted)
         gc.freeze()  # A plan is many objects. Hidden from the collector, they cause no pause during requests.
-        return served.assignment
+        return hosted.assignment
 
     def unload(self, key: str) -> None:
         if key in self._scheduler.models:
             self._residency.unload(self._scheduler.models[key])
 
     def profile(self, key: str) -> tuple[dict[str, int], dict[str, float]]:
-        if (served := self._scheduler.models.get(key)) is None:
+        if (hosted := self._scheduler.models.get(key)) is None:
             raise UnknownModel("the model is not loaded")
-        if (isolation := isolation_of(served)) is not None:
+        if (isolation := isolation_of(hosted)) is not None:
             raise isolation
-        return self._residency.profile(served)
+        return self._residency.profile(hosted)
 
     def drain(self) -> None:
-        self._row.ready = False
+        self._entry.ready = False
         with self._scheduler.lock:
-            self._scheduler.changed.wait_for(lambda: not self._row.load)
+            self._scheduler.changed.wait_for(lambda: not self._entry.load)
 
     def status(self) -> WorkerStatus:
         device, scheduler = self._device, self._scheduler
         with scheduler.lock:
-            models = {key: _status_of(served) for key, served in scheduler.models.items()}
-            weights = [served.model.persistent for served in scheduler.models.values() if served.model]
+            models = {key: _status_of(hosted) for key, hosted in scheduler.models.items()}
+            weights = [hosted.model.persistent for hosted in scheduler.models.values() if hosted.model]
         return WorkerStatus(
             pid=os.getpid(),
             device=device.name,
@@ -112,17 +112,17 @@ class Worker:
             models=models,
         )
 
-    def _register(self, assignment: Assignment) -> Served:
+    def _register(self, assignment: Assignment) -> HostedModel:
         with self._scheduler.lock:
-            served = self._scheduler.models.setdefault(assignment.key, Served(assignment))
-            served.assignment = assignment
-        return served
+            hosted = self._scheduler.models.setdefault(assignment.key, HostedModel(assignment))
+            hosted.assignment = assignment
+        return hosted
 
 
-def _status_of(served: Served) -> ModelStatus:
-    state = "resident" if served.state == "draining" else served.state
-    sizes = served.assignment.persistent_bytes, served.assignment.workspace_bytes
-    return ModelStatus("isolated" if isolation_of(served) else state, *sizes, served.queued)
+def _status_of(hosted: HostedModel) -> ModelStatus:
+    state = "resident" if hosted.state == "draining" else hosted.state
+    sizes = hosted.assignment.persistent_bytes, hosted.assignment.workspace_bytes
+    return ModelStatus("isolated" if isolation_of(hosted) else state, *sizes, hosted.queued)
 
 
 def _give_up(error: BaseException | None) -> NoReturn:
@@ -177,11 +177,11 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     control = _Control(connection)
     logging.getLogger().addHandler(control)
-    number, _, (orders,) = connection.recv()
-    logging.getLogger("gpu_runtime").setLevel(orders.log_level)
+    number, _, (config,) = connection.recv()
+    logging.getLogger("gpu_runtime").setLevel(config.log_level)
     try:
         try:
-            worker = Worker(orders)
+            worker = Worker(config)
         except NoDevice as error:
             control.reply(number, error)
             os._exit(1)
@@ -189,8 +189,8 @@ def main() -> None:
         control.run(worker)
     except (EOFError, ConnectionError):
         with contextlib.suppress(OSError):
-            Board(orders.folder).rows[orders.number].clear()
-        shutil.rmtree(orders.folder, ignore_errors=True)  # The pool is closing, or can no longer do this itself.
+            StatusTable(config.folder).entries[config.number].clear()
+        shutil.rmtree(config.folder, ignore_errors=True)  # The pool is closing, or can no longer do this itself.
         os._exit(0)
     except Exception as error:
         _give_up(error)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from gpu_runtime.engine.model import Model
-from gpu_runtime.link.board import tag_of
-from gpu_runtime.link.layout import Layout, layout_of
-from gpu_runtime.link.messages import Assignment, Message
+from gpu_runtime.ipc.messages import Assignment, Message
+from gpu_runtime.ipc.request_layout import RequestLayout, layout_of
+from gpu_runtime.ipc.status_table import tag_of
 
 _KEPT_LAYOUTS = 4096
 _LAST = float("inf")
@@ -19,7 +19,7 @@ class Sender(Protocol):
     """The client that a request came from."""
 
     memory: mmap.mmap
-    waiting: dict[int, tuple["Served", "Request"]]
+    waiting: dict[int, tuple["HostedModel", "Request"]]
 
     def send(self, message: Message) -> None: ...
 
@@ -37,7 +37,7 @@ class Request:
     """It was running when a worker died, so it gets the device to itself."""
 
 
-class Line:
+class RequestQueue:
     """Requests by priority, then by arrival."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class Line:
 
 
 @dataclass(eq=False)
-class Served:
+class HostedModel:
     """A model in a worker."""
 
     assignment: Assignment
@@ -76,8 +76,8 @@ class Served:
     state: Literal["evicted", "loading", "resident", "draining"] = "evicted"
     """A draining model finishes `runnable` and is then evicted."""
     accepting: bool = False
-    runnable: Line = field(default_factory=Line)
-    held: Line = field(default_factory=Line)
+    runnable: RequestQueue = field(default_factory=RequestQueue)
+    held: RequestQueue = field(default_factory=RequestQueue)
     """Requests that wait for the model to be resident."""
     running: int = 0
     device_seconds: float = 0.0
@@ -91,7 +91,7 @@ class Served:
     """How long a lone request of these sizes took, the last time."""
     loading: threading.Lock = field(default_factory=threading.Lock)
     """Held by the one thread that loads or unloads it."""
-    _layouts: dict[object, Layout] = field(default_factory=dict)
+    _layouts: dict[object, RequestLayout] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.tag = tag_of(self.assignment.key)
@@ -112,7 +112,7 @@ class Served:
                 self.seconds.clear()
             self.seconds[sizes] = seconds
 
-    def layout(self, request: Request) -> Layout:
+    def layout(self, request: Request) -> RequestLayout:
         key = request.sizes, request.outputs
         if (layout := self._layouts.get(key)) is None:
             assert self.model is not None

@@ -15,15 +15,15 @@ from contextlib import contextmanager
 from gpu_runtime.drivers.base import Device
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.profiler import profile
-from gpu_runtime.engine.samples import sample_dims
-from gpu_runtime.engine.tuner import Tuner
 from gpu_runtime.engine.weights import weights_in_folder
 from gpu_runtime.errors import BuildFailed, DamagedPlan, OverBudget, UnknownModel
-from gpu_runtime.link.board import Row
-from gpu_runtime.link.messages import Assignment, stamp_of
+from gpu_runtime.ipc.messages import Assignment, stamp_of
+from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
-from gpu_runtime.worker.queues import Served
+from gpu_runtime.tensors.samples import sample_dims
+from gpu_runtime.tuning.profiler import profile
+from gpu_runtime.tuning.tuner import Tuner
+from gpu_runtime.worker.queues import HostedModel
 from gpu_runtime.worker.scheduler import Scheduler
 from planner import ModelPlan
 
@@ -37,54 +37,54 @@ _SHORTEST_STAY = 0.05
 
 
 class Residency:
-    def __init__(self, device: Device, scheduler: Scheduler, settings: PoolSettings, row: Row) -> None:
+    def __init__(self, device: Device, scheduler: Scheduler, settings: PoolSettings, entry: WorkerEntry) -> None:
         share = 0.9 if device.target.kind == "gpu" else 0.5
         self.budget = int(share * device.memory_bytes) if settings.memory_budget is None else settings.memory_budget
         self.evictions = 0
         self._device = device
         self._scheduler = scheduler
-        self._row = row
+        self._entry = entry
         self._tune = device.target.kind == "gpu" if settings.tune is None else settings.tune
         self._queue = device.queue()
-        self._resident: dict[Served, Model] = {}
+        self._resident: dict[HostedModel, Model] = {}
         self._memory = threading.Lock()
         """Held while device memory changes hands. Compilation happens outside it."""
 
-    def load(self, served: Served) -> None:
+    def load(self, hosted: HostedModel) -> None:
         """Make the model resident and warm. Raises one of `REFUSALS`."""
-        with served.loading:
-            if served.state != "evicted" or self._scheduler.models.get(served.assignment.key) is not served:
+        with hosted.loading:
+            if hosted.state != "evicted" or self._scheduler.models.get(hosted.assignment.key) is not hosted:
                 return
-            served.state = "loading"
+            hosted.state = "loading"
             try:
-                model, tuner = (served.model, None) if served.model else self._build(served)
+                model, tuner = (hosted.model, None) if hosted.model else self._build(hosted)
                 with self._memory:
-                    self._bring_in(served, model, tuner)
+                    self._make_resident(hosted, model, tuner)
             except REFUSALS:
-                self._mark_evicted(served)
+                self._mark_evicted(hosted)
                 raise
 
-    def unload(self, served: Served) -> None:
+    def unload(self, hosted: HostedModel) -> None:
         scheduler = self._scheduler
         with scheduler.lock:
-            served.accepting = False
-            scheduler.changed.wait_for(lambda: served.idle)
-        with served.loading, self._memory:
+            hosted.accepting = False
+            scheduler.changed.wait_for(lambda: hosted.idle)
+        with hosted.loading, self._memory:
             with scheduler.lock:
-                del scheduler.models[served.assignment.key]
-            if served in self._resident:
-                self._remove(served)
+                del scheduler.models[hosted.assignment.key]
+            if hosted in self._resident:
+                self._remove(hosted)
                 self._fit_lanes(list(self._resident.values()))
 
-    def profile(self, served: Served) -> tuple[dict[str, int], dict[str, float]]:
+    def profile(self, hosted: HostedModel) -> tuple[dict[str, int], dict[str, float]]:
         """A typical shape of the model's first plan, and each kernel's seconds there. It takes one lane meanwhile."""
-        while served.accepting:
-            self.load(served)
+        while hosted.accepting:
+            self.load(hosted)
             with self._memory:
-                if (model := self._resident.get(served)) is not None:
+                if (model := self._resident.get(hosted)) is not None:
                     if (dims := sample_dims(model.plan, model.plan.plans[0])) is None:
                         return {}, {}
-                    with self._borrow(served, 0) as lane:
+                    with self._borrow(hosted, 0) as lane:
                         lane.send_samples(model, 0, dims)
                         return dims, {kernel.name: kernel.seconds for kernel in profile(lane, model, 0, dims)}
         raise UnknownModel("the model is not loaded")
@@ -96,17 +96,17 @@ class Residency:
             with scheduler.lock:
                 while not (wanted := [s for s in scheduler.models.values() if s.state == "evicted" and s.held.count]):
                     scheduler.wanted.wait()
-                served = min(wanted, key=lambda served: served.last_used)
+                hosted = min(wanted, key=lambda hosted: hosted.last_used)
                 del wanted
             try:
-                self.load(served)
+                self.load(hosted)
             except REFUSALS as error:
-                log.warning("cannot bring back model %s: %s", served.assignment.key, error)
-                scheduler.fail_waiting(served, error)
-            del served  # It may be unloaded while this thread waits.
+                log.warning("cannot bring back model %s: %s", hosted.assignment.key, error)
+                scheduler.fail_waiting(hosted, error)
+            del hosted  # It may be unloaded while this thread waits.
 
-    def _build(self, served: Served) -> tuple[Model, Tuner | None]:
-        plan = _read_plan(served.assignment)
+    def _build(self, hosted: HostedModel) -> tuple[Model, Tuner | None]:
+        plan = _read_plan(hosted.assignment)
         model = Model(self._device, plan)
         if (needed := self._peak([], model)) > self.budget:
             raise OverBudget(
@@ -116,8 +116,8 @@ class Residency:
                 needed,
                 self.budget,
             )
-        served.assignment = dataclasses.replace(
-            served.assignment, persistent_bytes=plan.persistent_bytes, workspace_bytes=plan.workspace_bytes
+        hosted.assignment = dataclasses.replace(
+            hosted.assignment, persistent_bytes=plan.persistent_bytes, workspace_bytes=plan.workspace_bytes
         )
         tuner = Tuner(model, _TUNING_SECONDS) if self._tune else None
         model.build()
@@ -125,35 +125,35 @@ class Residency:
             tuner.compile()
         return model, tuner
 
-    def _bring_in(self, served: Served, model: Model, tuner: Tuner | None) -> None:
-        _check_unchanged(served.assignment)
+    def _make_resident(self, hosted: HostedModel, model: Model, tuner: Tuner | None) -> None:
+        _check_unchanged(hosted.assignment)
         self._make_room(model)
         start, others = time.monotonic(), list(self._resident.values())
         first = model.plan.plans[0].memory
         if self._device.allocated_bytes + first.persistent + first.prepare > self.budget:
             self._fit_lanes(others)
         try:
-            with self._watched(served):
-                model.upload(self._queue, weights_in_folder(served.assignment.folder))
-            _check_unchanged(served.assignment)
+            with self._watched(hosted):
+                model.load_weights(self._queue, weights_in_folder(hosted.assignment.folder))
+            _check_unchanged(hosted.assignment)
             self._fit_lanes([*others, model])
             if tuner is not None:
-                tuner.measure(lambda: self._borrow(served, 0))
-            if served.model is None:
-                model.link()
-            for post in range(len(self._scheduler.lanes)):
-                with self._borrow(served, post) as lane:
+                tuner.measure(lambda: self._borrow(hosted, 0))
+            if hosted.model is None:
+                model.build_chains()
+            for lane_index in range(len(self._scheduler.lanes)):
+                with self._borrow(hosted, lane_index) as lane:
                     lane.attach(model)
-                    if post == 0 and served.model is None:
+                    if lane_index == 0 and hosted.model is None:
                         lane.warm(model)
         except REFUSALS:
             self._release(model)
             self._fit_lanes(others)
             raise
         now = time.monotonic()
-        served.stays_until = now + (_SHORTEST_STAY if served.model is None else max(_SHORTEST_STAY, now - start))
-        served.model = self._resident[served] = model
-        self._scheduler.open(served)
+        hosted.stays_until = now + (_SHORTEST_STAY if hosted.model is None else max(_SHORTEST_STAY, now - start))
+        hosted.model = self._resident[hosted] = model
+        self._scheduler.open(hosted)
 
     def _peak(self, others: Sequence[Model], model: Model) -> int:
         """The most bytes in use while `model` loads beside `others`, and afterwards."""
@@ -169,33 +169,33 @@ class Residency:
             self.evictions += 1
             log.info("evicted model %s", victim.assignment.key)
 
-    def _drain_one(self) -> Served:
+    def _drain_one(self) -> HostedModel:
         """The idle model used longest ago. If all stay busy, one holds back new requests until it is idle."""
         scheduler = self._scheduler
         with scheduler.lock:
-            while not (idle := [served for served in self._resident if served.idle]):
-                oldest = min(self._resident, key=lambda served: served.stays_until)
+            while not (idle := [hosted for hosted in self._resident if hosted.idle]):
+                oldest = min(self._resident, key=lambda hosted: hosted.stays_until)
                 if (left := oldest.stays_until - time.monotonic()) <= 0:
                     idle = [oldest]
                     break
                 scheduler.changed.wait(left)
-            victim = min(idle, key=lambda served: served.last_used)
+            victim = min(idle, key=lambda hosted: hosted.last_used)
             victim.state = "draining"
             scheduler.changed.wait_for(lambda: not (victim.running or victim.runnable.count))
         return victim
 
-    def _remove(self, served: Served) -> None:
-        self._release(self._resident.pop(served))
-        self._mark_evicted(served)
+    def _remove(self, hosted: HostedModel) -> None:
+        self._release(self._resident.pop(hosted))
+        self._mark_evicted(hosted)
 
-    def _mark_evicted(self, served: Served) -> None:
+    def _mark_evicted(self, hosted: HostedModel) -> None:
         with self._scheduler.lock:
-            served.state = "evicted"
+            hosted.state = "evicted"
             self._scheduler.wanted.notify()
 
     def _release(self, model: Model) -> None:
-        for post in range(len(self._scheduler.lanes)):
-            with self._scheduler.borrow(post) as lane:
+        for lane_index in range(len(self._scheduler.lanes)):
+            with self._scheduler.borrow(lane_index) as lane:
                 lane.forget(model)
         model.free()
 
@@ -203,26 +203,26 @@ class Residency:
         """Size each lane for the largest of these models, one lane at a time, so that the others keep serving."""
         workspace = max((model.plan.workspace_bytes for model in models), default=0)
         staging = max((model.staging_bytes for model in models), default=0)
-        for post in range(len(self._scheduler.lanes)):
-            with self._scheduler.borrow(post) as lane:
+        for lane_index in range(len(self._scheduler.lanes)):
+            with self._scheduler.borrow(lane_index) as lane:
                 if lane.resize(workspace, staging):
                     for model in self._resident.values():
                         lane.attach(model)
 
     @contextmanager
-    def _watched(self, served: Served) -> Iterator[None]:
+    def _watched(self, hosted: HostedModel) -> Iterator[None]:
         """Tell the pool whom to blame if this hangs or crashes. Any exception but a refusal leaves the mark."""
-        self._row.begin(self._row.loading_post, served.tag)
+        self._entry.begin(self._entry.loader_index, hosted.tag)
         try:
             yield
         except REFUSALS:
-            self._row.end(self._row.loading_post)
+            self._entry.end(self._entry.loader_index)
             raise
-        self._row.end(self._row.loading_post)
+        self._entry.end(self._entry.loader_index)
 
     @contextmanager
-    def _borrow(self, served: Served, post: int) -> Iterator[Lane]:
-        with self._scheduler.borrow(post) as lane, self._watched(served):
+    def _borrow(self, hosted: HostedModel, lane_index: int) -> Iterator[Lane]:
+        with self._scheduler.borrow(lane_index) as lane, self._watched(hosted):
             yield lane
 
 

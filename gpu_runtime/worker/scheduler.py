@@ -10,29 +10,29 @@ from typing import NamedTuple
 
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.errors import Overloaded, Unavailable, UnknownModel
-from gpu_runtime.link.board import Row
-from gpu_runtime.link.messages import RUN, Message, failure
+from gpu_runtime.ipc.messages import RUN, Message, failure
+from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
 from gpu_runtime.worker import batcher
 from gpu_runtime.worker.batcher import Member
-from gpu_runtime.worker.queues import Line, Request, Sender, Served
+from gpu_runtime.worker.queues import HostedModel, Request, RequestQueue, Sender
 
 _QUICK_SECONDS = 0.0003
 """A batch expected to take less runs on the thread that received it: waking another would cost a good part of that."""
 
 
 class Job(NamedTuple):
-    post: int
+    lane_index: int
     """The lane's number."""
-    served: Served
+    hosted: HostedModel
     batch: list[Member]
     estimate: float
 
 
 class Scheduler:
-    def __init__(self, lanes: list[Lane], settings: PoolSettings, row: Row) -> None:
+    def __init__(self, lanes: list[Lane], settings: PoolSettings, entry: WorkerEntry) -> None:
         self.lanes = lanes
-        self.models: dict[str, Served] = {}
+        self.models: dict[str, HostedModel] = {}
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         """Notified when a batch ends or a request is dropped."""
@@ -40,8 +40,8 @@ class Scheduler:
         """Notified when an evicted model has requests."""
         self._work = threading.Condition(self.lock)
         self._settings = settings
-        self._row = row
-        self._active: dict[Served, None] = {}
+        self._entry = entry
+        self._active: dict[HostedModel, None] = {}
         """The models that have runnable requests."""
         self._free = list(range(len(lanes)))
         self._reserved: int | None = None
@@ -56,8 +56,8 @@ class Scheduler:
             for message in messages:
                 if message[0] == RUN:
                     self._admit(message[2], Request(sender, message[1], *message[3:]))
-                elif (entry := sender.waiting.get(message[1])) is not None:
-                    self._drop(*entry, Unavailable("the request was cancelled"))
+                elif (waiting := sender.waiting.get(message[1])) is not None:
+                    self._drop(*waiting, Unavailable("the request was cancelled"))
             if len(self._active) == 1 and len(messages) == 1 and self._is_quick(next(iter(self._active))):
                 job = self._next_job()
             self._wake()
@@ -65,8 +65,8 @@ class Scheduler:
 
     def abandon(self, sender: Sender) -> None:
         with self.lock:
-            for served, request in list(sender.waiting.values()):
-                self._drop(served, request, Unavailable("the client has gone"))
+            for hosted, request in list(sender.waiting.values()):
+                self._drop(hosted, request, Unavailable("the client has gone"))
 
     def serve_forever(self) -> None:
         """The body of a thread. There is one for each lane, though any of them takes any lane."""
@@ -79,77 +79,77 @@ class Scheduler:
             del job  # Its model may be unloaded while this thread waits.
 
     @contextmanager
-    def borrow(self, post: int) -> Iterator[Lane]:
+    def borrow(self, lane_index: int) -> Iterator[Lane]:
         """Take a lane out of service, once its batch ends. Only one is borrowed at a time."""
         with self.lock:
-            self._reserved = post
-            self.changed.wait_for(lambda: post in self._free)
+            self._reserved = lane_index
+            self.changed.wait_for(lambda: lane_index in self._free)
         try:
-            yield self.lanes[post]
+            yield self.lanes[lane_index]
         finally:
             with self.lock:
                 self._reserved = None
                 self._wake()
 
-    def open(self, served: Served) -> None:
+    def open(self, hosted: HostedModel) -> None:
         """The model has become resident."""
         with self.lock:
-            served.state, served.accepting, served.last_used = "resident", True, time.monotonic()
-            held, served.held = served.held, Line()
+            hosted.state, hosted.accepting, hosted.last_used = "resident", True, time.monotonic()
+            held, hosted.held = hosted.held, RequestQueue()
             for request in held:
-                self._make_runnable(served, request)
+                self._make_runnable(hosted, request)
             self._wake()
 
-    def fail_waiting(self, served: Served, error: Exception) -> None:
+    def fail_waiting(self, hosted: HostedModel, error: Exception) -> None:
         with self.lock:
-            for request in [*served.runnable, *served.held]:
-                self._drop(served, request, error)
+            for request in [*hosted.runnable, *hosted.held]:
+                self._drop(hosted, request, error)
 
     def _admit(self, key: str, request: Request) -> None:
-        served = self.models.get(key)
-        if served is None or not served.accepting:
+        hosted = self.models.get(key)
+        if hosted is None or not hosted.accepting:
             refusal: Exception | None = UnknownModel("the model is not loaded")
-        elif (refusal := isolation_of(served) or self._overload(served, request)) is None:
-            request.sender.waiting[request.id] = served, request
-            self._row.load += 1
-            if served.state == "resident":
-                self._make_runnable(served, request)
+        elif (refusal := isolation_of(hosted) or self._overload(hosted, request)) is None:
+            request.sender.waiting[request.id] = hosted, request
+            self._entry.load += 1
+            if hosted.state == "resident":
+                self._make_runnable(hosted, request)
             else:
-                served.held.add(request)
+                hosted.held.add(request)
                 self.wanted.notify()
         if refusal is not None:
             request.sender.send(failure(request.id, refusal))
 
-    def _overload(self, served: Served, request: Request) -> Overloaded | None:
-        count, size = served.queued, served.runnable.bytes + served.held.bytes
+    def _overload(self, hosted: HostedModel, request: Request) -> Overloaded | None:
+        count, size = hosted.queued, hosted.runnable.bytes + hosted.held.bytes
         if count >= self._settings.queue_requests or (count and size + request.bytes > self._settings.queue_bytes):
             return Overloaded(f"the model's queue is full, with {count} requests of {size} bytes; try again shortly")
         return None
 
-    def _make_runnable(self, served: Served, request: Request) -> None:
-        if served not in self._active:
-            self._active[served] = None
-            served.device_seconds = max(served.device_seconds, self._clock)
-        served.runnable.add(request)
+    def _make_runnable(self, hosted: HostedModel, request: Request) -> None:
+        if hosted not in self._active:
+            self._active[hosted] = None
+            hosted.device_seconds = max(hosted.device_seconds, self._clock)
+        hosted.runnable.add(request)
 
-    def _take(self, served: Served, request: Request) -> None:
+    def _take(self, hosted: HostedModel, request: Request) -> None:
         del request.sender.waiting[request.id]
-        (served.held if request in served.held else served.runnable).remove(request)
-        if not served.runnable.count:
-            self._active.pop(served, None)
+        (hosted.held if request in hosted.held else hosted.runnable).remove(request)
+        if not hosted.runnable.count:
+            self._active.pop(hosted, None)
 
-    def _drop(self, served: Served, request: Request, error: Exception) -> None:
-        self._take(served, request)
-        self._row.load -= 1
+    def _drop(self, hosted: HostedModel, request: Request, error: Exception) -> None:
+        self._take(hosted, request)
+        self._entry.load -= 1
         request.sender.send(failure(request.id, error))
         self.changed.notify_all()
         self._wake()
 
-    def _is_quick(self, served: Served) -> bool:
-        if served.runnable.count != 1 or self._running:
+    def _is_quick(self, hosted: HostedModel) -> bool:
+        if hosted.runnable.count != 1 or self._running:
             return False
-        request = next(iter(served.runnable))
-        return served.seconds.get(request.sizes, math.inf) < _QUICK_SECONDS
+        request = next(iter(hosted.runnable))
+        return hosted.seconds.get(request.sizes, math.inf) < _QUICK_SECONDS
 
     def _wake(self) -> None:
         if self._active and self._free:
@@ -157,54 +157,54 @@ class Scheduler:
 
     def _next_job(self) -> Job | None:
         """The model that has had the least of the device goes next. A free lane never waits for a fuller batch."""
-        posts = [post for post in self._free if post != self._reserved]
-        if not (self._active and posts) or self._exclusive:
+        usable = [lane_index for lane_index in self._free if lane_index != self._reserved]
+        if not (self._active and usable) or self._exclusive:
             return None
-        served = min(self._active, key=lambda served: served.device_seconds)
-        assert served.model is not None
-        waiting = (Member(request, served.layout(request)) for request in served.runnable)
-        batch = batcher.gather(served.model.plan, itertools.islice(waiting, None if self._settings.batching else 1))
+        hosted = min(self._active, key=lambda hosted: hosted.device_seconds)
+        assert hosted.model is not None
+        waiting = (Member(request, hosted.layout(request)) for request in hosted.runnable)
+        batch = batcher.gather(hosted.model.plan, itertools.islice(waiting, None if self._settings.batching else 1))
         if batch[0].request.alone:
             if self._running:
                 return None
             self._exclusive = True
         for request, _ in batch:
-            self._take(served, request)
-        post = posts[-1]  # The lane used last has its workspace in the cache.
-        self._free.remove(post)
+            self._take(hosted, request)
+        lane_index = usable[-1]  # The lane used last has its workspace in the cache.
+        self._free.remove(lane_index)
         self._running += 1
-        served.running += 1
-        self._clock = max(self._clock, served.device_seconds)
-        served.device_seconds += served.last_seconds
-        return Job(post, served, batch, served.last_seconds)
+        hosted.running += 1
+        self._clock = max(self._clock, hosted.device_seconds)
+        hosted.device_seconds += hosted.last_seconds
+        return Job(lane_index, hosted, batch, hosted.last_seconds)
 
     def perform(self, job: Job, again: bool = False) -> None:
         """`again` says that this thread will look for the next job itself."""
-        post, served, batch, estimate = job
-        assert served.model is not None
+        lane_index, hosted, batch, estimate = job
+        assert hosted.model is not None
         start = time.monotonic()
-        self._row.begin(post, served.tag)
-        replies = batcher.run(self.lanes[post], served.model, batch)
-        self._row.end(post)
+        self._entry.begin(lane_index, hosted.tag)
+        replies = batcher.run(self.lanes[lane_index], hosted.model, batch)
+        self._entry.end(lane_index)
         end = time.monotonic()
         for sender, message in replies:
             sender.send(message)
         with self.lock:
-            served.note(batch[0].request.sizes if len(batch) == 1 else None, end - start)
-            served.device_seconds += end - start - estimate
-            served.last_used = end
-            served.running -= 1
+            hosted.note(batch[0].request.sizes if len(batch) == 1 else None, end - start)
+            hosted.device_seconds += end - start - estimate
+            hosted.last_used = end
+            hosted.running -= 1
             self._running -= 1
             self._exclusive = False
-            self._row.load -= len(batch)
-            self._free.append(post)
+            self._entry.load -= len(batch)
+            self._free.append(lane_index)
             self.changed.notify_all()
             if not again:
                 self._wake()
 
 
-def isolation_of(served: Served) -> Unavailable | None:
-    until = served.assignment.isolated_until
+def isolation_of(hosted: HostedModel) -> Unavailable | None:
+    until = hosted.assignment.isolated_until
     if not until or (left := math.ceil(until - time.monotonic())) <= 0:
         return None
     message = f"the model keeps killing workers, so it is isolated for another {left} s, or until it is loaded again"

@@ -11,7 +11,7 @@ from unittest import mock
 
 from gpu_runtime import open_device
 from gpu_runtime.engine.chaining import chains_for
-from gpu_runtime.engine.schedule import Schedule
+from gpu_runtime.engine.dispatch import Dispatcher
 from planner.kernels import variants
 from tests.kernels.cases import CASES
 from tests.kernels.compare import NVIDIA_TARGETS, check_compiled
@@ -70,7 +70,7 @@ def prepare(run, target):
     chosen = [kernel.variants[choose(kernel)] for kernel in run_kernels(model.general)]
     assert any(re.search(run.label, way.label) for way in chosen), f"{run} matches no variant"
     programs = [model.programs[way.program] for way in chosen]
-    programs += [chain.program for chain in chains_for(model, [Schedule(model.general, choose)])]
+    programs += [chain.program for chain in chains_for(model, [Dispatcher(model.general, choose)])]
     return case, built, choose, {program.entry.removeprefix("fuseline_") for program in programs}
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from gpu_runtime import NoDevice, open_device
 from gpu_runtime.engine.chaining import chains_for
-from gpu_runtime.engine.schedule import Schedule
+from gpu_runtime.engine.dispatch import Dispatcher
 from planner import Target
 from tests.kernels.cases import CASES
 from tests.kernels.compare import check_compiled, target_like
@@ -38,7 +38,7 @@ def choosers(model):
 
 
 def every_program(model):
-    chains = [chain for choose in choosers(model) for chain in chains_for(model, [Schedule(model.general, choose)])]
+    chains = [chain for choose in choosers(model) for chain in chains_for(model, [Dispatcher(model.general, choose)])]
     return [*(chain.program for chain in chains), *model.programs.values()]
 
 

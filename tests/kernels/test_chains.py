@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from gpu_runtime import Session
-from gpu_runtime.cache import DiskCache
+from gpu_runtime.drivers.cache import DiskCache
 from gpu_runtime.engine import chaining
 from gpu_runtime.engine.chaining import chains_for, divide
+from gpu_runtime.engine.dispatch import Dispatcher
 from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.schedule import Schedule
-from gpu_runtime.engine.tuner import Tuner
+from gpu_runtime.tuning.tuner import Tuner
 from planner import InvalidInput
 from planner.kernels.chain import Link, can_link, link
 from tests.kernels.cases import CASES, SEQUENCES, Case, integers
@@ -34,9 +34,9 @@ def deep_encoder(count=14):
 
 
 def launches(model, dims):
-    schedule = Schedule(model.general)
-    steps = schedule.steps(dims)
-    divided = list(divide(model, model.general, chains_for(model, [schedule]), steps, dims))
+    dispatcher = Dispatcher(model.general)
+    steps = dispatcher.dispatches(dims)
+    divided = list(divide(model, model.general, chains_for(model, [dispatcher]), steps, dims))
     assert [step for _, some in divided for step in some] == steps
     return divided
 
@@ -91,19 +91,19 @@ def test_the_tuner_breaks_a_chain_only_for_a_gain_that_pays_for_the_launches(lea
     plan = compiled(g.model(x), CHAINED, precision="fp16").plan
     device = SimpleNamespace(target=CHAINED, timing_noise=0.0, measurements=DiskCache(tmp_path / "devices/d/timings"))
     model = Model(device, plan)
-    (contest,) = (c for c in Tuner(model, None)._contests if "Gelu" in c.kernel.ops)
-    fits = [can_link([plan.programs[way.program]], CHAINED) for way in contest.kernel.variants]
+    (task,) = (c for c in Tuner(model, None)._tasks if "Gelu" in c.kernel.ops)
+    fits = [can_link([plan.programs[way.program]], CHAINED) for way in task.kernel.variants]
     assert set(fits) == {True, False}
-    device.measurements.write(contest.key, json.dumps([15e-6 - lead * (not fit) for fit in fits]).encode())
+    device.measurements.write(task.key, json.dumps([15e-6 - lead * (not fit) for fit in fits]).encode())
     Tuner(model, None)
-    (winner,) = model.schedules[0].winners[contest.positions[0]]
+    (winner,) = model.dispatchers[0].winners[task.positions[0]]
     assert fits[winner] == stays_in_chain
 
 
 def test_a_table_deals_each_group_into_one_ticket():
     case = CASES["encoder"]()
     model = compiled(case.model, CHAINED, **case.options).plan
-    chain = chains_for(model, [Schedule(model.general)])[0]
+    chain = chains_for(model, [Dispatcher(model.general)])[0]
     last, counts = list(chain.members)[-1], (1, 132, 133, 1000)
     words = np.frombuffer(chain.table([Link(last, count, (0, 1 << 34), (-1,)) for count in counts]), np.int32)
     assert words.nbytes <= 4096 - 4 * 16
@@ -121,7 +121,7 @@ def test_chains_compile_with_nvrtc(capability, precision, name):
     case, target = CASES[name](), dataclasses.replace(CHAINED, capability=capability)
     model = compiled(case.model, target, precision=precision, **case.options).plan
     keys = [
-        model.general.kernels[p].variants[chosen[0]].program for p, chosen in Schedule(model.general).winners.items()
+        model.general.kernels[p].variants[chosen[0]].program for p, chosen in Dispatcher(model.general).winners.items()
     ]
     chain = link({key: model.programs[key] for key in keys}, target)
     log = nvrtc.compile_cuda(chain.program.source, nvrtc.architecture_of(capability)).log

@@ -80,16 +80,16 @@ class Rig:
         await until(reached)
 
     def running(self, worker=0):
-        return len(self.client._board.rows[worker].activities())
+        return len(self.client._table.entries[worker].activities())
 
     async def stall(self, key):
         """Occupy a lane for a second. Returns the task that does it."""
-        before = sum(self.running(worker) for worker in range(len(self.client._board.rows)))
+        before = sum(self.running(worker) for worker in range(len(self.client._table.entries)))
 
         async def hold():
             with contextlib.suppress(Exception):
                 await self.send(key, marked(b"!!stall!", int.from_bytes(os.urandom(3))))
 
         task = asyncio.create_task(hold())
-        await until(lambda: sum(self.running(worker) for worker in range(len(self.client._board.rows))) > before)
+        await until(lambda: sum(self.running(worker) for worker in range(len(self.client._table.entries))) > before)
         return task

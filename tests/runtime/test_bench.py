@@ -4,7 +4,7 @@ import json
 import pytest
 
 from gpu_runtime import bench, benchmark
-from gpu_runtime.engine.samples import sample_dims
+from gpu_runtime.tensors.samples import sample_dims
 from planner import Target
 from planner.plan import Requirement
 from planner.plan.formula import Apply

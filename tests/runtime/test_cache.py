@@ -6,7 +6,7 @@ import sys
 import time
 
 from gpu_runtime import open_device
-from gpu_runtime.cache import DiskCache
+from gpu_runtime.drivers.cache import DiskCache
 
 VALUE = bytes(968)
 """With its checksum, 1,000 bytes."""
@@ -108,7 +108,7 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(tmp_path, caplog):
 WRITER = """
 import sys
 from pathlib import Path
-from gpu_runtime.cache import DiskCache
+from gpu_runtime.drivers.cache import DiskCache
 
 cache = DiskCache(Path(sys.argv[1]), most_bytes=64_000)
 print(flush=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpu_runtime import BuildFailed, NoDevice, host, open_device
-from gpu_runtime.engine import limits
+from gpu_runtime.tuning import roofline
 from planner import Target
 from tests.runtime import cuda_scenario
 
@@ -23,7 +23,7 @@ def test_nvrtc_compiles_without_a_gpu(capability):
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 def test_the_kernels_that_measure_limits_compile(precision):
     target = Target(kind="gpu", dialect="cuda", capability=80)
-    for program in (limits.copy_program(target)[0], limits.multiply_program(target, precision)[0]):
+    for program in (roofline.copy_program(target)[0], roofline.multiply_program(target, precision)[0]):
         assert "0 bytes stack frame" in nvrtc.compile_cuda(program.source, "sm_80").log
 
 
@@ -54,4 +54,4 @@ def test_the_driver_on_a_gpu(tmp_path):
     except NoDevice as error:
         pytest.skip(str(error))
     cuda_scenario.exercise(device)
-    assert limits.measure_limits(device, "fp16").bytes_per_s > 0
+    assert roofline.measure_limits(device, "fp16").bytes_per_s > 0

@@ -4,9 +4,9 @@ import socket
 import pytest
 
 from gpu_runtime import Client, Overloaded, TimedOut
-from gpu_runtime.link.messages import Decoder
-from gpu_runtime.pool import channel, segment
-from gpu_runtime.worker.peers import Peer
+from gpu_runtime.client import connection, segment
+from gpu_runtime.ipc.messages import MessageReader
+from gpu_runtime.worker.connections import ClientConnection
 from tests.runtime.plans import check_lookup, some_ids
 from tests.runtime.rig import Rig, until
 
@@ -45,7 +45,7 @@ async def test_work_is_dropped_on_timeout_cancellation_and_disconnection(rig):
     assert not stall.done()
     await asyncio.gather(stall, orphan, cancelled, return_exceptions=True)
     await rig.ask("a")
-    assert not rig.client._channels[0].pending
+    assert not rig.client._connections[0].pending
 
 
 async def test_a_quick_shape_that_turns_slow_does_not_stop_admission(rig):
@@ -70,8 +70,8 @@ async def test_priorities_order_a_model_and_a_busy_model_does_not_starve_another
 
 
 async def test_large_tensors_are_copied_off_the_loop_and_come_back_as_views(rig, monkeypatch):
-    monkeypatch.setattr(channel, "_THREADED_COPY_BYTES", 0)
-    monkeypatch.setattr(channel, "_VIEW_BYTES", 0)
+    monkeypatch.setattr(connection, "_THREADED_COPY_BYTES", 0)
+    monkeypatch.setattr(connection, "_VIEW_BYTES", 0)
     kept = (await rig.ask("a", seed=1)).outputs
     for seed in range(2, 6):
         await rig.ask("a", seed=seed)
@@ -115,7 +115,7 @@ def test_a_block_is_reused_only_after_its_last_view_goes():
 def test_a_client_that_does_not_read_never_blocks_the_sender_and_loses_nothing():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        peer, decoder, received = Peer(ours, None), Decoder(), []
+        peer, decoder, received = ClientConnection(ours, None), MessageReader(), []
         sent = [(number, "x" * 100) for number in range(20_000)]
         for message in sent:
             peer.send(message)

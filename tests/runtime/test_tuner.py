@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from gpu_runtime import Session
-from gpu_runtime.cache import DiskCache
+from gpu_runtime.drivers.cache import DiskCache
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.stand import Stand
-from gpu_runtime.engine.tuner import Tuner, relative_error
 from gpu_runtime.engine.weights import weights_in_memory
+from gpu_runtime.tensors.comparison import relative_error
+from gpu_runtime.tuning.harness import KernelHarness
+from gpu_runtime.tuning.tuner import Tuner
 from tests.runtime.plans import check_lookup, lookup, some_ids
 
 
@@ -37,7 +38,7 @@ def test_winners_come_back_from_disk_without_timing(device, monkeypatch):
     compiled = lookup(device.target, variants=("slow", "bump"))
     with Session(compiled, device, tune=True) as first:
         pass
-    monkeypatch.delattr(Stand, "time")
+    monkeypatch.delattr(KernelHarness, "time")
     with Session(compiled, device, tune=True) as second:
         assert second.trials == first.trials
 
@@ -47,7 +48,7 @@ def test_a_spent_budget_keeps_the_default_until_tuning_has_no_limit(device):
     model, lane = Model(device, compiled.plan), Lane(device)
     tuner = Tuner(model, seconds=1e-9)
     model.build()
-    model.upload(lane.queue, weights_in_memory(compiled.weights))
+    model.load_weights(lane.queue, weights_in_memory(compiled.weights))
     tuner.compile()
     tuner.measure(lambda: nullcontext(lane))
     model.free()

@@ -8,20 +8,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from gpu_runtime.client import padding, splitting
+from gpu_runtime.client.blocklist import Blocklist
+from gpu_runtime.client.connection import Signature, WorkerConnection, WorkerLost
 from gpu_runtime.errors import TimedOut, Unavailable
-from gpu_runtime.inputs import bind_inputs
-from gpu_runtime.link.board import Board
-from gpu_runtime.link.layout import layout_of
-from gpu_runtime.link.messages import socket_path
-from gpu_runtime.pool import padding, splitting
-from gpu_runtime.pool.blocklist import Blocklist
-from gpu_runtime.pool.channel import Channel, Order, WorkerLost
+from gpu_runtime.ipc.messages import socket_path
+from gpu_runtime.ipc.request_layout import layout_of
+from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.records import Answer
+from gpu_runtime.tensors.inputs import bind_inputs
 from planner import InvalidInput, ModelPlan
 
 Inputs = Mapping[str, NDArray[np.generic]]
 
-_KEPT_ORDERS = 4096
+_KEPT_SIGNATURES = 4096
 _PATIENCE_SECONDS = 60.0
 """How long a request whose worker died waits, in all, for another."""
 
@@ -31,17 +31,17 @@ class Client:
 
     def __init__(self, address: str) -> None:
         self._folder = Path(address)
-        self._board = Board(self._folder)
-        self._blocklist = Blocklist(self._folder, self._board)
-        self._channels: list[Channel | None] = [None] * len(self._board.rows)
+        self._table = StatusTable(self._folder)
+        self._blocklist = Blocklist(self._folder, self._table)
+        self._connections: list[WorkerConnection | None] = [None] * len(self._table.entries)
         self._connecting = asyncio.Lock()
-        self._orders: dict[object, Order] = {}
+        self._signatures: dict[object, Signature] = {}
         self._closed = False
 
     @property
     def ready(self) -> bool:
         """Whether some worker can take requests now. It costs a read of shared memory."""
-        return any(row.ready for row in self._board.rows)
+        return any(entry.ready for entry in self._table.entries)
 
     async def infer(
         self,
@@ -67,8 +67,8 @@ class Client:
                 raise TimedOut(f"the request was not answered within its timeout of {timeout:g} s") from None
         since = time.monotonic_ns()
         wanted = tuple(outputs or ())
-        signature = key, wanted, *[(name, array.shape, array.dtype) for name, array in inputs.items()]
-        if (order := self._orders.get(signature)) is None:
+        lookup = key, wanted, *[(name, array.shape, array.dtype) for name, array in inputs.items()]
+        if (signature := self._signatures.get(lookup)) is None:
             dims, names = bind_inputs(plan, inputs), _output_names(plan, wanted)
             if splitting.is_needed(plan, dims, inputs):
                 return await splitting.run(
@@ -78,13 +78,13 @@ class Client:
                     names,
                     lambda part: self.infer(key, plan, part, outputs=names, priority=priority),
                 )
-            if len(self._orders) >= _KEPT_ORDERS:
-                self._orders.clear()
+            if len(self._signatures) >= _KEPT_SIGNATURES:
+                self._signatures.clear()
             sizes = tuple(dims[symbol.name] for symbol in plan.symbols)
-            order = self._orders[signature] = Order(str(key), sizes, names, layout_of(plan, dims, names))
-        if self._board.refusing:
+            signature = self._signatures[lookup] = Signature(str(key), sizes, names, layout_of(plan, dims, names))
+        if self._table.refusing:
             self._blocklist.check(key, inputs)
-        return await self._deliver(order, inputs, max(0, int(priority)), since)
+        return await self._deliver(signature, inputs, max(0, int(priority)), since)
 
     async def check_padding(self, key: str, plan: ModelPlan, inputs: Inputs) -> None:
         """Raise `InvalidOptions` if padding these inputs along a symbol in `plan.pad` changes the outputs."""
@@ -92,25 +92,25 @@ class Client:
 
     async def close(self) -> None:
         self._closed = True
-        for channel in self._channels:
-            if channel is not None:
-                channel.close()
+        for connection in self._connections:
+            if connection is not None:
+                connection.close()
         await asyncio.sleep(0)
 
-    async def _deliver(self, order: Order, inputs: Inputs, priority: int, since: int) -> Answer:
+    async def _deliver(self, signature: Signature, inputs: Inputs, priority: int, since: int) -> Answer:
         """A request that was running when its worker died is run once more, alone. One that only waited is resent."""
         alone, deadline = False, None
         while not self._closed:
             number = self._least_loaded()
             if number is not None:
                 try:
-                    channel = self._channels[number]
-                    if channel is None or not channel.open:
-                        channel = await self._connect(number)
-                    return await channel.run(order, inputs, priority, alone, since)
+                    connection = self._connections[number]
+                    if connection is None or not connection.open:
+                        connection = await self._connect(number)
+                    return await connection.run(signature, inputs, priority, alone, since)
                 except WorkerLost as loss:
                     if loss.started and alone:
-                        raise self._blocklist.add(order.key, inputs) from None
+                        raise self._blocklist.add(signature.key, inputs) from None
                     alone = alone or loss.started
                     deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
             if deadline is None or time.monotonic() > deadline or not self._folder.exists():
@@ -121,21 +121,23 @@ class Client:
     def _least_loaded(self) -> int | None:
         """A worker's own count lags behind what has been sent to it, so this client's is added."""
         best, least = None, 0
-        for number, row in enumerate(self._board.rows):
-            if row.ready:
-                channel = self._channels[number]
-                load = row.load + (len(channel.pending) if channel else 0)
+        for number, entry in enumerate(self._table.entries):
+            if entry.ready:
+                connection = self._connections[number]
+                load = entry.load + (len(connection.pending) if connection else 0)
                 if best is None or load < least:
                     best, least = number, load
         return best
 
-    async def _connect(self, number: int) -> Channel:
+    async def _connect(self, number: int) -> WorkerConnection:
         async with self._connecting:
-            channel = self._channels[number]
-            if channel is None or not channel.open:
-                limit = max(4 * self._board.queue_bytes, 1 << 30)
-                channel = self._channels[number] = await Channel.connect(socket_path(self._folder, number), limit)
-            return channel
+            connection = self._connections[number]
+            if connection is None or not connection.open:
+                limit = max(4 * self._table.queue_bytes, 1 << 30)
+                connection = self._connections[number] = await WorkerConnection.connect(
+                    socket_path(self._folder, number), limit
+                )
+            return connection
 
 
 def _output_names(plan: ModelPlan, wanted: Sequence[str]) -> tuple[str, ...]:

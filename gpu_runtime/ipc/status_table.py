@@ -1,6 +1,6 @@
 """A few shared words that every process reads without asking: who is ready, how busy, and running what since when.
 
-The board outlives a worker, so the pool can read there what a dead one was doing.
+The table outlives a worker, so the pool can read there what a dead one was doing.
 """
 
 import mmap
@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_runtime.cache import digest
+from gpu_runtime.drivers.cache import digest
 from gpu_runtime.records import PoolSettings
 
-_FILE = "board"
+_FILE = "table"
 _WORKERS, _LANES, _QUEUE_BYTES, _ISOLATION_NS, _REFUSING_UNTIL_NS, _HEADER = range(6)
-_READY, _LOAD, _POSTS = range(3)
+_READY, _LOAD, _ACTIVITIES = range(3)
 
 
 def tag_of(key: str) -> int:
@@ -27,12 +27,12 @@ class Activity(NamedTuple):
     loading: bool
 
 
-class Row:
-    """One worker's words. It has a post for each lane, and a last one for loading."""
+class WorkerEntry:
+    """One worker's words. They hold an activity for each lane, and a last one, at `loader_index`, for loading."""
 
     def __init__(self, words: memoryview, lanes: int) -> None:
         self._words = words
-        self.loading_post = lanes
+        self.loader_index = lanes
 
     @property
     def ready(self) -> bool:
@@ -51,19 +51,19 @@ class Row:
     def load(self, requests: int) -> None:
         self._words[_LOAD] = requests
 
-    def begin(self, post: int, tag: int) -> None:
-        self._words[_POSTS + 2 * post + 1] = time.monotonic_ns()
-        self._words[_POSTS + 2 * post] = tag
+    def begin(self, lane_index: int, tag: int) -> None:
+        self._words[_ACTIVITIES + 2 * lane_index + 1] = time.monotonic_ns()
+        self._words[_ACTIVITIES + 2 * lane_index] = tag
 
-    def end(self, post: int) -> None:
-        self._words[_POSTS + 2 * post] = 0
+    def end(self, lane_index: int) -> None:
+        self._words[_ACTIVITIES + 2 * lane_index] = 0
 
     def activities(self) -> list[Activity]:
         found = []
-        for post in range(self.loading_post + 1):
-            if tag := self._words[_POSTS + 2 * post]:
-                since = self._words[_POSTS + 2 * post + 1]
-                found.append(Activity(tag, 1e-9 * (time.monotonic_ns() - since), post == self.loading_post))
+        for lane_index in range(self.loader_index + 1):
+            if tag := self._words[_ACTIVITIES + 2 * lane_index]:
+                since = self._words[_ACTIVITIES + 2 * lane_index + 1]
+                found.append(Activity(tag, 1e-9 * (time.monotonic_ns() - since), lane_index == self.loader_index))
         return found
 
     def clear(self) -> None:
@@ -71,18 +71,20 @@ class Row:
             self._words[index] = 0
 
 
-class Board:
+class StatusTable:
     def __init__(self, folder: Path) -> None:
         with (folder / _FILE).open("r+b") as file:
             self._words = words = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
-        width = _row_width(words[_LANES])
-        self.rows = [Row(words[_HEADER + i * width :][:width], words[_LANES]) for i in range(words[_WORKERS])]
+        width = _entry_width(words[_LANES])
+        self.entries = [
+            WorkerEntry(words[_HEADER + i * width :][:width], words[_LANES]) for i in range(words[_WORKERS])
+        ]
         self.queue_bytes = words[_QUEUE_BYTES]
         self.isolation_seconds = 1e-9 * words[_ISOLATION_NS]
 
     @classmethod
-    def create(cls, folder: Path, workers: int, settings: PoolSettings) -> "Board":
-        words = memoryview(bytearray(8 * (_HEADER + workers * _row_width(settings.lanes)))).cast("q")
+    def create(cls, folder: Path, workers: int, settings: PoolSettings) -> "StatusTable":
+        words = memoryview(bytearray(8 * (_HEADER + workers * _entry_width(settings.lanes)))).cast("q")
         words[_WORKERS], words[_LANES], words[_QUEUE_BYTES] = workers, settings.lanes, settings.queue_bytes
         words[_ISOLATION_NS] = int(1e9 * settings.isolation_seconds)
         (folder / _FILE).write_bytes(words)
@@ -97,5 +99,5 @@ class Board:
         self._words[_REFUSING_UNTIL_NS] = time.monotonic_ns() + self._words[_ISOLATION_NS]
 
 
-def _row_width(lanes: int) -> int:
-    return _POSTS + 2 * (lanes + 1)
+def _entry_width(lanes: int) -> int:
+    return _ACTIVITIES + 2 * (lanes + 1)

@@ -10,7 +10,7 @@ from planner.plan.formula import evaluate
 Dims = Mapping[str, int]
 
 
-class Step(NamedTuple):
+class Dispatch(NamedTuple):
     position: int
     """In `Plan.kernels`."""
     variant: int
@@ -19,7 +19,7 @@ class Step(NamedTuple):
     scalars: tuple[int, ...]
 
 
-class Schedule:
+class Dispatcher:
     def __init__(self, plan: Plan, force: Callable[[Kernel], int] | None = None) -> None:
         self.plan = plan
         self.winners = {
@@ -41,26 +41,26 @@ class Schedule:
         for position, winners in self.winners.items():
             yield from (self.plan.kernels[position].variants[variant].program for variant in winners)
 
-    def step(self, position: int, variant: int, dims: Dims) -> Step:
+    def dispatch(self, position: int, variant: int, dims: Dims) -> Dispatch:
         way = self.plan.kernels[position].variants[variant]
         grid = tuple([evaluate(size, dims) for size in way.grid])
-        return Step(position, variant, way.program, grid, tuple([evaluate(scalar, dims) for scalar in way.scalars]))
+        return Dispatch(position, variant, way.program, grid, tuple([evaluate(scalar, dims) for scalar in way.scalars]))
 
-    def steps(self, dims: Dims, choice: int | None = None) -> list[Step]:
+    def dispatches(self, dims: Dims, choice: int | None = None) -> list[Dispatch]:
         """The launches for a shape. `choice` takes that choice of each kernel, or its last, whatever the size."""
         chosen: dict[int, int] = {}
-        known: dict[tuple[int, int], Step] = {}
-        steps = []
+        known: dict[tuple[int, int], Dispatch] = {}
+        dispatches = []
         for position, winners in self.winners.items():
             family = self._family[position]
             if family not in chosen:
                 chosen[family] = self._choice(position, dims) if choice is None else min(choice, len(winners) - 1)
             variant = winners[chosen[family]]
-            if (step := known.get((family, variant))) is None:
-                step = known[family, variant] = self.step(position, variant, dims)
-            if all(step.grid):
-                steps.append(Step(position, variant, step.program, step.grid, step.scalars))
-        return steps
+            if (dispatch := known.get((family, variant))) is None:
+                dispatch = known[family, variant] = self.dispatch(position, variant, dims)
+            if all(dispatch.grid):
+                dispatches.append(Dispatch(position, variant, dispatch.program, dispatch.grid, dispatch.scalars))
+        return dispatches
 
     def _choice(self, position: int, dims: Dims) -> int:
         kernel = self.plan.kernels[position]

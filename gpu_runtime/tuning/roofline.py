@@ -1,9 +1,9 @@
-"""A device's measured limits: how fast it copies memory, and how fast it multiplies from registers."""
+"""A device's roofline, measured: how fast it copies memory, and how fast it multiplies from registers."""
 
 from dataclasses import dataclass
 
 from gpu_runtime.drivers.base import Device, Launch
-from gpu_runtime.engine.memory import Region
+from gpu_runtime.engine.memory import DeviceMemory
 from planner import Target
 from planner.plan import Program
 
@@ -16,7 +16,7 @@ _MATRIX_SHAPES = {"fp16": ("m16n8k16", "f16", 16), "tf32": ("m16n8k8", "tf32", 8
 
 
 @dataclass(frozen=True)
-class Limits:
+class Roofline:
     flops_per_s: float
     bytes_per_s: float
     """Read and written together."""
@@ -24,13 +24,13 @@ class Limits:
     """What `flops_per_s` was measured with. On Hopper, `wgmma` can exceed `mma.sync`."""
 
 
-def measure_limits(device: Device, precision: str) -> Limits:
+def measure_roofline(device: Device, precision: str) -> Roofline:
     target, queue = device.target, device.queue()
     size = min(_COPY_BYTES, target.max_buffer_bytes, 1 << (device.memory_bytes // 8).bit_length() - 1)
     copy, span = copy_program(target)
     multiply, flops, instruction = multiply_program(target, precision)
     executables = device.programs.build([copy, multiply])
-    region = Region(device, queue, 2 * size, size)
+    region = DeviceMemory(device, queue, 2 * size, size)
 
     def seconds(program: Program, groups: int, count: int) -> float:
         call = queue.bind(executables[program], [region.locate(0), region.locate(size)])
@@ -40,7 +40,7 @@ def measure_limits(device: Device, precision: str) -> Limits:
     try:
         bytes_per_s = 2 * size / seconds(copy, size // (16 * span * copy.group[0]), span)
         groups, turns = 16 * target.compute_units, 4096 if target.kind == "gpu" else 100_000
-        return Limits(groups * turns * flops / seconds(multiply, groups, turns), bytes_per_s, instruction)
+        return Roofline(groups * turns * flops / seconds(multiply, groups, turns), bytes_per_s, instruction)
     finally:
         region.free()
 

@@ -1,4 +1,4 @@
-"""A test stand: one kernel of a plan, held at its place in a run, where it can be checked and timed on real data."""
+"""One kernel of a plan, held at its place in a run, where it can be checked and timed on real data."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime.drivers.base import Buffer, Bytes, Launch, Recording
-from gpu_runtime.engine.binding import Bound, Use
+from gpu_runtime.engine.binding import BoundProgram, ProgramUse
+from gpu_runtime.engine.dispatch import Dims, Dispatch
 from gpu_runtime.engine.lane import Lane
-from gpu_runtime.engine.memory import dtype_of
 from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.schedule import Dims, Step
+from gpu_runtime.tensors.dtypes import dtype_of
 from planner.plan.formula import evaluate
 
 _SAMPLES = 8
@@ -33,7 +33,7 @@ class _Result:
     before: Bytes
 
 
-class Stand:
+class KernelHarness:
     """Made when every kernel before `positions[0]` has run. The other positions are the same kernel in later layers.
 
     Whatever is tried here touches only that kernel's results, and `restore` puts those back, as it may work in place.
@@ -41,9 +41,9 @@ class Stand:
 
     def __init__(self, lane: Lane, model: Model, index: int, dims: Dims, positions: Sequence[int]) -> None:
         self._lane, self._model, self._index, self._positions = lane, model, index, positions
-        self._plan = plan = model.schedules[index].plan
+        self._plan = plan = model.dispatchers[index].plan
         self.kernel = plan.kernels[positions[0]]
-        self._bound: list[Bound] = []
+        self._bound: list[BoundProgram] = []
         """Keeps the tensor maps of its recordings."""
         self._results = []
         for name in dict.fromkeys(argument.tensor for argument in self.kernel.arguments if argument.writes):
@@ -66,10 +66,10 @@ class Stand:
             self._lane.queue.write(result.buffer, result.offset, result.before)
         self._lane.queue.finish()
 
-    def outcome(self, step: Step) -> list[NDArray[np.generic]]:
+    def outcome(self, dispatch: Dispatch) -> list[NDArray[np.generic]]:
         """Run a variant from the original state. Returns each result, or its ends and some stretches between."""
         self.restore()
-        self._lane.launch(self._model, self._index, [step])
+        self._lane.launch(self._model, self._index, [dispatch])
         outcomes = []
         for result in self._results:
             width, count = result.dtype.itemsize, result.before.size // result.dtype.itemsize
@@ -85,24 +85,24 @@ class Stand:
         self._lane.queue.finish()
         return outcomes
 
-    def launches_to_time(self, step: Step) -> int:
+    def launches_to_time(self, dispatch: Dispatch) -> int:
         """Enough to hide the cost of starting a recording, and to visit every layer's weights."""
-        count = round(_TIMED_SECONDS / max(self.time(self.repeated(step, 1), 1), 1e-7))
+        count = round(_TIMED_SECONDS / max(self.time(self.repeated(dispatch, 1), 1), 1e-7))
         if self._lane.device.target.kind == "cpu":  # A GPU kernel that takes this long is not waiting for weights.
             count = max(count, len(self._positions))
         return min(_MOST_LAUNCHES, max(_FEWEST_LAUNCHES, count))
 
-    def repeated(self, step: Step, count: int) -> Recording:
+    def repeated(self, dispatch: Dispatch, count: int) -> Recording:
         """Dependent launches that take each layer's weights in turn, so those are no warmer than in a real run."""
         plan, uses = self._plan, []
         for position in self._positions[:count]:
             names = []
             for own, other in zip(self.kernel.arguments, plan.kernels[position].arguments, strict=True):
                 names.append(other.tensor if self._is_like_weight(own.tensor, other.tensor) else own.tensor)
-            uses.append(Use(plan, step.program, names))
+            uses.append(ProgramUse(plan, dispatch.program, names))
         bound = self._lane.binding(self._model).bind(uses)
         self._bound += bound
-        launches = [Launch(bound[i % len(bound)].call, step.grid, step.scalars) for i in range(count)]
+        launches = [Launch(bound[i % len(bound)].call, dispatch.grid, dispatch.scalars) for i in range(count)]
         return self._lane.queue.record(launches)
 
     def _is_like_weight(self, own: str, other: str) -> bool:

@@ -1,19 +1,21 @@
 """Shapes and inputs for when there is no request: warming, tuning and timing."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
-from gpu_runtime.engine.memory import dtype_of
-from gpu_runtime.engine.schedule import Dims
 from gpu_runtime.records import Tensors
+from gpu_runtime.tensors.dtypes import dtype_of
 from planner import ModelPlan, Plan
 from planner.plan.formula import evaluate
 
 _DISTINCT_VALUES = 100_003
 
 
-def sample_dims(model: ModelPlan, plan: Plan, size: int = 128, wanted: Dims | None = None) -> dict[str, int] | None:
+def sample_dims(
+    model: ModelPlan, plan: Plan, size: int = 128, wanted: Mapping[str, int] | None = None
+) -> dict[str, int] | None:
     """A shape that the plan can run: `wanted` as far as it goes, a batch of 1, and other symbols at `size`.
 
     Where the plan's requirements rule that out, the rest comes from the smallest shape that the planner knows to work.
@@ -29,7 +31,7 @@ def sample_dims(model: ModelPlan, plan: Plan, size: int = 128, wanted: Dims | No
     return None
 
 
-def sample_inputs(plan: Plan, dims: Dims) -> Tensors:
+def sample_inputs(plan: Plan, dims: Mapping[str, int]) -> Tensors:
     """Inputs that look real to any model. Integers are mostly 1, which suits indices and masks alike."""
     random = np.random.default_rng(0)
     inputs = {}

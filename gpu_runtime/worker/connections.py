@@ -8,19 +8,19 @@ import threading
 import time
 from collections.abc import Callable
 
-from gpu_runtime.link.messages import Decoder, Message, encode
-from gpu_runtime.worker.queues import Request, Served
+from gpu_runtime.ipc.messages import Message, MessageReader, encode
+from gpu_runtime.worker.queues import HostedModel, Request
 from gpu_runtime.worker.scheduler import Scheduler
 
-_RELIEF_SECONDS = 0.01
-_VIGIL_SECONDS = 1.0
-"""The relief thread stays awake this long, so that a request seldom has to wake it."""
+_TAKEOVER_SECONDS = 0.01
+_AWAKE_SECONDS = 1.0
+"""The takeover thread stays awake this long, so that a request seldom has to wake it."""
 
 
-class Peer:
+class ClientConnection:
     def __init__(self, connection: socket.socket, memory: mmap.mmap) -> None:
         self.memory = memory
-        self.waiting: dict[int, tuple[Served, Request]] = {}
+        self.waiting: dict[int, tuple[HostedModel, Request]] = {}
         self._connection = connection
         self._backlog = bytearray()
         self._sending = threading.Lock()
@@ -67,45 +67,45 @@ class Readers:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._away: dict[object, tuple[Peer, Decoder]] = {}
+        self._away: dict[object, tuple[ClientConnection, MessageReader]] = {}
         """Connections whose reader is running a batch. Whoever removes an entry reads on."""
         self._busy = threading.Event()
-        spawn("relief", self._relieve_forever)
+        spawn("takeover", self._take_over_forever)
 
     def accept_forever(self, listener: socket.socket) -> None:
         while True:
-            spawn("client", self._greet, listener.accept()[0])
+            spawn("client", self._handshake, listener.accept()[0])
 
-    def _greet(self, connection: socket.socket) -> None:
+    def _handshake(self, connection: socket.socket) -> None:
         """A client's first byte carries the descriptor of its shared memory."""
         try:
             (descriptor,) = socket.recv_fds(connection, 1, 1)[1]
         except (OSError, ValueError):
             connection.close()
             return
-        peer = Peer(connection, mmap.mmap(descriptor, 0))
+        client = ClientConnection(connection, mmap.mmap(descriptor, 0))
         os.close(descriptor)
-        self._read(peer, Decoder())
+        self._read(client, MessageReader())
 
-    def _read(self, peer: Peer, decoder: Decoder) -> None:
-        while data := peer.receive():
-            if (job := self._scheduler.receive(peer, decoder.feed(data))) is not None:
+    def _read(self, client: ClientConnection, messages: MessageReader) -> None:
+        while data := client.receive():
+            if (job := self._scheduler.receive(client, messages.feed(data))) is not None:
                 absence = object()
-                self._away[absence] = peer, decoder
+                self._away[absence] = client, messages
                 if not self._busy.is_set():
                     self._busy.set()
                 self._scheduler.perform(job)
                 if self._away.pop(absence, None) is None:
                     return
                 del job  # Its model may be unloaded while this thread waits.
-        self._scheduler.abandon(peer)
-        peer.close()
+        self._scheduler.abandon(client)
+        client.close()
 
-    def _relieve_forever(self) -> None:
+    def _take_over_forever(self) -> None:
         while self._busy.wait():
-            for _ in range(round(_VIGIL_SECONDS / _RELIEF_SECONDS)):
+            for _ in range(round(_AWAKE_SECONDS / _TAKEOVER_SECONDS)):
                 absences = list(self._away)
-                time.sleep(_RELIEF_SECONDS)
+                time.sleep(_TAKEOVER_SECONDS)
                 for absence in absences:
                     if (connection := self._away.pop(absence, None)) is not None:
                         spawn("client", self._read, *connection)

@@ -36,7 +36,7 @@ def encode(message: Message) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
-class Decoder:
+class MessageReader:
     def __init__(self) -> None:
         self._partial = b""
 
@@ -69,7 +69,7 @@ def socket_path(folder: Path, worker: int) -> str:
 
 
 @dataclass(frozen=True)
-class Orders:
+class WorkerConfig:
     """What a worker is started with."""
 
     folder: Path

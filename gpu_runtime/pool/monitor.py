@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Literal
 
 from gpu_runtime.errors import NoDevice, RuntimeFailure, Unavailable
-from gpu_runtime.link.board import Activity, Row
-from gpu_runtime.link.messages import Assignment, Identity, Orders
+from gpu_runtime.ipc.messages import Assignment, Identity, WorkerConfig
+from gpu_runtime.ipc.status_table import Activity, WorkerEntry
 from gpu_runtime.pool.process import WorkerDied, WorkerProcess
 from gpu_runtime.records import WorkerStatus
 
@@ -31,48 +31,48 @@ class WorkerDown(Unavailable):
     """There was no worker to load a model."""
 
 
-class Supervisor:
-    def __init__(self, orders: Orders, row: Row, blame: Callable[[Activity, int], None]) -> None:
+class WorkerMonitor:
+    def __init__(self, config: WorkerConfig, entry: WorkerEntry, blame: Callable[[Activity, int], None]) -> None:
         self.assignments: dict[str, Assignment] = {}
         self.identity: Identity
-        self._orders = orders
-        self._row = row
+        self._config = config
+        self._entry = entry
         self._blame = blame
         self._process: WorkerProcess
         self._state: Literal["starting", "ready", "restarting", "stopped"] = "starting"
-        self._equipped = False
+        self._has_models = False
         self._restarts = 0
         self._last_status = WorkerStatus(None, "", "", "starting")
         self._hung: list[Activity] | None = None
-        self._keeper: asyncio.Task[None] | None = None
+        self._replacer: asyncio.Task[None] | None = None
 
     @property
     def up(self) -> bool:
-        return self._equipped and not self._process.gone.is_set()
+        return self._has_models and not self._process.gone.is_set()
 
     async def start(self) -> None:
         """Raises `NoDevice`."""
         try:
             self.identity = await self._spawn()
-            await self._equip(set())
+            await self._assign_models(set())
         except (WorkerDied, TimeoutError):
             raise NoDevice("the worker died or hung as it opened its device; run `fuseline devices`") from None
-        self._orders = dataclasses.replace(self._orders, spec=self.identity.spec)
+        self._config = dataclasses.replace(self._config, spec=self.identity.spec)
         await self.status()
-        self._keeper = asyncio.create_task(self._keep())
+        self._replacer = asyncio.create_task(self._replace_forever())
 
     async def stop(self) -> None:
         was_up, self._state = self.up, "stopped"
-        self._equipped = False
-        if self._keeper is not None:
-            self._keeper.cancel()
-            await asyncio.wait([self._keeper])
+        self._has_models = False
+        if self._replacer is not None:
+            self._replacer.cancel()
+            await asyncio.wait([self._replacer])
         if hasattr(self, "_process"):
             if was_up:
                 with contextlib.suppress(WorkerDied, TimeoutError):
                     await asyncio.wait_for(self._process.call("drain"), _DRAIN_SECONDS)
             await self._process.kill()
-        self._row.clear()
+        self._entry.clear()
 
     async def load(self, assignment: Assignment, wait: bool) -> None:
         """A load that the worker does not survive is tried once more. `wait` is whether to wait if it is down now."""
@@ -132,7 +132,7 @@ class Supervisor:
 
     def _ask_status(self) -> asyncio.Future[WorkerStatus]:
         def keep(call: asyncio.Future[WorkerStatus]) -> None:
-            if self._equipped and not call.cancelled() and call.exception() is None:
+            if self._has_models and not call.cancelled() and call.exception() is None:
                 self._last_status = call.result()
 
         call = self._process.call("status")
@@ -142,10 +142,10 @@ class Supervisor:
     async def _spawn(self) -> Identity:
         self._process, self._hung = WorkerProcess(), None
         await self._process.connect()
-        identity: Identity = await asyncio.wait_for(self._process.call("start", self._orders), _START_SECONDS)
+        identity: Identity = await asyncio.wait_for(self._process.call("start", self._config), _START_SECONDS)
         return identity
 
-    async def _equip(self, resident: set[str]) -> None:
+    async def _assign_models(self, resident: set[str]) -> None:
         """Give a new worker its models. It takes requests only afterwards, so that a crash here has one suspect."""
         process = self._process
         given: dict[str, Assignment] = {}
@@ -160,7 +160,7 @@ class Supervisor:
                     if key in resident and assignment.isolated_until < time.monotonic():
                         await self._reload(assignment)
         serving = process.call("serve")
-        self._equipped = True
+        self._has_models = True
         await serving
         self._state = "ready"
 
@@ -170,13 +170,13 @@ class Supervisor:
         except RuntimeFailure as refusal:
             log.warning("cannot load model %s again: %s", assignment.key, refusal)
 
-    async def _keep(self) -> None:
+    async def _replace_forever(self) -> None:
         failures = 0
         await self._watch()
         while True:
             self._state = "restarting"
-            self._equipped = False
-            await self._bury()
+            self._has_models = False
+            await self._handle_death()
             resident = {key for key, model in self._last_status.models.items() if model.state != "evicted"}
             await asyncio.sleep(min(_LONGEST_BACKOFF, 0.1 * (2**failures - 1)))
             self._restarts += 1
@@ -190,7 +190,7 @@ class Supervisor:
             watching = asyncio.create_task(self._watch())
             try:
                 with contextlib.suppress(WorkerDied):
-                    await self._equip(resident)
+                    await self._assign_models(resident)
                     failures = 0
                 await watching
             finally:
@@ -198,23 +198,23 @@ class Supervisor:
 
     async def _watch(self) -> None:
         """Returns when the worker has died, or has been killed for hanging."""
-        process, limit = self._process, self._orders.settings.hang_seconds
+        process, limit = self._process, self._config.settings.hang_seconds
         ping, asked = self._ask_status(), time.monotonic()
         while not process.gone.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(process.gone.wait(), min(1.0, limit / 4))
             if ping.done() and ping.exception() is None:
                 ping, asked = self._ask_status(), time.monotonic()
-            stuck = [a for a in self._row.activities() if a.seconds > limit * (_LOAD_ALLOWANCE if a.loading else 1)]
+            stuck = [a for a in self._entry.activities() if a.seconds > limit * (_LOAD_ALLOWANCE if a.loading else 1)]
             if stuck or time.monotonic() - asked > limit:
-                self._hung, self._row.ready = stuck, False
+                self._hung, self._entry.ready = stuck, False
                 await process.kill()
 
-    async def _bury(self) -> None:
-        self._row.ready = False
+    async def _handle_death(self) -> None:
+        self._entry.ready = False
         code = await self._process.kill()
-        suspects = self._row.activities() if self._hung is None else self._hung
-        self._row.clear()
+        suspects = self._entry.activities() if self._hung is None else self._hung
+        self._entry.clear()
         cause = "hung" if self._hung is not None else f"ended with status {code}"
         log.error("the worker on %s %s, and is being replaced", self.identity.spec, cause)
         loads = [activity for activity in suspects if activity.loading]

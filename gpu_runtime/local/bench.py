@@ -9,10 +9,10 @@ from typing import Any
 
 from gpu_runtime.drivers import compile_farm
 from gpu_runtime.drivers.base import Device
-from gpu_runtime.engine.limits import measure_limits
-from gpu_runtime.engine.profiler import KernelTime
-from gpu_runtime.engine.samples import sample_dims, sample_inputs
-from gpu_runtime.session import Session
+from gpu_runtime.local.session import Session
+from gpu_runtime.tensors.samples import sample_dims, sample_inputs
+from gpu_runtime.tuning.profiler import KernelTime
+from gpu_runtime.tuning.roofline import measure_roofline
 from planner import Compiled
 
 _SECONDS = 1.0
@@ -25,11 +25,11 @@ def benchmark(compiled: Compiled, device: Device, *, tune: bool | None = None) -
     there and all outputs back. `tune` defaults to true on GPUs.
     """
     model = compiled.plan
-    limits = measure_limits(device, model.precision)
+    limits = measure_roofline(device, model.precision)
     timed = functools.partial(median_ms, seconds=_SECONDS, warm_up=0)
     runs = []
     with Session(compiled, device, tune=device.target.kind == "gpu" if tune is None else tune) as session:
-        compile_farm.await_departure()
+        compile_farm.wait_for_helpers_to_exit()
         for plan in model.hot or model.plans:
             if (dims := sample_dims(model, plan)) is None:
                 continue

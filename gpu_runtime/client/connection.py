@@ -9,10 +9,10 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from gpu_runtime.client.segment import Segment
 from gpu_runtime.drivers.base import Bytes
-from gpu_runtime.link.layout import Layout
-from gpu_runtime.link.messages import CANCEL, DONE, RUN, Decoder, Message, encode, error_in
-from gpu_runtime.pool.segment import Segment
+from gpu_runtime.ipc.messages import CANCEL, DONE, RUN, Message, MessageReader, encode, error_in
+from gpu_runtime.ipc.request_layout import RequestLayout
 from gpu_runtime.records import Answer
 
 _THREADED_COPY_BYTES = 8 << 20
@@ -21,13 +21,13 @@ _VIEW_BYTES = 256 << 10
 """Larger outputs are not copied: the caller gets views of the shared block."""
 
 
-class Order(NamedTuple):
+class Signature(NamedTuple):
     """All that requests of one shape to one model have in common."""
 
     key: str
     sizes: tuple[int, ...]
     outputs: tuple[str, ...]
-    layout: Layout
+    layout: RequestLayout
 
 
 class WorkerLost(Exception):
@@ -36,7 +36,7 @@ class WorkerLost(Exception):
         """Whether the request had begun to run."""
 
 
-class Channel(asyncio.Protocol):
+class WorkerConnection(asyncio.Protocol):
     def __init__(self, segment: Segment) -> None:
         self.open = True
         self.pending: dict[int, tuple[asyncio.Future[Message | None], Bytes]] = {}
@@ -44,27 +44,27 @@ class Channel(asyncio.Protocol):
         self._segment = segment
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
-        self._decoder = Decoder()
+        self._reader = MessageReader()
         self._transport: asyncio.Transport
 
     @classmethod
-    async def connect(cls, path: str, limit: int) -> "Channel":
+    async def connect(cls, path: str, limit: int) -> "WorkerConnection":
         """Raises `WorkerLost`."""
-        segment, connection = Segment(limit), socket.socket(socket.AF_UNIX)
+        segment, sock = Segment(limit), socket.socket(socket.AF_UNIX)
         try:
-            connection.setblocking(False)
-            connection.connect(path)
-            socket.send_fds(connection, [b"\0"], [segment.descriptor])
+            sock.setblocking(False)
+            sock.connect(path)
+            socket.send_fds(sock, [b"\0"], [segment.descriptor])
         except OSError:
-            connection.close()
+            sock.close()
             raise WorkerLost(started=False) from None
-        return (await asyncio.get_running_loop().create_unix_connection(lambda: cls(segment), sock=connection))[1]
+        return (await asyncio.get_running_loop().create_unix_connection(lambda: cls(segment), sock=sock))[1]
 
     async def run(
-        self, order: Order, inputs: Mapping[str, NDArray[np.generic]], priority: int, alone: bool, since: int
+        self, signature: Signature, inputs: Mapping[str, NDArray[np.generic]], priority: int, alone: bool, since: int
     ) -> Answer:
         """Raises `WorkerLost`, or the worker's refusal."""
-        layout = order.layout
+        layout = signature.layout
         offset, block = self._segment.allocate(layout.size)
         if layout.input_bytes < _THREADED_COPY_BYTES:
             _write(block, layout, inputs)
@@ -74,7 +74,7 @@ class Channel(asyncio.Protocol):
             raise WorkerLost(started=False)
         request, future = next(self._ids), self._loop.create_future()
         self.pending[request] = future, block
-        self._transport.write(encode((RUN, request, *order[:3], offset, layout.size, priority, alone)))
+        self._transport.write(encode((RUN, request, *signature[:3], offset, layout.size, priority, alone)))
         try:
             reply = await future
         except asyncio.CancelledError:
@@ -85,7 +85,9 @@ class Channel(asyncio.Protocol):
             raise WorkerLost(started=bool(block[0]))
         if reply[0] != DONE:
             raise error_in(reply)
-        outputs = {slot.name: np.ndarray(slot.shape, slot.dtype, block, slot.offset) for slot in layout.outputs}
+        outputs = {
+            shared.name: np.ndarray(shared.shape, shared.dtype, block, shared.offset) for shared in layout.outputs
+        }
         if layout.size - layout.input_bytes < _VIEW_BYTES:
             outputs = {name: output.copy() for name, output in outputs.items()}
         _, ids, leader, start, input_ns, compute_ns, output_ns, rows = reply
@@ -99,7 +101,7 @@ class Channel(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        for message in self._decoder.feed(data):
+        for message in self._reader.feed(data):
             for request in message[1] if message[0] == DONE else (message[1],):
                 future, _ = self.pending.pop(request)
                 if not future.done():
@@ -113,7 +115,7 @@ class Channel(asyncio.Protocol):
                 future.set_result(None)
 
 
-def _write(block: Bytes, layout: Layout, inputs: Mapping[str, NDArray[np.generic]]) -> None:
+def _write(block: Bytes, layout: RequestLayout, inputs: Mapping[str, NDArray[np.generic]]) -> None:
     block[0] = 0
-    for slot in layout.inputs:
-        np.ndarray(slot.shape, slot.dtype, block, slot.offset)[...] = inputs[slot.name]
+    for shared in layout.inputs:
+        np.ndarray(shared.shape, shared.dtype, block, shared.offset)[...] = inputs[shared.name]

@@ -10,31 +10,31 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_runtime.cache import digest
+from gpu_runtime.drivers.cache import digest
 from gpu_runtime.errors import Unavailable
-from gpu_runtime.link.board import Board
+from gpu_runtime.ipc.status_table import StatusTable
 
 
 class Blocklist:
-    def __init__(self, folder: Path, board: Board) -> None:
+    def __init__(self, folder: Path, table: StatusTable) -> None:
         self._folder = folder / "refused"
-        self._board = board
+        self._table = table
 
     def add(self, key: str, inputs: Mapping[str, NDArray[np.generic]]) -> Unavailable:
         with contextlib.suppress(OSError):
             self._folder.mkdir(exist_ok=True)
             (self._folder / digest(key)).mkdir(exist_ok=True)
             (self._folder / digest(key) / _fingerprint(inputs)).touch()
-        self._board.start_refusing()
-        return _refusal(self._board.isolation_seconds)
+        self._table.start_refusing()
+        return _refusal(self._table.isolation_seconds)
 
     def check(self, key: str, inputs: Mapping[str, NDArray[np.generic]]) -> None:
         """Raises `Unavailable` if the request is on the list."""
         with contextlib.suppress(OSError):
             if (folder := self._folder / digest(key)).exists():
                 age = time.time() - (folder / _fingerprint(inputs)).stat().st_mtime
-                if age < self._board.isolation_seconds:
-                    raise _refusal(self._board.isolation_seconds - age)
+                if age < self._table.isolation_seconds:
+                    raise _refusal(self._table.isolation_seconds - age)
 
 
 def _refusal(seconds: float) -> Unavailable:

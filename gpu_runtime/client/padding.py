@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_runtime.engine.tuner import relative_error
-from gpu_runtime.inputs import bind_inputs
 from gpu_runtime.records import Answer, Tensors
+from gpu_runtime.tensors.comparison import relative_error
+from gpu_runtime.tensors.inputs import bind_inputs
 from planner import InvalidInput, InvalidOptions, ModelPlan
 
 _TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 1e-2}

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from gpu_runtime.drivers.base import Device
 from gpu_runtime.engine.lane import Lane, Run
 from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.profiler import KernelTime, profile
-from gpu_runtime.engine.tuner import Trial, Tuner
 from gpu_runtime.engine.weights import weights_in_memory
-from gpu_runtime.inputs import bind_inputs
 from gpu_runtime.records import Tensors
+from gpu_runtime.tensors.inputs import bind_inputs
+from gpu_runtime.tuning.profiler import KernelTime, profile
+from gpu_runtime.tuning.tuner import Trial, Tuner
 from planner import Compiled
 from planner.plan import Kernel
 
@@ -39,13 +39,13 @@ class Session:
         try:
             tuner = Tuner(model, seconds=None) if tune else None
             model.build()
-            model.upload(lane.queue, weights_in_memory(compiled.weights))
+            model.load_weights(lane.queue, weights_in_memory(compiled.weights))
             lane.resize(compiled.plan.workspace_bytes, model.staging_bytes)
             if tuner is not None:
                 tuner.compile()
                 tuner.measure(lambda: nullcontext(lane))
                 self.trials = tuner.trials()
-            model.link()
+            model.build_chains()
         except BaseException:
             self.close()
             raise
@@ -63,12 +63,12 @@ class Session:
         arrays = {name: np.asarray(value) for name, value in inputs.items()}
         dims = bind_inputs(self._model.plan, arrays)
         index = self._model.plan.select(dims)
-        run = self._lane.run(self._model, index, dims)
-        for name, window in run.inputs.items():
-            window.array[...] = arrays[name]
+        run = self._lane.run_for(self._model, index, dims)
+        for name, tensor in run.inputs.items():
+            tensor.array[...] = arrays[name]
         self._last = run, index, dims
         self._lane.execute(run, run.outputs)
-        return {name: window.array.copy() for name, window in run.outputs.items()}
+        return {name: tensor.array.copy() for name, tensor in run.outputs.items()}
 
     def poison(self) -> None:
         """Fill the workspace with 0xFF bytes, which are NaN or -1, to expose reads of what was never written."""

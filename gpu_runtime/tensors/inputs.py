@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_runtime.engine.memory import dtype_of
+from gpu_runtime.tensors.dtypes import dtype_of
 from planner import InvalidInput, ModelPlan
 
 

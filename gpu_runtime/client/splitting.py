@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_runtime.link.layout import layout_of
+from gpu_runtime.ipc.request_layout import layout_of
 from gpu_runtime.records import Answer, Tensors
 from planner import InvalidInput, ModelPlan
 
@@ -38,15 +38,15 @@ async def run(
     batching = plan.batching
     assert batching is not None
     rows, bound = dims[batching.symbol], _bound(plan)
-    slots = layout_of(plan, {**dims, batching.symbol: bound}, outputs).outputs
+    placed = layout_of(plan, {**dims, batching.symbol: bound}, outputs).outputs
     shapes = [
-        tuple(rows if axis == batching.output_axes[slot.name] else size for axis, size in enumerate(slot.shape))
-        for slot in slots
+        tuple(rows if axis == batching.output_axes[shared.name] else size for axis, size in enumerate(shared.shape))
+        for shared in placed
     ]
-    size = sum(math.prod(shape) * slot.dtype.itemsize for slot, shape in zip(slots, shapes, strict=True))
+    size = sum(math.prod(shape) * shared.dtype.itemsize for shared, shape in zip(placed, shapes, strict=True))
     if size > _LARGEST_ANSWER:
         raise InvalidInput(f"the outputs would take {size} bytes, over the limit of {_LARGEST_ANSWER}; send fewer rows")
-    joined = {slot.name: np.empty(shape, slot.dtype) for slot, shape in zip(slots, shapes, strict=True)}
+    joined = {shared.name: np.empty(shape, shared.dtype) for shared, shape in zip(placed, shapes, strict=True)}
     total = Answer(joined, 0, 0, 0, 0, rows, bound, 0)
     starts = iter(range(0, rows, bound))
 

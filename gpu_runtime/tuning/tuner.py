@@ -12,14 +12,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_runtime.cache import digest
+from gpu_runtime.drivers.cache import digest
 from gpu_runtime.engine.chaining import can_chain
+from gpu_runtime.engine.dispatch import Dispatch, Dispatcher
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.samples import sample_dims
-from gpu_runtime.engine.schedule import Schedule, Step
-from gpu_runtime.engine.stand import Stand
 from gpu_runtime.errors import BuildFailed, DeviceError
+from gpu_runtime.tensors.comparison import relative_error
+from gpu_runtime.tensors.samples import sample_dims
+from gpu_runtime.tuning.harness import KernelHarness
 from planner.plan import Kernel
 from planner.plan.formula import evaluate
 
@@ -53,7 +54,7 @@ class Trial:
 
 
 @dataclass
-class _Contest:
+class _Task:
     """The variants of one distinct kernel, for one of its choices."""
 
     key: str
@@ -62,9 +63,9 @@ class _Contest:
     kernel: Kernel
     choice: int
     dims: dict[str, int]
-    steps: list[Step]
+    dispatches: list[Dispatch]
     noise: float
-    handicaps: list[float]
+    penalties: list[float]
     """For each variant, seconds that timing it alone does not show."""
     positions: list[int] = field(default_factory=list)
     results: list[float | str] = field(default_factory=list)
@@ -76,8 +77,8 @@ class _Contest:
 
     @property
     def winner(self) -> int:
-        pairs = zip(self.results, self.handicaps, strict=False)
-        seconds = [math.inf if isinstance(result, str) else result + handicap for result, handicap in pairs]
+        pairs = zip(self.results, self.penalties, strict=False)
+        seconds = [math.inf if isinstance(result, str) else result + penalty for result, penalty in pairs]
         best = min(range(len(seconds)), key=seconds.__getitem__, default=self.default)
         return best if seconds and seconds[best] + self.noise < _MARGIN * seconds[self.default] else self.default
 
@@ -101,12 +102,12 @@ class Tuner:
         self._failures: dict[str, str] = {}
         """By program, why it has no executable."""
         self._store = model.device.measurements
-        self._contests = _contests(model)
-        for contest in self._contests:
-            if (stored := self._store.read(contest.key)) is not None:
+        self._tasks = _tasks(model)
+        for task in self._tasks:
+            if (stored := self._store.read(task.key)) is not None:
                 results = json.loads(stored)
                 if seconds is not None or _OUT_OF_TIME not in results:
-                    self._settle(contest, results)
+                    self._apply(task, results)
 
     def compile(self) -> None:
         """Add the candidates to the model's executables, those that matter most first. Call it after `Model.build`."""
@@ -127,10 +128,10 @@ class Tuner:
 
     def measure(self, borrow: Callable[[], AbstractContextManager[Lane]]) -> None:
         """The model's weights must be on the device. A lane is borrowed for each shape."""
-        contests, deadline = self._open(), time.monotonic() + self._seconds
+        tasks, deadline = self._open(), time.monotonic() + self._seconds
         by_shape = defaultdict(list)
-        for contest in contests:
-            by_shape[contest.index, tuple(contest.dims.items())].append(contest)
+        for task in tasks:
+            by_shape[task.index, tuple(task.dims.items())].append(task)
         for group in by_shape.values():
             with borrow() as lane:
                 try:
@@ -142,88 +143,94 @@ class Tuner:
     def trials(self) -> list[Trial]:
         return [
             Trial(
-                kernel=contest.kernel.name,
-                instances=len(contest.positions),
-                dims=contest.dims,
-                variant=contest.kernel.variants[variant].label,
+                kernel=task.kernel.name,
+                instances=len(task.positions),
+                dims=task.dims,
+                variant=task.kernel.variants[variant].label,
                 seconds=None if isinstance(result, str) else result,
                 failure=result if isinstance(result, str) else None,
-                default=variant == contest.default,
-                chosen=variant == contest.winner,
+                default=variant == task.default,
+                chosen=variant == task.winner,
             )
-            for contest in self._contests
-            for variant, result in enumerate(contest.results)
+            for task in self._tasks
+            for variant, result in enumerate(task.results)
         ]
 
-    def _settle(self, contest: _Contest, results: list[float | str]) -> None:
-        contest.results = results
-        for position in contest.positions:
-            self._model.schedules[contest.index].winners[position][contest.choice] = contest.winner
+    def _apply(self, task: _Task, results: list[float | str]) -> None:
+        task.results = results
+        for position in task.positions:
+            self._model.dispatchers[task.index].winners[position][task.choice] = task.winner
 
-    def _open(self) -> list[_Contest]:
-        """The undecided contests: those of hot plans first, then the heaviest."""
-        contests = [contest for contest in self._contests if not contest.results]
-        return sorted(contests, key=lambda c: (not self._model.schedules[c.index].plan.bound, -c.weight))
+    def _open(self) -> list[_Task]:
+        """The undecided tasks: those of hot plans first, then the heaviest."""
+        tasks = [task for task in self._tasks if not task.results]
+        return sorted(tasks, key=lambda c: (not self._model.dispatchers[c.index].plan.bound, -c.weight))
 
-    def _walk(self, lane: Lane, contests: list[_Contest], deadline: float) -> None:
+    def _walk(self, lane: Lane, tasks: list[_Task], deadline: float) -> None:
         """Run the plan on sample inputs, stopping at the first instance of each contested kernel."""
-        model, index, dims = self._model, contests[0].index, contests[0].dims
-        steps = model.schedules[index].steps(dims)
+        model, index, dims = self._model, tasks[0].index, tasks[0].dims
+        dispatches = model.dispatchers[index].dispatches(dims)
         if time.monotonic() < deadline:
             lane.workspace.fill(lane.queue, 0xFF)  # No variant may pass on results that an earlier run left behind.
             lane.send_samples(model, index, dims)
         reached = 0
-        for contest in sorted(contests, key=lambda contest: contest.positions[0]):
-            if (stored := self._store.read(contest.key)) is not None and _OUT_OF_TIME.encode() not in stored:
-                self._settle(contest, json.loads(stored))  # Another plan has the same kernel at the same shape.
+        for task in sorted(tasks, key=lambda task: task.positions[0]):
+            if (stored := self._store.read(task.key)) is not None and _OUT_OF_TIME.encode() not in stored:
+                self._apply(task, json.loads(stored))  # Another plan has the same kernel at the same shape.
                 continue
-            results: list[float | str] = [_OUT_OF_TIME] * len(contest.steps)
+            results: list[float | str] = [_OUT_OF_TIME] * len(task.dispatches)
             if time.monotonic() < deadline:
-                lane.launch(model, index, [step for step in steps if reached <= step.position < contest.positions[0]])
-                reached = contest.positions[0]
-                stand = Stand(lane, model, index, dims, contest.positions)
-                results = self._hold(lane, stand, contest)
-                stand.restore()
-            for way, result in zip(contest.kernel.variants, results, strict=True):
+                lane.launch(
+                    model,
+                    index,
+                    [dispatch for dispatch in dispatches if reached <= dispatch.position < task.positions[0]],
+                )
+                reached = task.positions[0]
+                harness = KernelHarness(lane, model, index, dims, task.positions)
+                results = self._time_variants(lane, harness, task)
+                harness.restore()
+            for way, result in zip(task.kernel.variants, results, strict=True):
                 if isinstance(result, str) and result != _OUT_OF_TIME:
-                    log.warning("dropped variant %s of kernel %s: %s", way.label, contest.kernel.name, result)
-            self._store.write(contest.key, json.dumps(results).encode())
-            self._settle(contest, results)
+                    log.warning("dropped variant %s of kernel %s: %s", way.label, task.kernel.name, result)
+            self._store.write(task.key, json.dumps(results).encode())
+            self._apply(task, results)
 
-    def _hold(self, lane: Lane, stand: Stand, contest: _Contest) -> list[float | str]:
+    def _time_variants(self, lane: Lane, harness: KernelHarness, task: _Task) -> list[float | str]:
         """Check each variant against the default, then time them in turns, so that drifting clocks favour none."""
-        expected = stand.outcome(contest.steps[contest.default])
-        count = stand.launches_to_time(contest.steps[contest.default])
+        expected = harness.outcome(task.dispatches[task.default])
+        count = harness.launches_to_time(task.dispatches[task.default])
         dropped: dict[int, str] = {}
         recordings, seconds = {}, {}
-        for step, way in zip(contest.steps, contest.kernel.variants, strict=True):
+        for dispatch, way in zip(task.dispatches, task.kernel.variants, strict=True):
             problem = None
-            if step.variant != contest.default:
-                problem = self._failures.get(way.program) or self._check(lane, stand, step, expected)
+            if dispatch.variant != task.default:
+                problem = self._failures.get(way.program) or self._check(lane, harness, dispatch, expected)
             if problem is None:
-                recordings[step.variant], seconds[step.variant] = stand.repeated(step, count), math.inf
+                recordings[dispatch.variant], seconds[dispatch.variant] = harness.repeated(dispatch, count), math.inf
             else:
-                dropped[step.variant] = problem
+                dropped[dispatch.variant] = problem
         for turn in range(_ROUNDS):
             limit = _HOPELESS * min(seconds.values()) if turn >= 2 else math.inf
             for variant, recording in recordings.items():
                 if seconds[variant] <= limit:
-                    seconds[variant] = min(seconds[variant], stand.time(recording, count))
-        return [dropped.get(variant) or seconds[variant] for variant in range(len(contest.steps))]
+                    seconds[variant] = min(seconds[variant], harness.time(recording, count))
+        return [dropped.get(variant) or seconds[variant] for variant in range(len(task.dispatches))]
 
-    def _check(self, lane: Lane, stand: Stand, step: Step, expected: list[NDArray[np.generic]]) -> str | None:
+    def _check(
+        self, lane: Lane, harness: KernelHarness, dispatch: Dispatch, expected: list[NDArray[np.generic]]
+    ) -> str | None:
         """Why the variant cannot be used, if it cannot."""
-        if not all(step.grid):
+        if not all(dispatch.grid):
             return "its grid is empty"
         try:
-            outcome = stand.outcome(step)
+            outcome = harness.outcome(dispatch)
         except DeviceError as error:
             try:
                 lane.queue.finish()
             except DeviceError:  # The device is lost to this process. The next one must not try the variant again.
-                way = stand.kernel.variants[step.variant]
+                way = harness.kernel.variants[dispatch.variant]
                 self._store.write(digest("fault", way.program), f"it broke the device: {error}".encode())
-                raise DeviceError(f"{error}, in variant {way.label} of kernel {stand.kernel.name}") from error
+                raise DeviceError(f"{error}, in variant {way.label} of kernel {harness.kernel.name}") from error
             return f"it does not launch: {error}"
         for actual, wanted in zip(outcome, expected, strict=True):
             tolerance = max(_TOLERANCES[self._model.plan.precision], 1e-2 if wanted.dtype.itemsize == 2 else 0)
@@ -232,52 +239,42 @@ class Tuner:
         return None
 
 
-def relative_error(actual: NDArray[np.generic], expected: NDArray[np.generic]) -> float:
-    """‖actual - expected‖ / ‖expected‖. Infinite unless the two agree on every NaN and infinity."""
-    with np.errstate(all="ignore"):
-        first, second = actual.astype(np.float64), expected.astype(np.float64)
-        finite = np.isfinite(second)
-        if not np.array_equal(first[~finite], second[~finite], equal_nan=True):
-            return math.inf
-        distance = float(np.sqrt(np.square(first[finite] - second[finite]).sum()))
-        norm = float(np.sqrt(np.square(second[finite]).sum()))
-    if not distance:
-        return 0.0
-    return distance / norm if norm and math.isfinite(distance) else math.inf
-
-
-def _contests(model: Model) -> list[_Contest]:
-    contests: dict[object, _Contest] = {}
-    for index, schedule in enumerate(model.schedules):
+def _tasks(model: Model) -> list[_Task]:
+    tasks: dict[object, _Task] = {}
+    for index, dispatcher in enumerate(model.dispatchers):
         shapes: dict[object, dict[str, int] | None] = {}
-        for position in schedule.winners:
-            kernel = schedule.plan.kernels[position]
+        for position in dispatcher.winners:
+            kernel = dispatcher.plan.kernels[position]
             for number, choice in enumerate(kernel.choices if len(kernel.variants) > 1 else ()):
                 if (wanted := tuple(choice.dims.items())) not in shapes:
-                    shapes[wanted] = sample_dims(model.plan, schedule.plan, wanted=choice.dims)
+                    shapes[wanted] = sample_dims(model.plan, dispatcher.plan, wanted=choice.dims)
                 if (dims := shapes[wanted]) is None:
                     continue
                 same = index, number, choice.variant, wanted, kernel.variants
-                if same not in contests:
-                    steps = [schedule.step(position, variant, dims) for variant in range(len(kernel.variants))]
-                    ways = [(step.program, step.grid, step.scalars) for step in steps]
+                if same not in tasks:
+                    dispatches = [
+                        dispatcher.dispatch(position, variant, dims) for variant in range(len(kernel.variants))
+                    ]
+                    ways = [(dispatch.program, dispatch.grid, dispatch.scalars) for dispatch in dispatches]
                     key = digest(ways, choice.variant)
-                    noise, handicaps = model.device.timing_noise, _handicaps(model, schedule, steps, dims)
-                    contests[same] = _Contest(key, index, kernel, number, dims, steps, noise, handicaps)
-                contests[same].positions.append(position)
-    return [contest for contest in contests.values() if all(contest.steps[contest.default].grid)]
+                    noise, penalties = model.device.timing_noise, _penalties(model, dispatcher, dispatches, dims)
+                    tasks[same] = _Task(key, index, kernel, number, dims, dispatches, noise, penalties)
+                tasks[same].positions.append(position)
+    return [task for task in tasks.values() if all(task.dispatches[task.default].grid)]
 
 
-def _handicaps(model: Model, schedule: Schedule, steps: list[Step], dims: dict[str, int]) -> list[float]:
-    def chained(step: Step) -> bool:
-        return can_chain(model.plan, schedule.plan, step, dims)
+def _penalties(model: Model, dispatcher: Dispatcher, dispatches: list[Dispatch], dims: dict[str, int]) -> list[float]:
+    def chained(dispatch: Dispatch) -> bool:
+        return can_chain(model.plan, dispatcher.plan, dispatch, dims)
 
     def has_chained_variant(position: int) -> bool:
-        variants = range(len(schedule.plan.kernels[position].variants))
-        return any(chained(schedule.step(position, variant, dims)) for variant in variants)
+        variants = range(len(dispatcher.plan.kernels[position].variants))
+        return any(chained(dispatcher.dispatch(position, variant, dims)) for variant in variants)
 
     neighbours = [
-        position for position in (steps[0].position - 1, steps[0].position + 1) if position in schedule.winners
+        position
+        for position in (dispatches[0].position - 1, dispatches[0].position + 1)
+        if position in dispatcher.winners
     ]
     in_chain = model.plan.target.chains and neighbours and all(map(has_chained_variant, neighbours))
-    return [_BROKEN_CHAIN_SECONDS if in_chain and not chained(step) else 0.0 for step in steps]
+    return [_BROKEN_CHAIN_SECONDS if in_chain and not chained(dispatch) else 0.0 for dispatch in dispatches]

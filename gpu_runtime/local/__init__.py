@@ -1,0 +1,1 @@
+"""Running and timing a model in the caller's own process, with no workers."""
