@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from gpu_runtime import bench, benchmark
+from gpu_runtime import benchmark
+from gpu_runtime.local import bench
 from gpu_runtime.tensors.samples import sample_dims
 from planner import Target
 from planner.plan import Requirement
