@@ -3,9 +3,12 @@
 import json
 import math
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from grpc_tools import protoc
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -187,7 +190,9 @@ def test_every_protobuf_field_is_tritons():
     def compare(ours, theirs):
         for field in ours.fields:
             twin = theirs.fields_by_name[field.name]
-            facts = [(f.number, f.type, f.is_repeated, bool(f.containing_oneof)) for f in (field, twin)]
+            facts = [
+                (f.number, f.type, f.is_repeated, f.containing_oneof and f.containing_oneof.name) for f in (field, twin)
+            ]
             assert facts[0] == facts[1], field.full_name
             if field.enum_type:
                 values = [{value.name: value.number for value in f.enum_type.values} for f in (field, twin)]
@@ -199,3 +204,11 @@ def test_every_protobuf_field_is_tritons():
     assert len(calls) == 23
     for name in calls:
         compare(MESSAGES[name].DESCRIPTOR, service_pb2.DESCRIPTOR.message_types_by_name[name])
+
+
+def test_the_descriptors_are_those_of_the_proto_file(tmp_path):
+    folder, fresh = Path(tensors.__file__).parent, tmp_path / "fresh.binpb"
+    assert protoc.main(["protoc", f"--proto_path={folder}", f"--descriptor_set_out={fresh}", "inference.proto"]) == 0
+    shipped = folder / "inference.binpb"
+    sets = [FileDescriptorSet.FromString(path.read_bytes()) for path in (fresh, shipped)]
+    assert sets[0] == sets[1], "run scripts/compile-proto"

@@ -23,7 +23,7 @@ def read_parameters(owner: Any) -> dict[str, Any]:
     return {
         key: getattr(value, choice)
         for key, value in owner.parameters.items()
-        if (choice := value.WhichOneof("choice")) is not None
+        if (choice := value.WhichOneof("parameter_choice")) is not None
     }
 
 
