@@ -8,9 +8,6 @@ A client and a worker exchange tuples:
     (FAILED, id, error's name, message, retry_after)
 
 Each RUN gets exactly one DONE or FAILED, cancelled or not. Until then the worker may use the request's memory.
-
-The pool calls a worker with `(number, method, arguments)` and gets `(number, result or exception)`, pickled.
-Number 0 carries a log record.
 """
 
 import marshal
@@ -26,7 +23,7 @@ from planner.plan.model_plan import PLAN_FILE, WEIGHTS_FILE
 
 RUN, CANCEL, DONE, FAILED = range(4)
 LENGTH = struct.Struct("!i")
-"""Precedes every message, as in `multiprocessing.connection`."""
+"""Precedes every message."""
 
 Message = tuple[Any, ...]
 

@@ -10,7 +10,6 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,6 +17,7 @@ from gpu_runtime.drivers import simulated_faults
 from gpu_runtime.drivers.discovery import open_device
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.errors import DeviceError, NoDevice, Unavailable, UnknownModel
+from gpu_runtime.ipc.control import BlockingControlChannel
 from gpu_runtime.ipc.messages import Assignment, Identity, WorkerConfig, socket_path
 from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.records import ModelStatus, WorkerStatus
@@ -131,25 +131,20 @@ def _give_up(error: BaseException | None) -> NoReturn:
 
 
 class _Control(logging.Handler):
-    """The connection to the pool, which also carries the log."""
+    """Answers the pool's calls, and sends it the log."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, channel: BlockingControlChannel) -> None:
         super().__init__()
-        self._connection = connection
-        self._sending = threading.Lock()
+        self._channel = channel
         self._latest: dict[str, threading.Thread] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.reply(0, (record.name, record.levelno, self.format(record)))
-
-    def reply(self, number: int, result: object) -> None:
-        with self._sending, contextlib.suppress(OSError):
-            self._connection.send((number, result))
+        self._channel.notify("log", record.name, record.levelno, self.format(record))
 
     def run(self, worker: Worker) -> None:
         """Slow calls get threads. Those about one model run in the order in which they came."""
         while True:
-            number, method, arguments = self._connection.recv()
+            number, method, arguments = self._channel.next_call()
             call = getattr(worker, method)
             if method in ("load", "unload", "profile", "drain"):
                 key = getattr(arguments[0], "key", arguments[0]) if arguments else ""
@@ -165,7 +160,7 @@ class _Control(logging.Handler):
             result = call(*arguments)
         except (*REFUSALS, UnknownModel, Unavailable) as refusal:
             result = refusal
-        self.reply(number, result)
+        self._channel.answer(number, result)
 
 
 def main() -> None:
@@ -174,18 +169,18 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sys.setswitchinterval(0.0005)  # A lane whose batch has ended should not wait 5 ms for the interpreter.
     threading.excepthook = lambda hook: _give_up(hook.exc_value)
-    connection = Connection(int(sys.argv[1]))
-    control = _Control(connection)
+    channel = BlockingControlChannel(socket.socket(fileno=int(sys.argv[1])))
+    control = _Control(channel)
     logging.getLogger().addHandler(control)
-    number, _, (config,) = connection.recv()
+    number, _, (config,) = channel.next_call()
     logging.getLogger("gpu_runtime").setLevel(config.log_level)
     try:
         try:
             worker = Worker(config)
         except NoDevice as error:
-            control.reply(number, error)
+            channel.answer(number, error)
             os._exit(1)
-        control.reply(number, worker.identity())
+        channel.answer(number, worker.identity())
         control.run(worker)
     except (EOFError, ConnectionError):
         with contextlib.suppress(OSError):

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from service import channel
+from gpu_runtime.ipc.control import ControlChannel
+from service import children
 
 Result = TypeVar("Result")
 
@@ -19,7 +20,7 @@ class HelperPool:
     """Helpers start when they are first needed, and exit with their frontend."""
 
     def __init__(self) -> None:
-        self._idle: list[channel.Channel] = []
+        self._idle: list[ControlChannel] = []
         self._turns = asyncio.Semaphore(_HELPERS)
 
     async def run(self, decode: Callable[..., Result], *arguments: object) -> Result:
@@ -31,8 +32,8 @@ class HelperPool:
         return result
 
     async def _run(self, decode: Callable[..., object], arguments: tuple[object, ...]) -> Any:
-        self._idle = [helper for helper in self._idle if not helper.closed.done()]
-        helper = self._idle.pop() if self._idle else (await channel.spawn("service.frontend.helpers", {}))[1]
+        self._idle = [helper for helper in self._idle if not helper.closed.is_set()]
+        helper = self._idle.pop() if self._idle else (await children.spawn("service.frontend.helpers", {}))[1]
         try:
             return await helper.call("run", decode, *arguments)
         finally:
@@ -49,8 +50,8 @@ async def _run(decode: Callable[..., object], *arguments: object) -> object:
 
 
 async def _help() -> None:
-    parent = await channel.join_parent({"run": _run})
-    await parent.closed
+    parent = await children.join_parent({"run": _run})
+    await parent.closed.wait()
     os._exit(0)
 
 

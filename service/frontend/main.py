@@ -8,7 +8,7 @@ from pathlib import Path
 
 import uvloop
 
-from service import channel
+from service import children
 from service.catalog import Entry
 from service.frontend.operations import Operations
 from service.frontend.rest.server import HttpServer
@@ -39,8 +39,8 @@ class Frontend:
             self.take_series,
             self.drain,
         )
-        self._supervisor = await channel.join_parent({method.__name__: method for method in methods})
-        await self._supervisor.closed
+        self._supervisor = await children.join_parent({method.__name__: method for method in methods})
+        await self._supervisor.closed.wait()
         if hasattr(self, "operations"):
             scratch.remove(self.operations.scratch)
         os._exit(0)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from gpu_runtime import Client, DamagedPlan, UnknownModel, WorkerStatus
+from gpu_runtime.ipc.control import ControlChannel
 from planner import ModelPlan, Options
 from service.catalog import Catalog, Entry
-from service.channel import Channel
 from service.errors import BadRequest, TimedOut, Unavailable, quote
 from service.frontend.access import Access
 from service.frontend.helpers import HelperPool
@@ -34,7 +34,7 @@ _TRITON_STATES = {"ready": "READY", "standby": "READY", "loading": "LOADING"}
 
 
 class Operations:
-    def __init__(self, settings: Settings, supervisor: Channel, pool_address: str, scratch_root: Path) -> None:
+    def __init__(self, settings: Settings, supervisor: ControlChannel, pool_address: str, scratch_root: Path) -> None:
         self.settings = settings
         self.supervisor = supervisor
         self.scratch = scratch_root

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from service import channel
+from gpu_runtime.ipc.control import ControlChannel, Handlers
+from service import children
 from service.catalog import Entry
 from service.errors import ApiError, Unavailable
 from service.settings import Settings
@@ -24,7 +25,7 @@ _SILENT_SECONDS = 30
 @dataclass(eq=False)
 class _Process:
     process: asyncio.subprocess.Process
-    link: channel.Channel
+    channel: ControlChannel
     listener: socket.socket
 
 
@@ -34,7 +35,7 @@ class Frontends:
     The supervisor keeps the sockets open, so connections wait in the backlog while a frontend is being replaced.
     """
 
-    def __init__(self, settings: Settings, handlers: channel.Handlers) -> None:
+    def __init__(self, settings: Settings, handlers: Handlers) -> None:
         self._settings = settings
         self._handlers = handlers
         self._phase = "starting"
@@ -67,11 +68,11 @@ class Frontends:
         """Take connections from now on, and replace any frontend that dies."""
 
         async def join(frontend: _Process) -> None:
-            await frontend.link.call("configure", self._settings, pool_address, scratch_root)
+            await frontend.channel.call("configure", self._settings, pool_address, scratch_root)
             self._joined.add(frontend)
-            await frontend.link.call("update", [(entry.name, entry.version, entry) for entry in entries()])
-            await frontend.link.call("set_phase", self._phase)
-            await frontend.link.call("listen", frontend.listener.fileno(), self.grpc_address)
+            await frontend.channel.call("update", [(entry.name, entry.version, entry) for entry in entries()])
+            await frontend.channel.call("set_phase", self._phase)
+            await frontend.channel.call("listen", frontend.listener.fileno(), self.grpc_address)
 
         async def keep(position: int) -> None:
             while True:
@@ -105,7 +106,7 @@ class Frontends:
         async def ask_one(frontend: _Process) -> list[Any]:
             try:
                 async with asyncio.timeout(seconds):
-                    return [await frontend.link.call(method, *arguments)]
+                    return [await frontend.channel.call(method, *arguments)]
             except (TimeoutError, Unavailable):
                 _kill(frontend)
                 return []
@@ -131,7 +132,7 @@ class Frontends:
         # Frontends start helpers by exec, for which gRPC's handling of a bare fork is only in the way.
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-        return _Process(*await channel.spawn("service.frontend.main", self._handlers, [listener.fileno()]), listener)
+        return _Process(*await children.spawn("service.frontend.main", self._handlers, [listener.fileno()]), listener)
 
 
 def _claim(host: str, port: int, flag: str) -> socket.socket:

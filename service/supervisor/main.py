@@ -10,8 +10,8 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from gpu_runtime import Client, Pool
+from gpu_runtime.ipc.control import Handler, Handlers
 from planner import Options
-from service import channel
 from service.errors import as_api_error
 from service.model_files import scratch
 from service.model_files.files import name_for
@@ -34,7 +34,7 @@ async def serve(settings: Settings, paths: Sequence[Path], name: str | None, opt
     assert main
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, lambda: main.cancelling() or main.cancel())
-    handlers: dict[str, channel.Handler] = {}
+    handlers: dict[str, Handler] = {}
     with suppress(asyncio.CancelledError):
         async with AsyncExitStack() as stack:
             scratch_root = stack.enter_context(scratch.scratch_root())
@@ -65,9 +65,7 @@ async def serve(settings: Settings, paths: Sequence[Path], name: str | None, opt
             await registry.watch(settings.sync_interval)
 
 
-def _handlers(
-    pool: Pool, registry: Registry, uploads: Uploads, frontends: Frontends, metrics: Metrics
-) -> channel.Handlers:
+def _handlers(pool: Pool, registry: Registry, uploads: Uploads, frontends: Frontends, metrics: Metrics) -> Handlers:
     """What a frontend can ask of the supervisor."""
 
     async def scrape() -> bytes:
