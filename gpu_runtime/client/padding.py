@@ -6,11 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime.records import Answer, Tensors
-from gpu_runtime.tensors.comparison import relative_error
+from gpu_runtime.tensors.comparison import relative_error, tolerances
 from gpu_runtime.tensors.inputs import bind_inputs
 from planner import InvalidInput, InvalidOptions, ModelPlan
-
-_TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 1e-2}
 
 
 async def check(
@@ -26,7 +24,7 @@ async def check(
         padded = (await infer(_resized(plan, short, {**dims, symbol: pair[1]}))).outputs
         for name, expected in plain.items():
             trimmed = padded[name][tuple(map(slice, expected.shape))]
-            tolerance = max(_TOLERANCES[plan.precision], 1e-2 if expected.dtype.itemsize == 2 else 0)
+            tolerance = tolerances(plan.precision, expected.dtype.itemsize == 2).model
             if trimmed.shape != expected.shape or not relative_error(trimmed, expected) <= tolerance:
                 raise InvalidOptions(
                     f"padding {symbol} from {pair[0]} to {pair[1]} with zeros changes output {name!r}, so requests "

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from gpu_runtime.engine.dispatch import Dims, Dispatch, Dispatcher
-from gpu_runtime.tensors.samples import sample_dims
 from planner import ModelPlan, Plan
 from planner.kernels.chain import Chain, can_link, link
 from planner.plan.formula import evaluate
+from planner.plan.samples import sample_dims
 
 _SHORT_BYTES = 160_000
 """A short kernel's most work for each multiprocessor, about 6 µs. Longer ones need more threads than a chain has."""

@@ -16,10 +16,10 @@ from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.model import Model
 from gpu_runtime.errors import DeviceError, OverBudget
 from gpu_runtime.tensors.dtypes import dtype_of
-from gpu_runtime.tensors.samples import sample_dims, sample_inputs
 from planner import InvalidInput, Plan
 from planner.plan import Port
 from planner.plan.formula import evaluate
+from planner.plan.samples import sample_dims, sample_inputs
 
 KEPT_RUNS = 256
 """Shapes whose recordings a lane keeps, over all its models."""

@@ -10,10 +10,10 @@ from typing import Any
 from gpu_runtime.drivers import compile_farm
 from gpu_runtime.drivers.base import Device
 from gpu_runtime.local.session import Session
-from gpu_runtime.tensors.samples import sample_dims, sample_inputs
 from gpu_runtime.tuning.profiler import KernelTime
 from gpu_runtime.tuning.roofline import measure_roofline
 from planner import Compiled
+from planner.plan.samples import sample_dims, sample_inputs
 
 _SECONDS = 1.0
 

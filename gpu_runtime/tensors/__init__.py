@@ -1,1 +1,1 @@
-"""Tensors on the host: their types, the check of a request's inputs, sample inputs, and comparing results."""
+"""Tensors on the host: their types, the check of a request's inputs, and comparing results."""

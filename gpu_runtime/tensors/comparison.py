@@ -1,9 +1,34 @@
 """How far two results may lie apart and still count as the same."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+class Tolerances(NamedTuple):
+    """The largest `relative_error` that rounding explains, by what is compared."""
+
+    kernel: float
+    """Two variants of one kernel, on the same operands."""
+    model: float
+    """A model's outputs from two runs on one device, such as with and without padding."""
+    interpreter: float
+    """A model's outputs and the NumPy interpreter's: far above rounding, and below what a wrong kernel gives."""
+
+
+_TOLERANCES = {
+    "fp32": Tolerances(1e-4, 1e-4, 2e-3),
+    "tf32": Tolerances(3e-3, 3e-3, 3e-2),
+    "fp16": Tolerances(5e-3, 1e-2, 6e-2),
+    "narrow": Tolerances(1e-2, 1e-2, 6e-2),
+}
+
+
+def tolerances(precision: str, narrow: bool) -> Tolerances:
+    """`narrow` says that the results themselves have only 16 bits, whatever the precision."""
+    return _TOLERANCES["narrow" if narrow else precision]
 
 
 def relative_error(actual: NDArray[np.generic], expected: NDArray[np.generic]) -> float:

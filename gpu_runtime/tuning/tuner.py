@@ -18,11 +18,11 @@ from gpu_runtime.engine.dispatch import Dispatch, Dispatcher
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 from gpu_runtime.errors import BuildFailed, DeviceError
-from gpu_runtime.tensors.comparison import relative_error
-from gpu_runtime.tensors.samples import sample_dims
+from gpu_runtime.tensors.comparison import relative_error, tolerances
 from gpu_runtime.tuning.harness import KernelHarness
 from planner.plan import Kernel
 from planner.plan.formula import evaluate
+from planner.plan.samples import sample_dims
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,6 @@ _MARGIN = 0.985
 _BROKEN_CHAIN_SECONDS = 4e-6
 """What a variant loses by needing a launch of its own between two kernels that could have shared one with it."""
 _BUILD_SHARE = 0.75
-_TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 5e-3}
 _OUT_OF_TIME = "not tried within the time budget"
 
 
@@ -189,9 +188,9 @@ class Tuner:
                 harness = KernelHarness(lane, model, index, dims, task.positions)
                 results = self._time_variants(lane, harness, task)
                 harness.restore()
-            for way, result in zip(task.kernel.variants, results, strict=True):
+            for variant, result in zip(task.kernel.variants, results, strict=True):
                 if isinstance(result, str) and result != _OUT_OF_TIME:
-                    log.warning("dropped variant %s of kernel %s: %s", way.label, task.kernel.name, result)
+                    log.warning("dropped variant %s of kernel %s: %s", variant.label, task.kernel.name, result)
             self._store.write(task.key, json.dumps(results).encode())
             self._apply(task, results)
 
@@ -233,7 +232,7 @@ class Tuner:
                 raise DeviceError(f"{error}, in variant {way.label} of kernel {harness.kernel.name}") from error
             return f"it does not launch: {error}"
         for actual, wanted in zip(outcome, expected, strict=True):
-            tolerance = max(_TOLERANCES[self._model.plan.precision], 1e-2 if wanted.dtype.itemsize == 2 else 0)
+            tolerance = tolerances(self._model.plan.precision, wanted.dtype.itemsize == 2).kernel
             if not (distance := relative_error(actual, wanted)) <= tolerance:
                 return f"its result differs from the default's by {distance:.1e}"
         return None

@@ -20,12 +20,12 @@ from gpu_runtime.errors import BuildFailed, DamagedPlan, OverBudget, UnknownMode
 from gpu_runtime.ipc.messages import Assignment, stamp_of
 from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
-from gpu_runtime.tensors.samples import sample_dims
 from gpu_runtime.tuning.profiler import profile
 from gpu_runtime.tuning.tuner import Tuner
 from gpu_runtime.worker.queues import HostedModel
 from gpu_runtime.worker.scheduler import Scheduler
 from planner import ModelPlan
+from planner.plan.samples import sample_dims
 
 log = logging.getLogger(__name__)
 

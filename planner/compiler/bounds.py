@@ -4,15 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from planner.importer.dimensions import DEFAULT_TOKENS, Dimensions
-from planner.plan import Requirement
-from planner.plan.formula import evaluate
+from planner.plan import Requirement, Symbol
+from planner.plan.samples import valid_near
 from planner.target import Target
 
 _WORKSPACE_BYTES = 1 << 30
 _SMALLEST_SHRUNK = {True: 4, False: 256}
 """For the batch, and for any other symbol."""
 _TYPICAL_BATCHES = (1, 6, 32)
-_MOST_TRIED = 2048
 
 
 def shrink_defaults(
@@ -57,39 +56,5 @@ def typical_shapes(
         for name, limits in bounds.items()
     }
     shapes = [base | {batch: clamped(batch, size)} for size in _TYPICAL_BATCHES] if batch else [base]
-    conditions = list(requirements)
-
-    def valid_near(shape: dict[str, int]) -> dict[str, int] | None:
-        """Halved sizes leave room for one that is the sum of others. An empty shape tunes nothing, so it is last."""
-        halved = {name: size if name == batch else clamped(name, -(-size // 2)) for name, size in shape.items()}
-        tries = (
-            _nearest_valid(start, dimensions, conditions, least)
-            for start, least in ((shape, 1), (halved, 1), (shape, 0))
-        )
-        return next((found for found in tries if found is not None), None)
-
-    return [shape for shape in map(valid_near, shapes) if shape is not None]
-
-
-def _nearest_valid(
-    shape: dict[str, int], dimensions: Dimensions, requirements: list[Requirement], least: int
-) -> dict[str, int] | None:
-    """Meet one requirement after another, each by moving a single symbol as little as possible."""
-    for count, requirement in enumerate(requirements, 1):
-        if evaluate(requirement.holds, shape):
-            continue
-        moves = (
-            (name, shape[name] + sign * step) for step in range(1, _MOST_TRIED) for name in shape for sign in (1, -1)
-        )
-        tried = (
-            shape | {name: size}
-            for name, size in moves
-            if max(dimensions.bounds[name].low, least) <= size <= dimensions.bounds[name].high
-        )
-        found = next(
-            (other for other in tried if all(evaluate(r.holds, other) for r in reversed(requirements[:count]))), None
-        )
-        if found is None:
-            return None
-        shape = found
-    return shape
+    symbols, conditions = [Symbol(name, b.low, b.high) for name, b in bounds.items()], list(requirements)
+    return [valid for shape in shapes if (valid := valid_near(shape, symbols, conditions, batch)) is not None]

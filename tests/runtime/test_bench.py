@@ -5,10 +5,10 @@ import pytest
 
 from gpu_runtime import benchmark
 from gpu_runtime.local import bench
-from gpu_runtime.tensors.samples import sample_dims
 from planner import Target
 from planner.plan import Requirement
 from planner.plan.formula import Apply
+from planner.plan.samples import sample_dims
 from tests.runtime.plans import lookup
 
 
@@ -29,7 +29,7 @@ def test_the_figures_are_plain_data_that_agree_with_each_other(cpu, monkeypatch)
     assert cpu.allocated_bytes == before
 
 
-@pytest.mark.parametrize(("length", "expected"), [(1, (1, 1)), (8, (4, 8)), (16, (8, 16)), (11, None)])
+@pytest.mark.parametrize(("length", "expected"), [(1, (1, 1)), (8, (1, 8)), (16, (1, 16)), (17, None)])
 def test_a_sample_shape_meets_the_requirements(length, expected):
     model = lookup(Target()).plan
     plan = dataclasses.replace(model.general, requirements=(Requirement(Apply("==", ("length", length)), ""),))

@@ -1,0 +1,100 @@
+"""Shapes and inputs for when there is no request: to choose kernels, tune and warm them, and check an upload."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.plan.formula import evaluate
+from planner.plan.model_plan import ModelPlan
+from planner.plan.records import Plan, Requirement, Symbol
+
+_LARGEST_MOVE = 2048
+_DISTINCT_VALUES = 100_003
+
+
+def sample_shapes(
+    model: ModelPlan, plan: Plan, sizes: Sequence[int], rows: int = 1, wanted: Mapping[str, int] | None = None
+) -> Iterator[dict[str, int]]:
+    """Shapes that the plan can run, with the symbols in `wanted` at those sizes if possible.
+
+    First come `rows` rows with all other symbols at each of `sizes`. Where the plan's requirements rule those out, the
+    nearest valid shape follows, and then the shapes that the planner knows to work, from small to large.
+    """
+    batch = model.batching.symbol if model.batching else None
+    symbols = [Symbol(s.name, plan.bound.get(s.name, s.low), plan.bound.get(s.name, s.high)) for s in model.symbols]
+
+    def shape(size: int, known: Mapping[str, int]) -> dict[str, int]:
+        values = {**known, **(wanted or {})}
+        return {s.name: _clamped(values.get(s.name, rows if s.name == batch else size), s) for s in symbols}
+
+    def candidates() -> Iterator[dict[str, int] | None]:
+        yield from (shape(size, {}) for size in sizes)
+        yield valid_near(shape(sizes[0], {}), symbols, plan.requirements, batch)
+        # A shape with an empty dimension may leave nothing to time or compare, so it is last.
+        for typical in sorted(plan.typical_shapes, key=lambda dims: math.prod(dims.values()) or math.inf):
+            yield shape(sizes[0], typical)
+        yield shape(sizes[0], {symbol.name: symbol.high for symbol in symbols})
+
+    return (dims for dims in candidates() if dims is not None and _meets(dims, plan.requirements))
+
+
+def sample_dims(
+    model: ModelPlan, plan: Plan, size: int = 128, wanted: Mapping[str, int] | None = None
+) -> dict[str, int] | None:
+    """The first of `sample_shapes`, with one row."""
+    return next(sample_shapes(model, plan, [size], wanted=wanted), None)
+
+
+def sample_inputs(plan: Plan, dims: Mapping[str, int], ones: float = 0.9) -> dict[str, NDArray[np.generic]]:
+    """Floats are normal. The share `ones` of the integers is 1 and the rest 0, which suits indices and masks alike."""
+    random = np.random.default_rng(0)
+    inputs = {}
+    for port in plan.inputs:
+        dtype, shape = np.dtype(port.dtype), [evaluate(size, dims) for size in port.shape]
+        count = min(math.prod(shape), _DISTINCT_VALUES)
+        values = random.random(count) < ones if dtype.kind in "biu" else random.standard_normal(count)
+        inputs[port.name] = np.resize(values.astype(dtype), shape)
+    return inputs
+
+
+def valid_near(
+    shape: dict[str, int], symbols: Sequence[Symbol], requirements: Sequence[Requirement], batch: str | None
+) -> dict[str, int] | None:
+    """A shape near this one that meets the requirements, if one is found.
+
+    Halved sizes leave room for one that is the sum of others. An empty dimension is the last resort.
+    """
+    by_name = {symbol.name: symbol for symbol in symbols}
+    halved = {name: size if name == batch else _clamped(-(-size // 2), by_name[name]) for name, size in shape.items()}
+    tries = (_repaired(start, by_name, requirements, least) for start, least in ((shape, 1), (halved, 1), (shape, 0)))
+    return next((found for found in tries if found is not None), None)
+
+
+def _repaired(
+    shape: dict[str, int], symbols: Mapping[str, Symbol], requirements: Sequence[Requirement], least: int
+) -> dict[str, int] | None:
+    """Meet one requirement after another, each by moving a single symbol as little as possible."""
+    for count, requirement in enumerate(requirements, 1):
+        if evaluate(requirement.holds, shape):
+            continue
+        moves = (
+            (name, shape[name] + sign * step) for step in range(1, _LARGEST_MOVE) for name in shape for sign in (1, -1)
+        )
+        tried = (
+            shape | {name: size} for name, size in moves if max(symbols[name].low, least) <= size <= symbols[name].high
+        )
+        newest_first = requirements[:count][::-1]
+        if (found := next((other for other in tried if _meets(other, newest_first)), None)) is None:
+            return None
+        shape = found
+    return shape
+
+
+def _meets(dims: Mapping[str, int], requirements: Sequence[Requirement]) -> bool:
+    return all(evaluate(requirement.holds, dims) for requirement in requirements)
+
+
+def _clamped(size: int, symbol: Symbol) -> int:
+    return max(min(size, symbol.high), symbol.low)
