@@ -9,7 +9,7 @@ from gpu_runtime.engine.dispatch import Dims, Dispatch
 from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.model import Model
 from planner import Plan
-from planner.kernels.chain import Chain, Link
+from planner.kernels.chain import Chain, ChainStep
 from planner.kernels.tensor_maps import MappedTensor, map_tables
 from planner.plan import COUNTER_BYTES, TENSOR_MAP_BYTES
 
@@ -85,20 +85,20 @@ class Binding:
             if chain is None:
                 yield self.launch(index, dispatches[0])
             else:
-                yield self._chain_launch(chain, [self._chain_entry(index, dispatch) for dispatch in dispatches])
+                yield self._chain_launch(chain, [self._chain_step(index, dispatch) for dispatch in dispatches])
 
     def empty_chains(self) -> list[Launch]:
         """A launch of each chain that does nothing."""
         return [self._chain_launch(chain, ()) for chain in self._chain_calls]
 
-    def _chain_launch(self, chain: Chain, links: Sequence[Link]) -> Launch:
-        return Launch(self._chain_calls[chain], (chain.blocks, 1, 1), chain.table(links))
+    def _chain_launch(self, chain: Chain, steps: Sequence[ChainStep]) -> Launch:
+        return Launch(self._chain_calls[chain], (chain.blocks, 1, 1), chain.table(steps))
 
-    def _chain_entry(self, index: int, dispatch: Dispatch) -> Link:
+    def _chain_step(self, index: int, dispatch: Dispatch) -> ChainStep:
         key = index, dispatch.position, dispatch.variant
         use, maps = self._use(*key), self._chosen[key].maps
         offsets = [use.plan.address(name)[1] for name in use.tensors] + ([maps.offset] if maps else [])
-        return Link(use.program, dispatch.grid[0], offsets, dispatch.scalars)
+        return ChainStep(use.program, dispatch.grid[0], offsets, dispatch.scalars)
 
     def _use(self, index: int, position: int, variant: int) -> ProgramUse:
         plan = self._model.dispatchers[index].plan

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from gpu_runtime.engine.dispatch import Dims, Dispatch, Dispatcher
 from planner import ModelPlan, Plan
-from planner.kernels.chain import Chain, can_link, link
+from planner.kernels.chain import Chain, build_chain, fit_one_chain
 from planner.plan.formula import evaluate
 from planner.plan.samples import sample_dims
 
@@ -32,7 +32,7 @@ def chains_for(model: ModelPlan, dispatchers: Sequence[Dispatcher]) -> list[Chai
     for members in sorted(wanted, key=len, reverse=True):
         if not any(set(members) <= set(other) for other in distinct):
             distinct.append(members)
-    return [link({key: model.programs[key] for key in members}, model.target) for members in distinct]
+    return [build_chain({key: model.programs[key] for key in members}, model.target) for members in distinct]
 
 
 def divide(
@@ -51,7 +51,7 @@ def divide(
 
 def can_chain(model: ModelPlan, plan: Plan, dispatch: Dispatch, dims: Dims) -> bool:
     """Whether the dispatch fits into a chain, and is short enough to gain from one."""
-    if not can_link([model.programs[dispatch.program]], model.target):
+    if not fit_one_chain([model.programs[dispatch.program]], model.target):
         return False
     kernel, units = plan.kernels[dispatch.position], model.target.compute_units
     work = evaluate(kernel.traffic, dims) + evaluate(kernel.flops, dims) // _FLOPS_PER_BYTE[model.precision]
@@ -80,7 +80,7 @@ def _members(model: ModelPlan, programs: Sequence[str]) -> Iterator[list[str]]:
         if program not in members:
             joined = [model.programs[key] for key in (*members, program)]
             length = sum(len(one.parts.body) for one in joined if one.parts)
-            if len(joined) > _MOST_MEMBERS or length > _MOST_CHARACTERS or not can_link(joined, model.target):
+            if len(joined) > _MOST_MEMBERS or length > _MOST_CHARACTERS or not fit_one_chain(joined, model.target):
                 yield from [members] if count >= _FEWEST_KERNELS else ()
                 members, count = [], 0
             members.append(program)

@@ -13,7 +13,7 @@ from planner.ir.scalar import Array, minimum
 from planner.ir.tensor import Tensor, extents
 from planner.kernels.formulas import formula
 from planner.kernels.lowering import Lowered
-from planner.kernels.skeletons.schedule import Dims
+from planner.kernels.spec import Dims
 from planner.kernels.variants import KernelLibrary
 from planner.memory import arena
 from planner.memory.aliases import shared_memory
@@ -150,10 +150,11 @@ class Assembler:
                     spec.kind,
                     tuple(origin.op for origin in origins) or ("Pack" if stage == "prepare" else "Copy",),
                     tuple(origin.name for origin in origins),
-                    len({step.tile for step in spec.steps}),
+                    len({statement.tile for statement in spec.statements}),
                     group.refusal or ("run kernels read its result" if stage == "prepare" else "its results are final"),
                     tuple(
-                        Argument(names.of[t], slot.writes) for t, slot in zip(kernel.tensors, spec.slots, strict=True)
+                        Argument(names.of[t], parameter.writes)
+                        for t, parameter in zip(kernel.tensors, spec.parameters, strict=True)
                     ),
                     tuple(names.of[tensor] for tensor in internal),
                     written.variants,
@@ -190,9 +191,9 @@ def _work(kernel: Lowered) -> tuple[Expr, Expr]:
     if spec.kind == "attention":
         flops = 2 * rows * spec.over[0].extent * (spec.over[1].extent + spec.column.extent)
     elif spec.winograd:
-        flops = 2 * elements * 9 * spec.runs[-1]  # Those of the direct form, so that rates compare.
+        flops = 2 * elements * 9 * spec.depth_shape[-1]  # Those of the direct form, so that rates compare.
     else:
-        flops = 2 * points if spec.over else elements * len(spec.steps)
+        flops = 2 * points if spec.over else elements * len(spec.statements)
     traffic = ZERO
     for tensor in kernel.tensors:
         traffic += (tensor.size if spec.kind == "unfusable" else minimum(tensor.size, points)) * tensor.stored_as.size

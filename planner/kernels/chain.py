@@ -1,4 +1,4 @@
-"""Links programs into a *chain*: one launch that runs many kernels in order, each waiting on the device for the last.
+"""Joins programs into a *chain*: one launch that runs many kernels in order, each waiting on the device for the last.
 
 A chain knows programs, not a plan. What it runs, on what grids and at which addresses, is a table among its arguments.
 """
@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.kernels.writer.rendering import TEMPLATES, indented
+from planner.kernels.writer.holes import Holes
+from planner.kernels.writer.rendering import indented
 from planner.plan import Parts, Program
 from planner.target import Target
 
@@ -27,7 +28,7 @@ _TEAMS_SHARED_BYTES = 200 * 1024
 """More teams are not worth the rest of the first-level cache."""
 
 
-class Link(NamedTuple):
+class ChainStep(NamedTuple):
     """One kernel of a chain's launch."""
 
     program: str
@@ -45,6 +46,22 @@ class _Member(NamedTuple):
     """Shared bytes for each team."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Holes(Holes):
+    entry: str
+    doubles: bool
+    """Whether any member computes in float64."""
+    helpers: list[str]
+    members: list[_Member]
+    threads: int
+    shared_bytes: int
+    values: int
+    capacity: int
+    """With `values`, as in `Chain`."""
+    unit: int
+    """Bytes in one unit of an offset."""
+
+
 @dataclass(frozen=True, eq=False)
 class Chain:
     """Its program takes the weights, the workspace, the tensor maps and `COUNTER_BYTES`, and then a table."""
@@ -53,24 +70,24 @@ class Chain:
     members: dict[str, int]
     blocks: int
     capacity: int
-    """The most links in one launch."""
+    """The most steps in one launch."""
     values: int
-    """The most offsets and scalars in one link."""
+    """The most offsets and scalars in one step."""
 
-    def table(self, links: Sequence[Link]) -> bytes:
+    def table(self, steps: Sequence[ChainStep]) -> bytes:
         words = np.zeros(1 + self.capacity * (_HEAD_WORDS + self.values), np.int64)
         tickets = 0
-        for step, link in zip(words[1:].reshape(self.capacity, -1)[: len(links)], links, strict=True):
-            assert not any(offset % _OFFSET_UNIT for offset in link.offsets)
-            share = -(-link.groups // self.blocks)
-            tickets += -(-link.groups // share)
-            values = [*(offset // _OFFSET_UNIT for offset in link.offsets), *link.scalars]
-            step[: _HEAD_WORDS + len(values)] = tickets, self.members[link.program], link.groups, share, *values
+        for row, step in zip(words[1:].reshape(self.capacity, -1)[: len(steps)], steps, strict=True):
+            assert not any(offset % _OFFSET_UNIT for offset in step.offsets)
+            share = -(-step.groups // self.blocks)
+            tickets += -(-step.groups // share)
+            values = [*(offset // _OFFSET_UNIT for offset in step.offsets), *step.scalars]
+            row[: _HEAD_WORDS + len(values)] = tickets, self.members[step.program], step.groups, share, *values
         words[0] = tickets
         return words.astype(np.uint32).tobytes()
 
 
-def can_link(programs: Iterable[Program], target: Target) -> bool:
+def fit_one_chain(programs: Iterable[Program], target: Target) -> bool:
     """Whether each can be a step, and one block size suits them all."""
     sizes, groups = [], []
     for program in programs:
@@ -84,8 +101,8 @@ def can_link(programs: Iterable[Program], target: Target) -> bool:
     return max(groups) <= min(sizes)
 
 
-def link(programs: Mapping[str, Program], target: Target) -> Chain:
-    assert can_link(programs.values(), target)
+def build_chain(programs: Mapping[str, Program], target: Target) -> Chain:
+    assert fit_one_chain(programs.values(), target)
     pieces = {key: (program.parts, program.group[0]) for key, program in programs.items() if program.parts}
     threads = min(_block_size(parts.registers) for parts, _ in pieces.values())
     room = min(_TEAMS_SHARED_BYTES, target.local_bytes - _MAILBOX_BYTES)
@@ -98,8 +115,7 @@ def link(programs: Mapping[str, Program], target: Target) -> Chain:
     capacity = (_TABLE_WORDS - 1) // (_HEAD_WORDS + values)
     shared_bytes = _MAILBOX_BYTES + max(member.teams * member.pitch for member in members)
     entry = "fuseline_chain"
-    text = TEMPLATES.get_template("chain.jinja").render(
-        target=target,
+    text = _Holes(
         entry=entry,
         doubles=any("cl_khr_fp64" in program.source for program in programs.values()),
         helpers=[helper for member in members for helper in member.parts.helpers],
@@ -109,7 +125,7 @@ def link(programs: Mapping[str, Program], target: Target) -> Chain:
         values=values,
         capacity=capacity,
         unit=_OFFSET_UNIT,
-    )
+    ).render(target=target)
     dynamic = shared_bytes if target.dialect == "cuda" else 0
     program = Program(entry, indented(text), (threads, 1, 1), dynamic, any(p.hopper for p in programs.values()))
     return Chain(program, {key: number for number, key in enumerate(pieces)}, target.compute_units, capacity, values)

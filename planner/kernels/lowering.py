@@ -1,4 +1,4 @@
-"""From a fused group to a kernel's spec and the tensors that fill its slots."""
+"""From a fused group to a kernel's spec and the tensors that its parameters point to."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from planner.ir.expr import Expr, const, node, variable, walk
 from planner.ir.primitives import Attention, Contract, Copy, Input, Winograd
 from planner.ir.rewrite import binding, substitute, transform
 from planner.ir.tensor import Tensor, extents
-from planner.kernels.spec import Slot, Spec, Step, Store
+from planner.kernels.spec import Parameter, Spec, Statement, Store
 from planner.layout.precision import operand_type
 from planner.target import Target
 
@@ -38,15 +38,19 @@ class Lowered:
     group: Group
     spec: Spec
     tensors: list[Tensor]
-    """One for each slot."""
+    """One for each parameter."""
 
     @property
     def reads(self) -> list[Tensor]:
-        return [tensor for tensor, slot in zip(self.tensors, self.spec.slots, strict=True) if not slot.writes]
+        return [
+            tensor for tensor, parameter in zip(self.tensors, self.spec.parameters, strict=True) if not parameter.writes
+        ]
 
     @property
     def writes(self) -> list[Tensor]:
-        return [tensor for tensor, slot in zip(self.tensors, self.spec.slots, strict=True) if slot.writes]
+        return [
+            tensor for tensor, parameter in zip(self.tensors, self.spec.parameters, strict=True) if parameter.writes
+        ]
 
 
 def lower(group: Group, target: Target, precision: str, weights: Collection[Tensor], faults: Faults | None) -> Lowered:
@@ -61,16 +65,20 @@ def lower(group: Group, target: Target, precision: str, weights: Collection[Tens
         spec = replace(lowering.spec("unfusable", (), (), (), {}), root=root.with_expressions(lowering.reads))
     else:
         spec = lowering.loop() if group.kind == "loop" else lowering.reduction(target)
-    slots = tuple(Slot(t.stored_as, t in lowering.written, t in weights) for t in lowering.slots)
-    spec = replace(spec, slots=slots, operand_type=operand_type(group.components[0].tensor, target, precision))
-    return Lowered(group, replace(spec, relaxed=_may_relax(spec)), list(lowering.slots))
+    parameters = tuple(Parameter(t.stored_as, t in lowering.written, t in weights) for t in lowering.parameters)
+    spec = replace(
+        spec, parameters=parameters, operand_type=operand_type(group.components[0].tensor, target, precision)
+    )
+    return Lowered(group, replace(spec, relaxed=_may_relax(spec)), list(lowering.parameters))
 
 
 def _may_relax(spec: Spec) -> bool:
     rounded = all(
-        slot.dtype in (DType.F16, DType.TF32) for slot in spec.slots if slot.writes and slot.dtype is not DType.I32
+        parameter.dtype in (DType.F16, DType.TF32)
+        for parameter in spec.parameters
+        if parameter.writes and parameter.dtype is not DType.I32
     )
-    values = walk(step.value for step in spec.steps if step.value is not None)
+    values = walk(statement.value for statement in spec.statements if statement.value is not None)
     jumps = (
         e.op in _DISCONTINUOUS or (not e.dtype.is_float and any(arg.dtype.is_float for arg in e.args)) for e in values
     )
@@ -85,18 +93,21 @@ def _flattened(name: str, axes: Sequence[Expr]) -> tuple[Expr, dict[Expr, Expr]]
 class _Lowering:
     def __init__(self, group: Group, weights: Collection[Tensor], faults: Faults | None) -> None:
         self.group, self.weights, self.faults = group, weights, faults
-        self.slots = {tensor: slot for slot, tensor in enumerate([*group.reads, *group.writes])}
+        self.parameters = {tensor: parameter for parameter, tensor in enumerate([*group.reads, *group.writes])}
         self.written = set(group.writes)
 
     def reads(self, expr: Expr) -> Expr:
         def visit(e: Expr) -> Expr:
             if e.op == "load":
-                return node("read", e.dtype, (e.args[0], e.value.address(e.args[1:])), self.slots[e.value])
+                return node("read", e.dtype, (e.args[0], e.value.address(e.args[1:])), self.parameters[e.value])
             if e.op == "checked":
                 report = None
                 if self.faults is not None:
                     self.written.add(self.faults.status)
-                    report = self.slots.setdefault(self.faults.status, len(self.slots)), self.faults.code(e.value)
+                    report = (
+                        self.parameters.setdefault(self.faults.status, len(self.parameters)),
+                        self.faults.code(e.value),
+                    )
                 return node("checked", e.dtype, e.args, report, e.low, e.high)
             return e
 
@@ -109,7 +120,7 @@ class _Lowering:
         uneven = any(e.op in ("floordiv", "mod") and spec.column in e.variables for e in walk(spec.expressions))
         if uneven:
             spec = self.spec(kind, (), axes[:-1], axes[-1:], {})
-        return replace(spec, over=over, runs=extents(axes[:-1]) if uneven else ())
+        return replace(spec, over=over, row_shape=extents(axes[:-1]) if uneven else ())
 
     def reduction(self, target: Target) -> Spec:
         """Work-items share a row if it lies along memory, or must be seen again. Otherwise each sums its own window."""
@@ -118,9 +129,11 @@ class _Lowering:
         alone = first.reduction is not None and all(c.per_row and not c.reduction for c in rest)
         if group.kind == "rows":
             spec = self.spec("rows", (), group.axes, group.over, {})
-            assert spec.steps[0].value is not None
+            assert spec.statements[0].value is not None
             strides = [
-                index.stride_along(read.args[1], spec.column) for read in spec.steps[0].value.loads if read.op == "read"
+                index.stride_along(read.args[1], spec.column)
+                for read in spec.statements[0].value.loads
+                if read.op == "read"
             ]
             length = spec.column.extent.high
             along_memory = (
@@ -136,10 +149,10 @@ class _Lowering:
         if isinstance(op, Winograd):
             point, by_point = _flattened("point", op.points)
             spec = self.spec("contraction", batch, rows, columns, at | by_point, (op.left, op.right))
-            return replace(spec, over=(depth, point), runs=extents(op.over), winograd=op.image)
+            return replace(spec, over=(depth, point), depth_shape=extents(op.over), winograd=op.image)
         spec = self.spec("contraction", batch, rows, columns, at, (op.left, op.right))
         packed = op.right.op == "load" and isinstance(op.right.value.op, Copy) and op.right.value in self.weights
-        return replace(spec, over=(depth,), runs=extents(op.over), packed=packed)
+        return replace(spec, over=(depth,), depth_shape=extents(op.over), packed=packed)
 
     def attention(self, op: Attention) -> Spec:
         batch = [axis for axis in self.group.axes if axis not in (*op.row, *op.column)]
@@ -161,20 +174,22 @@ class _Lowering:
         at = by_batch | by_row | by_column | inner
         tiles = assign_tiles(self.group)
 
-        def step(component: Component) -> Step:
+        def statement(component: Component) -> Statement:
             outputs = (output for output in self.group.outputs if output.source is component)
-            return Step(
+            return Statement(
                 component.position,
                 " ".join(dict.fromkeys(origin.op for origin in component.tensor.origins)),
                 component.tensor.dtype.computed,
                 None if component.value is None else substitute(self.reads(component.value), at),
                 tiles[component],
                 substitute(component.when, at),
-                tuple(Store(self.slots[o.destination], substitute(o.destination.address(o.at), at)) for o in outputs),
+                tuple(
+                    Store(self.parameters[o.destination], substitute(o.destination.address(o.at), at)) for o in outputs
+                ),
                 component.reduction,
                 component.per_row,
             )
 
-        steps = tuple(map(step, self.group.components))
+        statements = tuple(map(statement, self.group.components))
         lowered = tuple(substitute(self.reads(operand), at) for operand in operands)
-        return Spec(kind, (), steps, batch, row, column, operands=lowered)
+        return Spec(kind, (), statements, batch, row, column, operands=lowered)

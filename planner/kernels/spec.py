@@ -1,8 +1,9 @@
-"""A kernel with the model taken out: slots instead of tensors, addresses instead of indices.
+"""A kernel with the model taken out: parameters instead of tensors, addresses instead of indices.
 
 Repeated layers have equal specs, so their source is written and compiled once. No name from the model gets this far.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from planner.fusion.group import Kind
@@ -10,9 +11,12 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
 from planner.ir.primitives import Primitive, Reduction
 
+Dims = Mapping[str, int]
+"""A value for each symbol."""
+
 
 @dataclass(frozen=True)
-class Slot:
+class Parameter:
     """One pointer argument."""
 
     dtype: DType
@@ -23,13 +27,16 @@ class Slot:
 
 @dataclass(frozen=True)
 class Store:
-    slot: int
+    parameter: int
     address: Expr
 
 
 @dataclass(frozen=True)
-class Step:
-    """One component. In `value`, `read(guard, address)` has a slot as its value, and `result` an earlier step's id."""
+class Statement:
+    """One component of a fused group: it computes `value` wherever `when` holds, and may store it.
+
+    In `value`, a `read(guard, address)` names a parameter by position, and a `result` an earlier statement by id.
+    """
 
     id: int
     label: str
@@ -45,16 +52,18 @@ class Step:
 @dataclass(frozen=True)
 class Spec:
     kind: Kind
-    slots: tuple[Slot, ...]
-    steps: tuple[Step, ...]
+    parameters: tuple[Parameter, ...]
+    statements: tuple[Statement, ...]
     batch: Expr
     row: Expr
     column: Expr
-    """With `batch` and `row`, the variables that the steps are written in. The column is the innermost."""
+    """With `batch` and `row`, the variables that statements are written in. The column is the innermost."""
     over: tuple[Expr, ...] = ()
     """The variables of a window; a contraction's depth; or attention's position and depth."""
-    runs: tuple[Expr, ...] = ()
-    """The extents of the axes that were flattened into a window's `row`, or into a contraction's depth."""
+    row_shape: tuple[Expr, ...] = ()
+    """The extents of the axes that were flattened into the `row` of a loop or a window."""
+    depth_shape: tuple[Expr, ...] = ()
+    """The extents of the axes that were flattened into a contraction's depth, such as 3, 3 and the channels."""
     operands: tuple[Expr, ...] = ()
     """The root's expressions, in the order of its primitive's fields."""
     operand_type: DType = DType.F32
@@ -72,6 +81,6 @@ class Spec:
 
     @property
     def expressions(self) -> list[Expr]:
-        values = [step.value for step in self.steps if step.value is not None]
-        addresses = [store.address for step in self.steps for store in step.stores]
-        return [*self.operands, *values, *addresses, *(step.when for step in self.steps)]
+        values = [statement.value for statement in self.statements if statement.value is not None]
+        addresses = [store.address for statement in self.statements for store in statement.stores]
+        return [*self.operands, *values, *addresses, *(statement.when for statement in self.statements)]

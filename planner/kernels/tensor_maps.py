@@ -4,11 +4,13 @@ The device writes them because OpenCL has no call for it, and does not tell the 
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from planner.kernels.writer.rendering import TEMPLATES, indented
+from planner.kernels.writer.holes import Holes
+from planner.kernels.writer.rendering import indented
 from planner.plan import TENSOR_MAP_BYTES, Program, TensorMap
 from planner.target import Target
 
@@ -26,11 +28,18 @@ class MappedTensor(NamedTuple):
     bytes: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Holes(Holes):
+    entry: str
+    doubles: bool = False
+    capacity: int = _CAPACITY
+    pitch: int = TENSOR_MAP_BYTES
+
+
 def map_writer(target: Target) -> Program:
     """It takes the weights, the workspace and the place for the maps, then a table. Each work-group writes one map."""
     entry = "fuseline_tensor_maps"
-    template = TEMPLATES.get_template("tensor_maps.jinja")
-    text = template.render(target=target, entry=entry, doubles=False, capacity=_CAPACITY, pitch=TENSOR_MAP_BYTES)
+    text = _Holes(entry=entry).render(target=target)
     return Program(entry, indented(text), (32, 1, 1), hopper=True)
 
 

@@ -18,28 +18,32 @@ def safe_pairs(kernel: Lowered) -> list[tuple[Tensor, Tensor]]:
         return []
     shared = [
         *spec.operands,
-        *(step.value for step in spec.steps if spec.kind == "window" and step.reduction and step.value is not None),
+        *(
+            statement.value
+            for statement in spec.statements
+            if spec.kind == "window" and statement.reduction and statement.value is not None
+        ),
     ]
     excluded = {read.value for expr in shared for read in expr.loads if read.op == "read"}
     uses: dict[int, list[tuple[int, Expr]]] = {}
-    for step in spec.steps:
-        for read in step.value.loads if step.value is not None else ():
+    for statement in spec.statements:
+        for read in statement.value.loads if statement.value is not None else ():
             if read.op == "read" and read.value not in excluded:
-                uses.setdefault(read.value, []).append((step.id, read.args[1]))
-    stores = [(step, store) for step in spec.steps for store in step.stores]
+                uses.setdefault(read.value, []).append((statement.id, read.args[1]))
+    stores = [(statement, store) for statement in spec.statements for store in statement.stores]
     pairs = []
-    for step, store in stores:
-        result = kernel.tensors[store.slot]
-        whole = result is next(c.tensor for c in kernel.group.components if c.position == step.id)
+    for statement, store in stores:
+        result = kernel.tensors[store.parameter]
+        whole = result is next(c.tensor for c in kernel.group.components if c.position == statement.id)
         if (
             not whole
-            or (step.per_row and spec.kind == "rows")
-            or sum(other.slot == store.slot for _, other in stores) > 1
+            or (statement.per_row and spec.kind == "rows")
+            or sum(other.parameter == store.parameter for _, other in stores) > 1
         ):
             continue
-        for slot, reads in uses.items():
-            source = kernel.tensors[slot]
+        for parameter, reads in uses.items():
+            source = kernel.tensors[parameter]
             alike = source.stored_as.size == result.stored_as.size and bytes_of(source) == bytes_of(result)
-            if alike and all(when <= step.id and address is store.address for when, address in reads):
+            if alike and all(when <= statement.id and address is store.address for when, address in reads):
                 pairs.append((result, source))
     return pairs

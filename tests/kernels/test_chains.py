@@ -17,7 +17,7 @@ from gpu_runtime.engine.dispatch import Dispatcher
 from gpu_runtime.engine.model import Model
 from gpu_runtime.tuning.tuner import Tuner
 from planner import InvalidInput
-from planner.kernels.chain import Link, can_link, link
+from planner.kernels.chain import ChainStep, build_chain, fit_one_chain
 from tests.kernels.cases import CASES, SEQUENCES, Case, integers
 from tests.kernels.compare import assert_close, check
 from tests.kernels.nvidia import HOPPER, check_every_variant, open_card
@@ -92,7 +92,7 @@ def test_the_tuner_breaks_a_chain_only_for_a_gain_that_pays_for_the_launches(lea
     device = SimpleNamespace(target=CHAINED, timing_noise=0.0, measurements=DiskCache(tmp_path / "devices/d/timings"))
     model = Model(device, plan)
     (task,) = (c for c in Tuner(model, None)._tasks if "Gelu" in c.kernel.ops)
-    fits = [can_link([plan.programs[way.program]], CHAINED) for way in task.kernel.variants]
+    fits = [fit_one_chain([plan.programs[way.program]], CHAINED) for way in task.kernel.variants]
     assert set(fits) == {True, False}
     device.measurements.write(task.key, json.dumps([15e-6 - lead * (not fit) for fit in fits]).encode())
     Tuner(model, None)
@@ -105,7 +105,7 @@ def test_a_table_deals_each_group_into_one_ticket():
     model = compiled(case.model, CHAINED, **case.options).plan
     chain = chains_for(model, [Dispatcher(model.general)])[0]
     last, counts = list(chain.members)[-1], (1, 132, 133, 1000)
-    words = np.frombuffer(chain.table([Link(last, count, (0, 1 << 34), (-1,)) for count in counts]), np.int32)
+    words = np.frombuffer(chain.table([ChainStep(last, count, (0, 1 << 34), (-1,)) for count in counts]), np.int32)
     assert words.nbytes <= 4096 - 4 * 16
     assert words[0] == 1 + 132 + 67 + 125
     assert words[1:].reshape(chain.capacity, -1)[:4, :7].tolist() == [
@@ -123,7 +123,7 @@ def test_chains_compile_with_nvrtc(capability, precision, name):
     keys = [
         model.general.kernels[p].variants[chosen[0]].program for p, chosen in Dispatcher(model.general).winners.items()
     ]
-    chain = link({key: model.programs[key] for key in keys}, target)
+    chain = build_chain({key: model.programs[key] for key in keys}, target)
     log = nvrtc.compile_cuda(chain.program.source, nvrtc.architecture_of(capability)).log
     assert "Potential Performance Loss" not in log
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 from itertools import product
-from pathlib import Path
 
 import pytest
 
 from planner.kernels import variants
 from planner.kernels.tensor_maps import map_writer
+from planner.kernels.writer.holes import BodyHoles
 from tests.kernels import each_skeleton
 from tests.kernels.cases import CASES
 from tests.kernels.compare import TOLERANCES
@@ -48,16 +48,9 @@ def test_the_sanitizers_runs_reach_every_gpu_skeleton_and_compile():
         reached |= entries
         keys = [kernel.variants[choose(kernel)].program for kernel in run_kernels(built.plan.general)]
         sources |= {built.plan.programs[key].source for key in keys if built.plan.programs[key].hopper}
-    templates = {path.stem for path in Path(variants.__file__).with_name("templates").iterdir()}
-    for_cpus = {"contraction_direct", "contraction_winograd", *(name for name in templates if name.endswith("_cpu"))}
-    assert templates - reached - for_cpus == {
-        "dialect",
-        "prelude",
-        "helpers",
-        "tensor_helpers",
-        "register_tile",
-        "tensor_maps",
-    }
+    bodies = {holes.name for holes in BodyHoles.__subclasses__()}
+    for_cpus = {"contraction_direct", "contraction_winograd", *(name for name in bodies if name.endswith("_cpu"))}
+    assert reached == bodies - for_cpus | {"chain"}
     for source in sources:
         log = nvrtc.compile_cuda(source, "sm_90a").log
         assert "Potential Performance Loss" not in log and "setmaxnreg" not in log

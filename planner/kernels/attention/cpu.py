@@ -1,6 +1,7 @@
 """Attention for CPUs."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from math import ceil
 
 from planner.ir import index, scalar
@@ -8,19 +9,14 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
-from planner.kernels.skeletons.schedule import (
-    Schedule,
-    even_part,
-    finish_elements,
-    operand_at,
-    place_group,
-    run_of,
-    widest_lanes,
-)
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.common.operands import finish_elements, operand_at
+from planner.kernels.common.partition import even_part, place_group, run_of, widest_lanes
 from planner.kernels.spec import Spec
+from planner.kernels.writer.elements import Elements
+from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
-from planner.kernels.writer.source import Candidate, Source
-from planner.kernels.writer.steps import Elements
+from planner.kernels.writer.source import Source, WrittenVariant
 from planner.target import Target
 
 _BLOCK_BYTES = 24 * 1024
@@ -28,11 +24,39 @@ _BLOCK_BYTES = 24 * 1024
 _MOST_QUERIES = 112
 
 
-def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
-    yield Schedule(write)
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
+    yield Candidate(write)
 
 
-def write(source: Source) -> Candidate:
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "attention_cpu"
+
+    setup: Lanes
+    row_count: str
+    key_count: str
+    lanes: int
+    vectors: int
+    """Vectors of queries that one work-item takes."""
+    depth: Expr
+    width: int
+    """With `depth`, the lengths of a key and of a value."""
+    block: int
+    """Keys that are held at a time."""
+    at_once: int
+    """Sums that one pass keeps in registers."""
+    store_lanes: Expr
+    zero_if_masked: bool
+    exp: str
+    load_query: Lanes
+    load_key: Lanes
+    load_value: Lanes
+    score: Lanes
+    """Turns a product into a score, with its scale and mask."""
+    epilogue: Lanes
+
+
+def write(source: Source) -> WrittenVariant:
     spec, target = source.spec, source.target
     query, key, value, score = spec.operands
     position, depth = spec.over
@@ -46,7 +70,7 @@ def write(source: Source) -> Candidate:
     counts = (spec.batch.extent, index.ceil_div(rows, queries))
     groups, (batch, row_block) = place_group(setup, ("batch", "row_block"), counts)
     setup.add(f"const int first_row = {setup.value(row_block * queries)};")
-    sizes = {"row_count": setup.value(rows), "key_count": setup.value(keys)}
+    row_count, key_count = setup.value(rows), setup.value(keys)
 
     def copy(statement: str, operand: Expr, outer: Expr, place: str, inner: Expr) -> Lanes:
         """A loop that runs `statement` for the operand's elements `c + l` along `inner`, at `place` along `outer`."""
@@ -71,10 +95,7 @@ def write(source: Source) -> Candidate:
     elements = Elements({spec.batch: batch, spec.row: row, spec.column: column}, store_lane)
     finish_elements(epilogue, elements, "sums[r / LANES][c + l][r % LANES]")
 
-    return source.finish(
-        "attention_cpu",
-        f"{queries} queries",
-        groups,
+    holes = _Holes(
         setup=setup,
         lanes=lanes,
         vectors=queries // lanes,
@@ -92,5 +113,7 @@ def write(source: Source) -> Candidate:
         load_value=copy("value[j][c + l] = {0};", value, position, "first_key + j", spec.column),
         score=scoring,
         epilogue=epilogue,
-        **sizes,
+        row_count=row_count,
+        key_count=key_count,
     )
+    return source.finish(f"{queries} queries", groups, holes)

@@ -1,6 +1,7 @@
 """Attention for any GPU, through local memory."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from math import ceil
 
@@ -10,28 +11,51 @@ from planner.ir.expr import ZERO, Expr
 from planner.ir.index import value_at
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
-from planner.kernels.skeletons.schedule import Dims, Schedule, finish_elements, operand_at, place_group, run_of
-from planner.kernels.spec import Spec
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.common.operands import finish_elements, operand_at
+from planner.kernels.common.partition import place_group, run_of
+from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.block import flag
+from planner.kernels.writer.elements import Elements
+from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
-from planner.kernels.writer.source import Candidate, Source
-from planner.kernels.writer.steps import Elements
+from planner.kernels.writer.source import Source, WrittenVariant
 from planner.target import Target
 
 _KEYS_AT_ONCE = 8
 
 
-def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     for threads in (32, 64, 128):
         if threads <= target.max_group_size:
-            yield Schedule(partial(write, threads=threads), partial(_cost, spec, threads))
+            yield Candidate(partial(write, threads=threads), partial(_cost, spec, threads))
 
 
 def _cost(spec: Spec, threads: int, dims: Dims) -> float:
     return ceil(value_at(spec.row.extent, dims) / threads) * (threads + 16)
 
 
-def write(source: Source, threads: int) -> Candidate:
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "attention_local"
+
+    setup: Lanes
+    key_count: str
+    depth: int
+    width: int
+    """With `depth`, the lengths of a key and of a value, rounded up to fours."""
+    block: int
+    """Keys that are held at a time."""
+    zero_if_masked: bool
+    load_query: Lanes
+    load_keys: Lanes
+    load_values: Lanes
+    score: Lanes
+    """Turns a product into a score, with its scale and mask."""
+    epilogue: Lanes
+
+
+def write(source: Source, threads: int) -> WrittenVariant:
     spec, four = source.spec, lane_of(4)
     query, key, value, score = spec.operands
     position, depth = spec.over
@@ -67,10 +91,7 @@ def write(source: Source, threads: int) -> Candidate:
     elements = Elements({spec.batch: batch, spec.row: row, spec.column: column}, four, live & inside)
     finish_elements(epilogue, elements, "empty ? 0.0f : sums[4 * c + l] * inverse")
 
-    return source.finish(
-        "attention_local",
-        f"{threads} queries",
-        groups,
+    holes = _Holes(
         threads=threads,
         registers=padded_depth + padded_width + 48,
         shared_bytes=4 * _KEYS_AT_ONCE * (padded_depth + padded_width),
@@ -86,3 +107,4 @@ def write(source: Source, threads: int) -> Candidate:
         score=scoring,
         epilogue=epilogue,
     )
+    return source.finish(f"{threads} queries", groups, holes)

@@ -13,19 +13,21 @@ from planner.ir.index import value_at
 from planner.ir.polynomial import content
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
-from planner.kernels.skeletons.schedule import Dims, Schedule, finish_elements, operand_at, place_group, run_of
-from planner.kernels.skeletons.staging import piece_lane, stage
-from planner.kernels.skeletons.tensor_tilings import LINE_BYTES
-from planner.kernels.spec import Spec
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.common.operands import finish_elements, operand_at
+from planner.kernels.common.partition import place_group, run_of
+from planner.kernels.common.staging import LINE_BYTES, piece_lane, stage
+from planner.kernels.spec import Dims, Spec
+from planner.kernels.writer.elements import Elements
+from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
-from planner.kernels.writer.source import Candidate, Source
-from planner.kernels.writer.steps import Elements
+from planner.kernels.writer.source import Source, WrittenVariant
 from planner.layout.packing import VECTOR_BYTES
 from planner.target import Target
 
 
 @dataclass(frozen=True)
-class Tiling:
+class AttentionTiling:
     warps: int
     block: int
     """Keys in one stage."""
@@ -72,24 +74,24 @@ class Tiling:
         return f"{16 * self.warps} queries, {self.block} keys{', wgmma' * self.wgmma}"
 
 
-def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     keys, rows = spec.over[0].extent, max(spec.row.extent.high, 1)
     depth, width = (16 * ceil(axis.extent.high / 16) for axis in (spec.over[1], spec.column))
     even_blocks = {16 * ceil(max(keys.high, 1) / 16 / parts) for parts in (1, 2, 3, 4)}
     blocks = {32, 64} | ({128} if keys.symbols else even_blocks)
-    even_teams = set() if spec.row.extent.symbols else {min(ceil(rows / 16 / parts), 8) for parts in (1, 2)}
-    teams = [(warps, False) for warps in sorted({1, 2, 4, 8} | even_teams) if 16 * warps < rows + 16]
+    even_warps = set() if spec.row.extent.symbols else {min(ceil(rows / 16 / parts), 8) for parts in (1, 2)}
+    forms = [(warps, False) for warps in sorted({1, 2, 4, 8} | even_warps) if 16 * warps < rows + 16]
     if target.capability == 90 and spec.operand_type is DType.F16 and rows > 32 and width <= 128:
-        teams += [(warps, True) for warps in (4, 8, 16) if 16 * warps < rows + 64]
-    for block, (warps, wgmma) in product(sorted(blocks), teams):
+        forms += [(warps, True) for warps in (4, 8, 16) if 16 * warps < rows + 64]
+    for block, (warps, wgmma) in product(sorted(blocks), forms):
         stages = 1 if keys.high <= block else 2
-        t = Tiling(warps, block, stages, depth, width, spec.operand_type.size, len(_key_terms(spec)), wgmma)
+        t = AttentionTiling(warps, block, stages, depth, width, spec.operand_type.size, len(_key_terms(spec)), wgmma)
         fits = (block <= 32 and not wgmma) or t.registers <= min(210, 2048 // warps)
         if fits and t.shared_bytes <= target.local_bytes and block < max(keys.high, 1) + 16:
-            yield Schedule(partial(write, t=t), partial(_cost, spec, target, t))
+            yield Candidate(partial(write, t=t), partial(_cost, spec, target, t))
 
 
-def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
+def _cost(spec: Spec, target: Target, t: AttentionTiling, dims: Dims) -> float:
     groups = value_at(spec.batch.extent, dims) * ceil(value_at(spec.row.extent, dims) / (16 * t.warps))
     blocks = ceil(value_at(spec.over[0].extent, dims) / t.block)
     line = (t.depth + t.width) * t.size
@@ -112,7 +114,44 @@ def _key_terms(spec: Spec) -> list[Expr]:
     return [e for e in walk([spec.operands[3]], lambda e: not shared(e)) if e.loads and shared(e)]
 
 
-def write(source: Source, t: Tiling) -> Candidate:
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "attention_tensor"
+
+    setup: Lanes
+    key_count: str
+    row_count: str | None
+    """None if every work-group has all its rows."""
+    whole_keys: bool
+    """Whether the last block of keys is always full."""
+    rows: int
+    block: int
+    stages: int
+    width: int
+    slices: int
+    """Matrix instructions along the depth."""
+    alignment: int
+    stage_bytes: int
+    key_pitch: int
+    value_pitch: int
+    lanes: int
+    """Elements in sixteen bytes."""
+    half: bool
+    zero_if_masked: bool
+    multiply: str
+    load_matrices: str | None
+    shuffle: str
+    exp: str
+    """With the three before it, the names of helpers."""
+    load_queries: str
+    load_keys: str
+    """Also the values, and the parts of the score that all queries share."""
+    score: Lanes
+    """Turns a product into a score, with its scale and mask."""
+    epilogue: Lanes
+
+
+def write(source: Source, t: AttentionTiling) -> WrittenVariant:
     spec, lane = source.spec, piece_lane(source.spec)
     query, key, value, score = spec.operands
     position, depth = spec.over
@@ -182,10 +221,7 @@ def write(source: Source, t: Tiling) -> Candidate:
         epilogue, Elements({spec.batch: batch, spec.row: row, spec.column: column}, lane, live & inside), "result[l]"
     )
 
-    return source.finish(
-        "attention_tensor",
-        t.label,
-        groups,
+    holes = _Holes(
         threads=threads,
         shared_bytes=t.shared_bytes,
         registers=t.registers,
@@ -217,3 +253,4 @@ def write(source: Source, t: Tiling) -> Candidate:
         score=scoring,
         epilogue=epilogue,
     )
+    return source.finish(t.label, groups, holes)

@@ -1,1 +1,1 @@
-"""Hand-written kernel forms. Each module fills the holes of a template, and declares its tuning space beside it."""
+"""What skeletons of several kinds share."""

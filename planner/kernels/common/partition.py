@@ -1,30 +1,13 @@
-"""What the skeletons have in common."""
+"""Divides a kernel's index space among work-groups, work-items and vector lanes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from math import ceil
 
 from planner.ir import index
-from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr, as_expr
 from planner.ir.polynomial import content
-from planner.ir.rewrite import binding, substitute, under
-from planner.ir.scalar import less, select
+from planner.ir.scalar import less
 from planner.kernels.writer.block import Block, flag
-from planner.kernels.writer.lanes import Lanes
-from planner.kernels.writer.source import Candidate, Source
-from planner.kernels.writer.steps import Elements
-
-Dims = Mapping[str, int]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """One way to run a spec. Source is written only for those that make the short list."""
-
-    write: Callable[[Source], Candidate]
-    cost: Callable[[Dims], float] = lambda _: 0.0
-    """An estimate of its time at a shape, comparable among the schedules of one spec."""
 
 
 def widest_lanes(extent: Expr, most: int) -> int:
@@ -91,27 +74,3 @@ def run_of(block: Block, prefix: str, start: str, extent: Expr, lane: Expr, whol
         inside = flag(name)
     position = run * count + lane
     return position, inside if content(extent) % count == 0 else inside & less(position, extent)
-
-
-def operand_at(operand: Expr, axes: Sequence[Expr], positions: Sequence[Expr], live: Expr = TRUE) -> Expr:
-    """An operand's element, which is zero wherever `live` is false."""
-    return select(live, under(live, substitute(operand, binding(axes, positions))), 0)
-
-
-def fetch_tile(block: Lanes, value: Expr, lane: Expr) -> str:
-    """Put an operand's lanes into a new tile, and give its name."""
-    name = block.source.fresh("operand")
-    block.tile(name, DType.F32, lane)
-    block.assign(name, value, lane)
-    return name
-
-
-def finish_elements(block: Lanes, elements: Elements, sums: str) -> None:
-    """The epilogue of a complex root, whose results are the C expression `sums` of the lane `l`."""
-    steps = block.source.spec.steps
-    tile = elements.tile_for(block, steps[0])
-    if elements.lane is ZERO:
-        block.add(f"{{ const int l = 0; {tile} = {sums}; }}")
-    else:
-        block.add(f"EACH(l, {elements.lane.extent}) {tile}[l] = {sums};")
-    elements.run(block, steps)

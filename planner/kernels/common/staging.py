@@ -2,11 +2,14 @@
 
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
-from planner.kernels.skeletons.schedule import fetch_tile
+from planner.kernels.common.operands import fetch_tile
 from planner.kernels.spec import Spec
 from planner.kernels.writer.block import bare
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.layout.packing import VECTOR_BYTES
+
+LINE_BYTES = 128
+"""One swizzled line of shared memory, and a product's depth in one stage."""
 
 
 def piece_lane(spec: Spec) -> Expr:
@@ -17,7 +20,7 @@ def piece_lane(spec: Spec) -> Expr:
 def plain_start(block: Lanes, value: Expr) -> Expr | None:
     """The piece's address, if its bytes can be copied as they are."""
     spec = block.source.spec
-    if value.op != "read" or spec.slots[value.value].dtype is not spec.operand_type:
+    if value.op != "read" or spec.parameters[value.value].dtype is not spec.operand_type:
         return None
     return block.vector_start(value.args[1], value.args[0], spec.operand_type, piece_lane(spec))
 

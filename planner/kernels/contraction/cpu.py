@@ -1,39 +1,61 @@
 """The contraction body for CPUs that takes any operands: it packs blocks of them for a register tile."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr, const
 from planner.ir.polynomial import content
 from planner.ir.scalar import less
-from planner.kernels.skeletons import contraction_direct, contraction_winograd
-from planner.kernels.skeletons.schedule import (
-    Schedule,
-    even_part,
-    fetch_tile,
-    finish_elements,
-    operand_at,
-    place_block,
-    run_of,
-)
+from planner.kernels.common.operands import fetch_tile, finish_elements, operand_at
+from planner.kernels.common.partition import even_part, place_block, run_of
 from planner.kernels.spec import Spec
+from planner.kernels.writer.elements import Elements
+from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
-from planner.kernels.writer.source import Candidate, Source
-from planner.kernels.writer.steps import Elements
+from planner.kernels.writer.source import Source, WrittenVariant
 from planner.layout.packing import panel_width, tile_rows
-from planner.target import Target
 
 _SLAB_BYTES = 16 * 1024
 """A slab of one panel, which should take half of L1."""
 
 
-def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
-    yield next((contraction_winograd if spec.winograd else contraction_direct).schedules(spec, target), Schedule(write))
+class _Panel(NamedTuple):
+    """One panel of the right operand."""
+
+    block: Lanes
+    """Finds it, or packs one row of it."""
+    pointer: str | None
+    """Where it lies, if it needs no packing."""
 
 
-def write(source: Source) -> Candidate:
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "contraction_cpu"
+
+    setup: Lanes
+    row_count: str
+    column_count: str
+    depth: str
+    lanes: int
+    tile_rows: int
+    """Of the register tile."""
+    block_rows: int
+    block_columns: int
+    slab: int
+    """Depth that is packed at a time."""
+    left_lanes: int
+    left_row: Lanes
+    pack_left: Lanes
+    right: _Panel
+    epilogue: Lanes
+    tail: Lanes | None
+    """The epilogue for single columns, after the last whole vector."""
+
+
+def write(source: Source) -> WrittenVariant:
     spec, target = source.spec, source.target
     lanes, panel, (depth,) = target.vector_width, panel_width(target), spec.over
     tile = min(tile_rows(target), max(spec.row.extent.high, 1))
@@ -44,8 +66,7 @@ def write(source: Source) -> Candidate:
 
     setup = Lanes(source)
     groups, batch, _ = place_block(setup, block_rows, block_columns)
-    sizes = {"row_count": spec.row.extent, "column_count": spec.column.extent, "depth": depth.extent}
-    holes: dict[str, object] = {name: setup.value(size) for name, size in sizes.items()}
+    row_count, column_count, depth_count = (setup.value(axis.extent) for axis in (spec.row, spec.column, depth))
 
     left_row = setup.inner()
     row = left_row.declare("row", "first_row + r", spec.row.extent)
@@ -66,10 +87,7 @@ def write(source: Source) -> Candidate:
         )
         return block
 
-    return source.finish(
-        "contraction_cpu",
-        f"{block_rows}x{block_columns}x{slab}",
-        groups,
+    holes = _Holes(
         setup=setup,
         lanes=lanes,
         tile_rows=tile,
@@ -81,36 +99,35 @@ def write(source: Source) -> Candidate:
         pack_left=pack_left,
         epilogue=epilogue(lane_of(lanes)),
         tail=epilogue(ZERO) if content(spec.column.extent) % lanes else None,
-        **holes,
-        **_right_panel(setup.inner(), batch, panel),
+        row_count=row_count,
+        column_count=column_count,
+        depth=depth_count,
+        right=_right_panel(setup.inner(), batch, panel),
     )
+    return source.finish(f"{block_rows}x{block_columns}x{slab}", groups, holes)
 
 
-def _right_panel(block: Lanes, batch: Expr, panel: int) -> dict[str, object]:
+def _right_panel(block: Lanes, batch: Expr, panel: int) -> _Panel:
     """Packed float32 weights are used where they lie. Anything else is first brought into that form."""
     spec = block.source.spec
     (depth,), right = spec.over, spec.operands[1]
     axes = (spec.batch, depth, spec.column)
     first = block.declare("panel", f"(first_column + c) / {panel}", index.ceil_div(spec.column.extent, panel)) * panel
-    if spec.packed and spec.slots[right.value].dtype is DType.F32:
+    if spec.packed and spec.parameters[right.value].dtype is DType.F32:
         start = operand_at(right, axes, (batch, block.declare("k", "first_k", depth.extent), first)).args[1]
-        return {
-            "pack_right": None,
-            "find_panel": block,
-            "panel": f"{block.source.pointer(right.value)} + {block.value(start)}",
-        }
+        return _Panel(block, f"{block.source.pointer(right.value)} + {block.value(start)}")
     k, lane = block.declare("k", "first_k + k", depth.extent), lane_of(panel // 2)
     for half in range(2):
         column = first + half * panel // 2 + lane
         live = TRUE if spec.packed or content(spec.column.extent) % panel == 0 else less(column, spec.column.extent)
         tile = fetch_tile(block, operand_at(right, axes, (batch, k, column), live), lane)
         block.add(f"right[2 * k + {half}] = VECTOR({lane.extent}, {tile});")
-    return {"pack_right": block}
+    return _Panel(block, None)
 
 
 def _left_lanes(spec: Spec, lanes: int) -> int:
     """How many elements of the left operand to pack at once: a vector, or else a short run such as an image's 7 x 3."""
-    runs = list(accumulate(reversed(spec.runs), index.multiply, initial=const(1)))
+    runs = list(accumulate(reversed(spec.depth_shape), index.multiply, initial=const(1)))
     if content(runs[1]) % lanes == 0:
         return lanes
     return max(int(run) for run in runs if not run.symbols and 0 < run.high <= 32)

@@ -5,6 +5,7 @@ a pointer for each row, which leads to zeros where the tap falls on padding.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from math import ceil
@@ -12,11 +13,14 @@ from math import ceil
 from planner.ir import index, scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, TRUE, ZERO, Expr, const, variable
-from planner.kernels.skeletons.register_tile import GROUPS_PER_CORE, SHORT_TILE, tile_epilogue, typical
-from planner.kernels.skeletons.schedule import Schedule, even_part, name_bounds, operand_at, place_group
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.common.operands import operand_at
+from planner.kernels.common.partition import even_part, name_bounds, place_group
+from planner.kernels.contraction.register_tile import GROUPS_PER_CORE, SHORT_TILE, RowEpilogue, row_epilogue, typical
 from planner.kernels.spec import Spec
+from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
-from planner.kernels.writer.source import Candidate, Source
+from planner.kernels.writer.source import Source, WrittenVariant
 from planner.layout.packing import panel_width, tile_rows
 from planner.target import Target
 
@@ -30,14 +34,14 @@ _SHALLOW = 192
 _SHORTEST_RUN, _LONGEST_GUARDED_RUN = 4, 8192
 
 
-def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
-    if target.kind != "cpu" or not spec.packed or spec.over[0].extent.high < 1:
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
+    if not spec.packed or spec.over[0].extent.high < 1:
         return
-    if any(e.op != "read" or spec.slots[e.value].dtype is not DType.F32 for e in spec.operands):
+    if any(e.op != "read" or spec.parameters[e.value].dtype is not DType.F32 for e in spec.operands):
         return
-    for run in reversed(list(accumulate(reversed(spec.runs), index.multiply))):
+    for run in reversed(list(accumulate(reversed(spec.depth_shape), index.multiply))):
         if (run.high >= _SHORTEST_RUN or run is spec.over[0].extent) and (step := _step(spec, run)) is not None:
-            yield Schedule(partial(write, run=int(run), step=step))
+            yield Candidate(partial(write, run=int(run), step=step))
             return
 
 
@@ -66,7 +70,36 @@ def _blocks(spec: Spec, target: Target, tile: int, panel: int) -> tuple[int, int
     return even_part(rows, most_rows, tile), even_part(spec.column.extent, most_panels * panel, panel)
 
 
-def write(source: Source, run: int, step: Expr) -> Candidate:
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "contraction_direct"
+
+    setup: Lanes
+    lanes: int
+    panel: int
+    tile: int
+    """Rows of the register tile."""
+    short: int
+    """Rows of a second, shorter tile for the last rows, or 0."""
+    taps: int
+    run: int
+    """The depth is `taps` runs of this many elements, each `step` after the last in the left operand."""
+    step: str
+    guarded: bool
+    """Whether a tap can fall on padding."""
+    prefetches: bool
+    """Whether the next work-item's weights are fetched ahead."""
+    next_rows: Lanes | None
+    """Finds the next tile's rows, to fetch ahead `next_lines` times `next_pace` bytes in each pass."""
+    next_lines: int
+    next_pace: int
+    find_row: Lanes
+    find_result: Lanes
+    unrolled_epilogue: bool
+    finish: RowEpilogue
+
+
+def write(source: Source, run: int, step: Expr) -> WrittenVariant:
     spec, target = source.spec, source.target
     (depth,), (left, right) = spec.over, spec.operands
     rows, columns = spec.row.extent, spec.column.extent
@@ -108,10 +141,7 @@ def write(source: Source, run: int, step: Expr) -> Candidate:
 
     find_result = setup.inner()
     row = find_result.declare("row", "r + i", rows)
-    return source.finish(
-        "contraction_direct",
-        f"{block_rows}x{block_columns}/{tile}x{panel}",
-        groups,
+    holes = _Holes(
         setup=setup,
         lanes=target.vector_width,
         panel=panel,
@@ -127,6 +157,7 @@ def write(source: Source, run: int, step: Expr) -> Candidate:
         next_pace=ceil(row_pace / ceil(row_pace / 64)),
         find_row=find_row,
         find_result=find_result,
-        unrolled_epilogue=depth.extent.high <= _SHALLOW and len(spec.steps) <= 4 and columns.high % panel == 0,
-        **tile_epilogue(find_result, batch, row, "sums[i]", ahead=tile if depth.extent.high <= _SHORT_ROWS else 0),
+        unrolled_epilogue=depth.extent.high <= _SHALLOW and len(spec.statements) <= 4 and columns.high % panel == 0,
+        finish=row_epilogue(find_result, batch, row, "sums[i]", ahead=tile if depth.extent.high <= _SHORT_ROWS else 0),
     )
+    return source.finish(f"{block_rows}x{block_columns}/{tile}x{panel}", groups, holes)

@@ -9,23 +9,19 @@ from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr
 from planner.ir.index import value_at
-from planner.kernels.skeletons.schedule import (
-    Dims,
-    Schedule,
-    finish_elements,
-    operand_at,
-    place_block,
-    run_of,
-)
-from planner.kernels.spec import Spec
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.common.operands import finish_elements, operand_at
+from planner.kernels.common.partition import place_block, run_of
+from planner.kernels.spec import Dims, Spec
+from planner.kernels.writer.elements import Elements
+from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
-from planner.kernels.writer.source import Candidate, Source
-from planner.kernels.writer.steps import Elements
+from planner.kernels.writer.source import Source, WrittenVariant
 from planner.target import Target
 
 
 @dataclass(frozen=True)
-class Tiling:
+class LocalTiling:
     rows: int
     columns: int
     thread_rows: int
@@ -42,27 +38,27 @@ class Tiling:
 
 
 TILINGS = (
-    Tiling(128, 128, 8, 8, 16),
-    Tiling(128, 128, 8, 8, 8),
-    Tiling(128, 64, 8, 8, 16),
-    Tiling(128, 64, 8, 8, 8),
-    Tiling(64, 128, 8, 8, 16),
-    Tiling(64, 64, 8, 4, 16),
-    Tiling(64, 64, 4, 4, 16),
-    Tiling(128, 32, 8, 4, 16),
-    Tiling(64, 32, 4, 4, 16),
-    Tiling(32, 32, 4, 4, 16),
-    Tiling(16, 32, 4, 4, 16),
+    LocalTiling(128, 128, 8, 8, 16),
+    LocalTiling(128, 128, 8, 8, 8),
+    LocalTiling(128, 64, 8, 8, 16),
+    LocalTiling(128, 64, 8, 8, 8),
+    LocalTiling(64, 128, 8, 8, 16),
+    LocalTiling(64, 64, 8, 4, 16),
+    LocalTiling(64, 64, 4, 4, 16),
+    LocalTiling(128, 32, 8, 4, 16),
+    LocalTiling(64, 32, 4, 4, 16),
+    LocalTiling(32, 32, 4, 4, 16),
+    LocalTiling(16, 32, 4, 4, 16),
 )
 
 
-def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     for tiling in TILINGS:
         if tiling.threads <= target.max_group_size and tiling.local_bytes <= target.local_bytes:
-            yield Schedule(partial(write, tiling=tiling), partial(_cost, spec, target, tiling))
+            yield Candidate(partial(write, tiling=tiling), partial(_cost, spec, target, tiling))
 
 
-def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
+def _cost(spec: Spec, target: Target, t: LocalTiling, dims: Dims) -> float:
     batch, rows, columns, depth = (
         value_at(axis.extent, dims) for axis in (spec.batch, spec.row, spec.column, *spec.over)
     )
@@ -72,7 +68,21 @@ def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
     return per_thread * max(ceil(groups / target.compute_units) * t.threads / 128, 2.5) * crowding * (1 + 1 / t.slab)
 
 
-def write(source: Source, tiling: Tiling) -> Candidate:
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "contraction_local"
+
+    t: LocalTiling
+    depth: str
+    setup: Lanes
+    fetch: Lanes
+    """Loads the next slab into registers."""
+    stash: Lanes
+    """Moves it from there into local memory."""
+    epilogue: Lanes
+
+
+def write(source: Source, tiling: LocalTiling) -> WrittenVariant:
     spec, t, four = source.spec, tiling, lane_of(4)
     (depth,) = spec.over
     setup = Lanes(source)
@@ -116,28 +126,26 @@ def write(source: Source, tiling: Tiling) -> Candidate:
     epilogue = setup.inner()
     row, row_live = run_of(epilogue, "row", "first_row + r", spec.row.extent, ZERO)
     places = []
-    for square in range(t.thread_columns // 4):
-        start = f"first_column + thread_column + {square} * (COLUMNS / ACROSS)"
+    for quad in range(t.thread_columns // 4):
+        start = f"first_column + thread_column + {quad} * (COLUMNS / ACROSS)"
         column, live = run_of(epilogue, "run", start, spec.column.extent, four)
         places.append(Elements({spec.batch: batch, spec.row: row, spec.column: column}, four, row_live & live))
-        places[-1].fetch(epilogue, spec.steps)
-    for square, elements in enumerate(places):
-        finish_elements(epilogue, elements, f"sums[i][{4 * square} + l]")
+        places[-1].fetch(epilogue, spec.statements)
+    for quad, elements in enumerate(places):
+        finish_elements(epilogue, elements, f"sums[i][{4 * quad} + l]")
 
-    return source.finish(
-        "contraction_local",
-        f"{t.rows}x{t.columns}x{t.slab}/{t.thread_rows}x{t.thread_columns}",
-        groups,
+    holes = _Holes(
         threads=t.threads,
         registers=t.thread_rows * t.thread_columns + 80,
         shared_bytes=t.local_bytes,
-        **vars(t),
+        t=t,
         depth=depth_text,
         setup=setup,
         fetch=fetch,
         stash=stash,
         epilogue=epilogue,
     )
+    return source.finish(f"{t.rows}x{t.columns}x{t.slab}/{t.thread_rows}x{t.thread_columns}", groups, holes)
 
 
 def _fetched(block: Lanes, value: Expr) -> Expr:

@@ -11,9 +11,12 @@ from math import ceil
 from planner.ir import index
 from planner.ir.expr import const, variable
 from planner.ir.index import value_at
-from planner.kernels.skeletons.schedule import Dims, Schedule, place_block
-from planner.kernels.skeletons.tensor_epilogue import LOOP_REGISTERS, Tile, write_epilogue
-from planner.kernels.skeletons.tensor_operands import (
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.common.partition import place_block
+from planner.kernels.common.staging import LINE_BYTES
+from planner.kernels.contraction.costs import PIPELINED_COSTS, PipelinedFeatures
+from planner.kernels.contraction.tensor_epilogue import LOOP_REGISTERS, Epilogue, OutputTile, write_epilogue
+from planner.kernels.contraction.tensor_operands import (
     LEFT,
     RIGHT,
     Copier,
@@ -22,10 +25,11 @@ from planner.kernels.skeletons.tensor_operands import (
     right_is_weights,
     tensor_map,
 )
-from planner.kernels.skeletons.tensor_tilings import LINE_BYTES, epilogue_arithmetic, slices_of, steps_of
-from planner.kernels.spec import Spec
+from planner.kernels.contraction.tensor_tilings import epilogue_arithmetic, slices_of, steps_of
+from planner.kernels.spec import Dims, Spec
+from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
-from planner.kernels.writer.source import Candidate, Source
+from planner.kernels.writer.source import Source, WrittenVariant
 from planner.plan import TENSOR_MAP_BYTES
 from planner.target import Target
 
@@ -38,7 +42,7 @@ _EVEN_REGISTERS = 152
 
 
 @dataclass(frozen=True)
-class Tiling:
+class PipelinedTiling:
     rows: int
     columns: int
     consumers: int
@@ -92,7 +96,7 @@ _TILES = (
 )
 
 
-def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     if target.capability != 90 or not spec.over[0].extent.constant or not _has_plain_operands(spec, target):
         return
     with_maps = target.tensor_maps and spec.whole_regions
@@ -100,39 +104,76 @@ def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
     for rows, columns, consumers, alternating in _TILES:
         stages = min((target.local_bytes - _OTHER_SHARED_BYTES) // ((rows + columns) * LINE_BYTES), _MOST_STAGES)
         if columns < spec.column.extent.high + 32 and stages >= 3:
-            t = Tiling(rows, columns, consumers, alternating, stages, (left, right and (left or columns >= 128)))
-            yield Schedule(partial(write, t=t), partial(_cost, spec, target, t))
+            t = PipelinedTiling(
+                rows, columns, consumers, alternating, stages, (left, right and (left or columns >= 128))
+            )
+            yield Candidate(partial(write, t=t), partial(_cost, spec, target, t))
 
 
 def _has_plain_operands(spec: Spec, target: Target) -> bool:
-    tile = Tile(spec, variable("batch", spec.batch.extent), 1, 1)
+    tile = OutputTile(spec, variable("batch", spec.batch.extent), 1, 1)
     return Copier(Lanes(Source(spec, target)), tile, _TEAM, const(steps_of(spec, 1))).is_plain()
 
 
-def _cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
-    """In the nanoseconds of `tensor_tilings.cost`, with constants fitted to about 900 timings on an H200."""
+def features(spec: Spec, target: Target, t: PipelinedTiling, dims: Dims) -> PipelinedFeatures:
     batch, rows, columns = (value_at(axis.extent, dims) for axis in (spec.batch, spec.row, spec.column))
-    tiles = ceil(batch * ceil(rows / t.rows) * ceil(columns / t.columns) / target.compute_units)
-    copied = sum(lines for lines, mapped in zip((t.rows, t.columns), t.mapped, strict=True) if not mapped)
-    fetch = 18 + 1.07 * (t.rows + t.columns) + 0.35 * copied
-    loop = steps_of(spec, 1) * max(fetch, 10 + 0.0193 * t.rows * t.columns + 0.33 * copied)
-    values = [step.value for step in spec.steps if step.value is not None]
-    inputs = sum(read.op == "read" and not spec.slots[read.value].constant for value in values for read in value.loads)
-    arithmetic = epilogue_arithmetic(spec) * (0.0076 if t.alternating else 0.0024)
-    epilogue = 400 + t.rows * min(t.columns, columns) * (0.0078 * (1 + inputs) * spec.operand_type.size + arithmetic)
-    if not t.alternating:
-        return 260 + tiles * (loop + epilogue)
-    return 260 + max(tiles * loop + epilogue, ceil(tiles / 2) * (loop + epilogue) + (1 - tiles % 2) * loop)
+    reads = [use for s in spec.statements if s.value is not None for use in s.value.loads if use.op == "read"]
+    return PipelinedFeatures(
+        rows=t.rows,
+        columns=t.columns,
+        alternating=t.alternating,
+        tiles=ceil(batch * ceil(rows / t.rows) * ceil(columns / t.columns) / target.compute_units),
+        steps=steps_of(spec, 1),
+        copied=sum(lines for lines, mapped in zip((t.rows, t.columns), t.mapped, strict=True) if not mapped),
+        results=t.rows * min(t.columns, columns),
+        size=spec.operand_type.size,
+        inputs=sum(not spec.parameters[read.value].constant for read in reads),
+        arithmetic=epilogue_arithmetic(spec),
+    )
 
 
-def write(source: Source, t: Tiling) -> Candidate:
+def _cost(spec: Spec, target: Target, t: PipelinedTiling, dims: Dims) -> float:
+    return PIPELINED_COSTS.nanoseconds(features(spec, target, t, dims))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "contraction_pipelined"
+
+    t: PipelinedTiling
+    outer: Lanes
+    tiles: str
+    setup: Lanes
+    """Places the tile numbered `tile`."""
+    down: int
+    """Fragments of 64 rows for each consumer."""
+    steps: int
+    """Stages' worth of depth."""
+    slices: int
+    """Matrix instructions along the depth of one stage."""
+    early_steps: int
+    """Steps of weights that are fetched before the previous kernel has ended."""
+    map_pitch: int
+    column_group: int
+    producer_registers: int | None
+    """None if no registers move between warps, as in a chain."""
+    multiply: str
+    right_setup: Lanes
+    left_setup: Lanes
+    copy_left: Lanes | None
+    copy_right: Lanes | None
+    """None for an operand that comes through a tensor map."""
+    epilogue: Epilogue
+
+
+def write(source: Source, t: PipelinedTiling) -> WrittenVariant:
     spec, steps = source.spec, steps_of(source.spec, 1)
     outer = Lanes(source)
     blocks = index.ceil_div(spec.row.extent, t.rows), index.ceil_div(spec.column.extent, t.columns)
     tile_count = outer.value(index.product((spec.batch.extent, *blocks)))
     setup = outer.inner()
     tiles, batch, _ = place_block(setup, t.rows, t.columns, number="tile")
-    tile = Tile(spec, batch, t.rows, t.columns)
+    tile = OutputTile(spec, batch, t.rows, t.columns)
 
     right_setup = setup.inner()
     right = None if t.mapped[RIGHT] else Copier(right_setup, tile, _TEAM, const(steps)).right(t.rows, t.columns)
@@ -143,10 +184,7 @@ def write(source: Source, t: Tiling) -> Candidate:
     kept, given = t.registers(source.target)
     down, early = t.rows // t.sharers // 64, setup.inner()
     places = list(tile.fragments(early, down, t.columns, 64))
-    return source.finish(
-        "contraction_pipelined",
-        t.label,
-        index.minimum(tiles, const(source.target.compute_units)),
+    holes = _Holes(
         threads=_TEAM * (t.consumers + 1),
         shared_bytes=t.stages * (t.rows + t.columns) * LINE_BYTES + _OTHER_SHARED_BYTES,
         hopper=True,
@@ -170,3 +208,4 @@ def write(source: Source, t: Tiling) -> Candidate:
         copy_right=right,
         epilogue=write_epilogue(early, places, given - t.sums - LOOP_REGISTERS),
     )
+    return source.finish(t.label, index.minimum(tiles, const(source.target.compute_units)), holes)

@@ -1,15 +1,17 @@
 """What the CPU bodies that sweep a register tile down packed weights have in common. See `register_tile.jinja`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from planner.ir import index
 from planner.ir.expr import ONE, TRUE, ZERO, Expr
 from planner.ir.index import value_at
 from planner.ir.polynomial import content
 from planner.ir.rewrite import substitute
-from planner.kernels.skeletons.schedule import finish_elements, run_of
+from planner.kernels.common.operands import finish_elements
+from planner.kernels.common.partition import run_of
+from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.lanes import Lanes, lane_of
-from planner.kernels.writer.steps import Elements
 from planner.layout.packing import panel_width
 
 GROUPS_PER_CORE = 8
@@ -25,25 +27,36 @@ def typical(rows: Expr) -> int:
 
 
 def prefetch_rows(block: Lanes, places: Sequence[Elements], ahead: int) -> None:
-    """Ask for what the steps will read and write at these places' columns, `ahead` rows further on.
+    """Ask for what the statements will read and write at these places' columns, `ahead` rows further on.
 
     A processor's own prefetcher loses track where several short rows are walked side by side.
     """
     spec, source = block.source.spec, block.source
-    steps = [step for step in spec.steps if step.when is TRUE]
-    reads = [use for step in steps if step.value is not None and not step.reduction for use in step.value.loads]
+    statements = [s for s in spec.statements if s.when is TRUE]
+    reads = [use for s in statements if s.value is not None and not s.reduction for use in s.value.loads]
     accesses = [(use.value, use.args[1]) for use in reads if use.op == "read"]
-    for slot, address in dict.fromkeys(accesses + [(s.slot, s.address) for step in steps for s in step.stores]):
+    accesses += [(store.parameter, store.address) for s in statements for store in s.stores]
+    for parameter, address in dict.fromkeys(accesses):
         stride = index.stride_along(address, spec.row)
         if stride is None or stride is ZERO or address.loads or index.stride_along(address, spec.column) is not ONE:
             continue
         for place in places:
             start = substitute(substitute(address, place.at), {place.lane: ZERO})
-            block.add(f"PREFETCH({source.pointer(slot)} + {block.value(start + stride * ahead)});")
+            block.add(f"PREFETCH({source.pointer(parameter)} + {block.value(start + stride * ahead)});")
 
 
-def tile_epilogue(outer: Lanes, batch: Expr, row: Expr, sums: str, ahead: int = 0) -> dict[str, object]:
-    """The values for the template's `finish_row`. `sums` is the array of the row's results in the panel at `c`."""
+class RowEpilogue(NamedTuple):
+    """What the template's `finish_row` takes."""
+
+    lanes: int
+    whole_panels: bool
+    vectors: Lanes
+    tail: Lanes | None
+    """For single columns, after the last whole vector."""
+
+
+def row_epilogue(outer: Lanes, batch: Expr, row: Expr, sums: str, ahead: int = 0) -> RowEpilogue:
+    """`sums` is the array of the row's results in the panel at `c`."""
     spec, target = outer.source.spec, outer.source.target
     columns, panel = spec.column.extent, panel_width(target)
 
@@ -57,9 +70,6 @@ def tile_epilogue(outer: Lanes, batch: Expr, row: Expr, sums: str, ahead: int = 
         return block
 
     lanes = panel if panel <= 16 and content(columns) % panel == 0 else target.vector_width
-    return {
-        "store_lanes": lanes,
-        "whole_panels": content(columns) % panel == 0,
-        "epilogue": epilogue(lanes),
-        "tail": epilogue(1) if content(columns) % lanes else None,
-    }
+    return RowEpilogue(
+        lanes, content(columns) % panel == 0, epilogue(lanes), epilogue(1) if content(columns) % lanes else None
+    )

@@ -1,28 +1,68 @@
 """The contraction body for NVIDIA's tensor cores: `mma.sync` from Ampere on, and `wgmma` on Hopper."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from math import ceil
 
 from planner.ir import index
 from planner.ir.expr import TRUE
-from planner.kernels.skeletons.schedule import Schedule, place_block
-from planner.kernels.skeletons.tensor_epilogue import LOOP_REGISTERS, Epilogue, Place, Tile, write_epilogue
-from planner.kernels.skeletons.tensor_operands import PIECES, Copier, right_is_weights
-from planner.kernels.skeletons.tensor_tilings import Tiling, cost, slices_of, steps_of, tilings
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.common.partition import place_block
+from planner.kernels.contraction.tensor_epilogue import LOOP_REGISTERS, Epilogue, OutputTile, Place, write_epilogue
+from planner.kernels.contraction.tensor_operands import PIECES, Copier, right_is_weights
+from planner.kernels.contraction.tensor_tilings import TensorTiling, cost, slices_of, steps_of, tilings
 from planner.kernels.spec import Spec
 from planner.kernels.writer.block import flag
+from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
-from planner.kernels.writer.source import Candidate, Source
+from planner.kernels.writer.source import Source, WrittenVariant
 from planner.target import Target
 
 
-def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     for tiling in tilings(spec, target):
-        yield Schedule(partial(write, tiling=tiling), partial(cost, spec, target, tiling))
+        yield Candidate(partial(write, tiling=tiling), partial(cost, spec, target, tiling))
 
 
-def write(source: Source, tiling: Tiling) -> Candidate:
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "contraction_tensor"
+
+    setup: Lanes
+    rows: int
+    columns: int
+    stages: int
+    steps: str
+    """Stages' worth of depth that this block sums."""
+    slices: int
+    """Matrix instructions along the depth of one stage."""
+    ahead: int
+    """Steps that are fetched before the first is multiplied."""
+    refills: bool
+    """Whether there are more steps than stages."""
+    in_flight: int
+    """Steps whose products may still run when the next begins."""
+    down: int
+    wide: int
+    """A warp holds `down` fragments, `row_pitch` rows apart, of this many columns."""
+    row_pitch: int
+    warp_row: str
+    warp_column: str
+    lanes: int
+    turns: int
+    """Vectors that a thread finishes, where a cluster splits the depth."""
+    multiply: str
+    load_matrices: str | None
+    send: str | None
+    """With the two before it, the names of helpers."""
+    load_left: Lanes
+    load_right: Lanes
+    right_is_weights: bool
+    epilogue: Epilogue
+
+
+def write(source: Source, tiling: TensorTiling) -> WrittenVariant:
     spec, t = source.spec, tiling
     block = _Block(source, t)
     down, wide = t.rows // t.teams[0] // (64 if t.wgmma else 16), t.columns // t.teams[1]
@@ -33,10 +73,7 @@ def write(source: Source, tiling: Tiling) -> Candidate:
     load_left, load_right = copier.left(t.rows), copier.right(t.rows, t.columns)
     row_pitch = 64 if t.wgmma else 16
     epilogue, registers = block.epilogue(down, wide, row_pitch)
-    return source.finish(
-        "contraction_tensor",
-        t.label,
-        block.groups,
+    holes = _Holes(
         threads=t.threads,
         shared_bytes=t.shared_bytes,
         resident=t.resident(source.target),
@@ -67,15 +104,16 @@ def write(source: Source, tiling: Tiling) -> Candidate:
         right_is_weights=right_is_weights(spec),
         epilogue=epilogue,
     )
+    return source.finish(t.label, block.groups, holes)
 
 
 class _Block:
     """A block's share of the results and of the depth, and its epilogue."""
 
-    def __init__(self, source: Source, t: Tiling) -> None:
+    def __init__(self, source: Source, t: TensorTiling) -> None:
         spec, self.t, self.setup = source.spec, t, Lanes(source)
         self.groups, batch, self.part = place_block(self.setup, t.rows, t.columns, t.split)
-        self.tile = tile = Tile(spec, batch, t.rows, t.columns)
+        self.tile = tile = OutputTile(spec, batch, t.rows, t.columns)
         self.turns = ceil(t.rows // t.split * t.columns // tile.lanes / t.threads)
         self.steps = index.ceil_div(spec.over[0].extent, PIECES * tile.lanes * t.split)
         self.steps_text = self.setup.value(self.steps)

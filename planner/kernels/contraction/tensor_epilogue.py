@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.polynomial import content
-from planner.kernels.skeletons.schedule import finish_elements, run_of
-from planner.kernels.skeletons.staging import piece_lane
+from planner.kernels.common.operands import finish_elements
+from planner.kernels.common.partition import run_of
+from planner.kernels.common.staging import piece_lane
 from planner.kernels.spec import Spec
+from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.lanes import Lanes
-from planner.kernels.writer.steps import Elements
 
 LOOP_REGISTERS = 48
 """What a main loop needs beside its sums."""
@@ -20,7 +21,7 @@ Place = tuple[Elements, str]
 """One vector of results, and the C expression for its sum in lane `l`."""
 
 
-class Tile:
+class OutputTile:
     """Positions in the block of results that starts at `first_row` and `first_column`.
 
     `rows` and `columns` are the steps in which blocks cover the results. An extent that they divide needs no guard.
@@ -69,14 +70,14 @@ def write_epilogue(early_weights: Lanes, places: list[Place], spare_registers: i
     spec = early_weights.source.spec
     inputs, weights = (_words(spec, places, constant) for constant in (False, True))
     for elements, _ in places if inputs + weights <= spare_registers else ():
-        elements.fetch(early_weights, spec.steps, "weights")
+        elements.fetch(early_weights, spec.statements, "weights")
     early_inputs = early_weights.inner()
     for elements, _ in places if inputs <= spare_registers else ():
-        elements.fetch(early_inputs, spec.steps, "inputs")
+        elements.fetch(early_inputs, spec.statements, "inputs")
     rest = early_inputs.inner()
     for first in range(0, len(places), _LATE_BATCH):
         for elements, _ in places[first : first + _LATE_BATCH]:
-            elements.fetch(rest, spec.steps, "inputs")
+            elements.fetch(rest, spec.statements, "inputs")
         for elements, sums in places[first : first + _LATE_BATCH]:
             finish_elements(rest, elements, sums)
     held = max((words for words in (inputs, inputs + weights) if words <= spare_registers), default=0)
@@ -85,7 +86,7 @@ def write_epilogue(early_weights: Lanes, places: list[Place], spare_registers: i
 
 def _words(spec: Spec, places: list[Place], constant: bool) -> int:
     """Registers that the epilogue's weights, or its other inputs, would take."""
-    steps, lanes = [step for step in spec.steps if step.value is not None], int(piece_lane(spec).extent)
+    steps, lanes = [step for step in spec.statements if step.value is not None], int(piece_lane(spec).extent)
     reads = {read for elements, _ in places for step in steps for read in elements.placed(step).loads}
-    slots = [spec.slots[read.value] for read in reads if read.op == "read"]
-    return sum(lanes * slot.dtype.size // 4 for slot in slots if slot.constant == constant)
+    parameters = [spec.parameters[read.value] for read in reads if read.op == "read"]
+    return sum(lanes * parameter.dtype.size // 4 for parameter in parameters if parameter.constant == constant)

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from planner.ir import index
 from planner.ir.expr import TRUE, ZERO, Expr, variable
 from planner.ir.scalar import less
-from planner.kernels.skeletons.schedule import operand_at
-from planner.kernels.skeletons.staging import plain_start, stage
-from planner.kernels.skeletons.tensor_epilogue import Tile
-from planner.kernels.skeletons.tensor_tilings import LINE_BYTES
+from planner.kernels.common.operands import operand_at
+from planner.kernels.common.staging import LINE_BYTES, plain_start, stage
+from planner.kernels.contraction.tensor_epilogue import OutputTile
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes
 from planner.layout.packing import VECTOR_BYTES
@@ -27,13 +26,13 @@ _LONGEST_PITCH = 1 << 25
 class Copier:
     """Writes the copies by which `threads` fill the stage at `to` with step `next`. Each has a `line` and a `piece`."""
 
-    def __init__(self, setup: Lanes, tile: Tile, threads: int, steps: Expr, part: Expr = ZERO) -> None:
+    def __init__(self, setup: Lanes, tile: OutputTile, threads: int, steps: Expr, part: Expr = ZERO) -> None:
         self._setup, self._tile, self._lines = setup, tile, threads // PIECES
         self._step = variable("next", steps)
         self._k = ((part * steps + self._step) * PIECES + variable("piece", PIECES)) * tile.lanes + tile.lane
 
     def left(self, rows: int) -> Lanes:
-        runs = self._tile.spec.runs
+        runs = self._tile.spec.depth_shape
         overlapping = len(runs) > 1 and runs[-1].high < 16
         return self._copies({first: self._left(first) for first in range(0, rows, self._lines)}, overlapping)
 
@@ -73,11 +72,11 @@ class Copier:
 
 def right_is_weights(spec: Spec) -> bool:
     """If so, it can be read before the previous kernel has ended."""
-    return all(spec.slots[read.value].constant for read in spec.operands[RIGHT].loads)
+    return all(spec.parameters[read.value].constant for read in spec.operands[RIGHT].loads)
 
 
 class _Matrix(NamedTuple):
-    slot: int
+    parameter: int
     start: int
     pitch: int
     """With `start`, in bytes."""
@@ -86,7 +85,11 @@ class _Matrix(NamedTuple):
 def matrix_of(spec: Spec, side: int) -> _Matrix | None:
     """The operand as lines of depth at an even pitch, if a tensor map can describe it so."""
     operand, line, size = spec.operands[side], (spec.row, spec.column)[side], spec.operand_type.size
-    if operand.op != "read" or operand.args[0] is not TRUE or spec.slots[operand.value].dtype is not spec.operand_type:
+    if (
+        operand.op != "read"
+        or operand.args[0] is not TRUE
+        or spec.parameters[operand.value].dtype is not spec.operand_type
+    ):
         return None
     if line.extent.high < 2 or spec.over[0].extent.high * size % LINE_BYTES:  # The engine is slow on parts of lines.
         return None
@@ -116,7 +119,7 @@ def tensor_map(spec: Spec, side: int, lines: int) -> TensorMap:
     sizes, steps = ((2, 4, group // 8), (1, group // 4, 2)) if side == RIGHT else ((), ())
     count = (spec.row, spec.column)[side].extent.high // group
     return TensorMap(
-        matrix.slot,
+        matrix.parameter,
         matrix.start,
         sizes=(int(spec.over[0].extent) * spec.operand_type.size, *sizes, count),
         strides=(1, *(step * matrix.pitch for step in (*steps, group))),

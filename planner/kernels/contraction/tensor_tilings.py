@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import cbrt, ceil, sqrt
+from math import ceil
 
 from planner.fusion import rules
 from planner.ir.index import value_at
-from planner.kernels.skeletons.schedule import Dims
-from planner.kernels.spec import Spec
+from planner.kernels.common.staging import LINE_BYTES
+from planner.kernels.contraction.costs import TENSOR_COSTS, TensorFeatures
+from planner.kernels.spec import Dims, Spec
 from planner.target import Target
-
-LINE_BYTES = 128
-"""Depth in one stage."""
 
 
 @dataclass(frozen=True)
-class Tiling:
+class TensorTiling:
     rows: int
     columns: int
     teams: tuple[int, int]
@@ -94,13 +92,13 @@ def slices_of(spec: Spec) -> int:
 
 
 def epilogue_arithmetic(spec: Spec) -> int:
-    return sum(rules.cost(step.value) for step in spec.steps if step.value is not None)
+    return sum(rules.cost(step.value) for step in spec.statements if step.value is not None)
 
 
-def tilings(spec: Spec, target: Target) -> Iterator[Tiling]:
+def tilings(spec: Spec, target: Target) -> Iterator[TensorTiling]:
     wgmma = target.capability == 90
     clusters = wgmma and target.dialect == "cuda" and not target.chains and not spec.over[0].extent.symbols
-    found: dict[Tiling, None] = {}
+    found: dict[TensorTiling, None] = {}
     for rows, columns, teams, depths in _WGMMA if wgmma else _MMA:
         if columns >= spec.column.extent.high + 32 and columns > 32:
             continue
@@ -108,26 +106,31 @@ def tilings(spec: Spec, target: Target) -> Iterator[Tiling]:
             steps = steps_of(spec, split)
             for stages in depths if split == 1 or (steps >= 2 and steps * (split - 1) < steps_of(spec, 1)) else ():
                 overlapped = wgmma and (stages >= 4 or steps <= stages)
-                found[Tiling(rows, columns, teams, min(stages, steps), wgmma, overlapped, split)] = None
+                found[TensorTiling(rows, columns, teams, min(stages, steps), wgmma, overlapped, split)] = None
     return (t for t in found if t.shared_bytes <= target.local_bytes and t.threads <= target.max_group_size)
 
 
-def cost(spec: Spec, target: Target, t: Tiling, dims: Dims) -> float:
-    """In nanoseconds: a soft maximum of three limits, with constants fitted to 2,000 timings on an H100."""
+def features(spec: Spec, target: Target, t: TensorTiling, dims: Dims) -> TensorFeatures:
     batch, rows, columns, depth = (value_at(a.extent, dims) for a in (spec.batch, spec.row, spec.column, *spec.over))
-    size, area = spec.operand_type.size, t.rows * t.columns
-    blocks = batch * ceil(rows / t.rows) * ceil(columns / t.columns) * t.split
-    steps = ceil(depth * size / LINE_BYTES / t.split)
-    per_unit = ceil(blocks * (1.17 if t.split > 2 else 1) / target.compute_units)  # Large clusters leave units idle.
-    multiply = area * (0.0167 if t.wgmma else 0.026)
-    transfer = (t.rows + t.columns) * 1.22
-    epilogue = t.rows * min(t.columns, columns) / t.split * (0.0107 * size + 0.0027 * epilogue_arithmetic(spec))
-    epilogue += 0.139 * area * (t.split > 1)
-    ahead = max(t.stages - 1 - t.overlapped if steps > t.stages else steps, 1)
-    step = max(multiply + 61 + 94 * (not t.overlapped), transfer, 404 / ahead)
-    exchange = 194 + 186 * t.split if t.split > 1 else 0
+    steps = ceil(depth * spec.operand_type.size / LINE_BYTES / t.split)
+    return TensorFeatures(
+        rows=t.rows,
+        columns=t.columns,
+        live_rows=min(t.rows, rows),
+        live_columns=min(t.columns, columns),
+        threads=t.threads,
+        wgmma=t.wgmma,
+        overlapped=t.overlapped,
+        split=t.split,
+        blocks=batch * ceil(rows / t.rows) * ceil(columns / t.columns) * t.split,
+        units=target.compute_units,
+        resident=t.resident(target),
+        steps=steps,
+        ahead=max(t.stages - 1 - t.overlapped if steps > t.stages else steps, 1),
+        size=spec.operand_type.size,
+        arithmetic=epilogue_arithmetic(spec),
+    )
 
-    throughput = per_unit * (163 + steps * max(multiply, transfer) + epilogue)
-    latency = ceil(per_unit / t.resident(target)) * (142 + steps * step + epilogue * sqrt(256 / t.threads) + exchange)
-    cache = blocks * steps * (min(t.rows, rows) + min(t.columns, columns)) * 1.18 / target.compute_units
-    return cbrt(throughput**3 + latency**3 + cache**3)
+
+def cost(spec: Spec, target: Target, t: TensorTiling, dims: Dims) -> float:
+    return TENSOR_COSTS.nanoseconds(features(spec, target, t, dims))

@@ -5,6 +5,7 @@ then takes several neighbouring rows, whose windows overlap and share their load
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
@@ -15,13 +16,15 @@ from planner.ir.polynomial import content
 from planner.ir.primitives import identity_of
 from planner.ir.rewrite import binding
 from planner.ir.tensor import extents
-from planner.kernels.skeletons import loop_cpu
-from planner.kernels.skeletons.schedule import Dims, Schedule, widest_lanes
-from planner.kernels.spec import Spec
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.common.partition import widest_lanes
+from planner.kernels.loop import nested
+from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.block import c_type
+from planner.kernels.writer.elements import Elements, accumulate
+from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
-from planner.kernels.writer.source import Candidate, Source
-from planner.kernels.writer.steps import Elements, accumulate
+from planner.kernels.writer.source import Source, WrittenVariant
 from planner.target import Target
 
 _MOST_UNROLLED_TAPS = 64
@@ -30,30 +33,30 @@ _MOST_PATCHES = 8
 _CPU_ITEMS_PER_GROUP = 1024
 
 
-def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     reads = {read for e in spec.expressions for read in e.loads if read.op == "read"}
     if not spec.over and sum(spec.column in read.args[0].variables for read in reads) > _MOST_PATCHES:
-        yield Schedule(partial(write, lanes=1, rows=1))
+        yield Candidate(partial(write, lanes=1, rows=1))
         return
     if target.kind == "cpu":
-        yield Schedule(_write_for_cpu)
+        yield Candidate(_write_for_cpu)
         return
     columns = spec.column.extent
-    width = spec.runs[-1] if spec.over and spec.runs else const(1)
+    width = spec.row_shape[-1] if spec.over and spec.row_shape else const(1)
     small = 1 < _taps(spec).high <= 9 and not _taps(spec).symbols
     row_counts = [count for count in (1, 2, 4, 7) if content(width) % count == 0 and (small or count == 1)]
-    narrowest = min(slot.dtype.size for slot in spec.slots if slot.dtype.is_float or slot.writes)
+    narrowest = min(p.dtype.size for p in spec.parameters if p.dtype.is_float or p.writes)
     widest = widest_lanes(columns, 8 if narrowest < 4 else 4)
     for lanes, rows in product(sorted({widest, max(widest // 2, 1), max(widest // 4, 1)}), row_counts):
         if spec.over or lanes == widest:
-            yield Schedule(partial(write, lanes=lanes, rows=rows), partial(_cost, spec, target, lanes, rows))
+            yield Candidate(partial(write, lanes=lanes, rows=rows), partial(_cost, spec, target, lanes, rows))
 
 
-def _write_for_cpu(source: Source) -> Candidate:
+def _write_for_cpu(source: Source) -> WrittenVariant:
     """One flat loop has the fewest forms, and so lets the most kernels of the prepare stage share a program."""
     if source.generic:
         return write(source, widest_lanes(source.spec.column.extent, source.target.vector_width), rows=1)
-    return loop_cpu.write(source, _write_steps)
+    return nested.write(source, _write_statements)
 
 
 def _taps(spec: Spec) -> Expr:
@@ -61,14 +64,28 @@ def _taps(spec: Spec) -> Expr:
 
 
 def _cost(spec: Spec, target: Target, lanes: int, rows: int, dims: Dims) -> float:
-    """One thread's chain of work, and then the instructions of all threads."""
+    """One thread's serial work, and then the instructions of all threads."""
     threads = value_at(spec.row.extent * spec.column.extent, dims) / (lanes * rows)
     instructions = 40 + value_at(_taps(spec), dims) * (rows * lanes + (rows + 2) / 3 * (lanes + 12))
     crowding: float = max(lanes, 2) ** 0.7  # A wide thread holds every tap's weights, so fewer threads fit.
     return instructions * (4 + threads / (128 * target.compute_units)) * crowding
 
 
-def write(source: Source, lanes: int, rows: int) -> Candidate:
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "loop"
+
+    outer: Lanes
+    lanes: int
+    rows: int
+    index: str
+    """The C type of an item's number."""
+    items: str
+    items_per_group: int
+    statements: Lanes
+
+
+def write(source: Source, lanes: int, rows: int) -> WrittenVariant:
     spec, target = source.spec, source.target
     columns = spec.column.extent
     runs = index.ceil_div(columns, lanes)
@@ -79,14 +96,12 @@ def write(source: Source, lanes: int, rows: int) -> Candidate:
     outer, lane = Lanes(source), lane_of(lanes)
     threads = 1 if target.kind == "cpu" else min(128, target.max_group_size)
     per_group = _CPU_ITEMS_PER_GROUP if target.kind == "cpu" else threads
-    count, steps = outer.value(items), outer.inner()
-    _write_steps(
-        steps, [Elements({spec.row: first_row * rows + r, spec.column: run * lanes + lane}, lane) for r in range(rows)]
+    count, statements = outer.value(items), outer.inner()
+    _write_statements(
+        statements,
+        [Elements({spec.row: first_row * rows + r, spec.column: run * lanes + lane}, lane) for r in range(rows)],
     )
-    return source.finish(
-        "loop",
-        f"{rows}x{lanes}",
-        index.ceil_div(items, per_group),
+    holes = _Holes(
         threads=threads,
         lanes=lanes,
         rows=rows,
@@ -94,16 +109,17 @@ def write(source: Source, lanes: int, rows: int) -> Candidate:
         items=count,
         outer=outer,
         items_per_group=per_group,
-        steps=steps,
+        statements=statements,
     )
+    return source.finish(f"{rows}x{lanes}", index.ceil_div(items, per_group), holes)
 
 
-def _write_steps(block: Lanes, places: list[Elements]) -> None:
-    steps, over = block.source.spec.steps, block.source.spec.over
-    first, lane = steps[0], places[0].lane
+def _write_statements(block: Lanes, places: list[Elements]) -> None:
+    statements, over = block.source.spec.statements, block.source.spec.over
+    first, lane = statements[0], places[0].lane
     if block.source.target.kind == "gpu":
         for elements in places:
-            elements.fetch(block, [step for step in steps if not step.reduction])
+            elements.fetch(block, [statement for statement in statements if not statement.reduction])
     if first.reduction:
         tiles = [elements.tile_for(block, first) for elements in places]
         for tile in tiles:
@@ -121,4 +137,4 @@ def _write_steps(block: Lanes, places: list[Elements]) -> None:
             loops = [f"for ({c_type(a)} {a} = 0; {a} < {block.value(a.extent)}; ++{a})" for a in over]
             block.add(f"{' '.join(loops[:-1])}\n#pragma unroll 4\n{loops[-1]} {{\n{body}\n}}")
     for elements in places:
-        elements.run(block, steps)
+        elements.run(block, statements)

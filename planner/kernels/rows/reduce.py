@@ -5,6 +5,7 @@ pass that computes its elements again from memory, and a last pass stores them.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from planner.ir import index, scalar
@@ -13,13 +14,15 @@ from planner.ir.expr import TRUE, ZERO, Expr, variable
 from planner.ir.index import value_at
 from planner.ir.polynomial import content
 from planner.ir.primitives import identity_of
-from planner.kernels.skeletons.schedule import Dims, Schedule, run_of, widest_lanes
-from planner.kernels.spec import Spec, Step
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.common.partition import run_of, widest_lanes
+from planner.kernels.spec import Dims, Spec, Statement
 from planner.kernels.writer.block import c_type, flag
 from planner.kernels.writer.dialect import C_TYPES
+from planner.kernels.writer.elements import Elements, accumulate, needed_for
+from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
-from planner.kernels.writer.source import Candidate, Source
-from planner.kernels.writer.steps import Elements, accumulate, needed_for
+from planner.kernels.writer.source import Source, WrittenVariant
 from planner.target import Target
 
 _MOST_HELD = 32
@@ -27,16 +30,16 @@ _MOST_HELD = 32
 _WARP = 32
 
 
-def schedules(spec: Spec, target: Target) -> Iterator[Schedule]:
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     length = spec.column.extent
     if target.kind == "cpu":
         lanes = min(2 * target.vector_width, 16)
-        yield Schedule(partial(write, team=1, lanes=lanes if length.high >= lanes else widest_lanes(length, lanes)))
+        yield Candidate(partial(write, team=1, lanes=lanes if length.high >= lanes else widest_lanes(length, lanes)))
         return
     lanes = widest_lanes(length, 4)
     for team in (4, 8, 16, 32, 64, 128, 256):
         if team <= target.max_group_size and (team == 4 or team * lanes < 2 * length.high):
-            yield Schedule(partial(write, team=team, lanes=lanes), partial(_cost, spec, target, team, lanes))
+            yield Candidate(partial(write, team=team, lanes=lanes), partial(_cost, spec, target, team, lanes))
 
 
 def _cost(spec: Spec, target: Target, team: int, lanes: int, dims: Dims) -> float:
@@ -48,7 +51,24 @@ def _cost(spec: Spec, target: Target, team: int, lanes: int, dims: Dims) -> floa
     return instructions * (4 + value_at(spec.row.extent, dims) * team / (128 * target.compute_units))
 
 
-def write(source: Source, team: int, lanes: int) -> Candidate:
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "rows"
+
+    outer: Lanes
+    team: int
+    """Threads that share a row."""
+    lanes: int
+    rows: str
+    rows_per_group: int
+    index: str
+    """The C type of a row's number."""
+    weights: Lanes
+    """Fetched before the previous kernel has ended."""
+    statements: Lanes
+
+
+def write(source: Source, team: int, lanes: int) -> WrittenVariant:
     spec, target = source.spec, source.target
     on_cpu = target.kind == "cpu"
     threads = 1 if on_cpu else max(team, min(128, target.max_group_size))
@@ -57,12 +77,9 @@ def write(source: Source, team: int, lanes: int) -> Candidate:
     rows = outer.value(spec.row.extent)
     weights = outer.inner()
     writer = _RowWriter(weights, team, lanes)
-    return source.finish(
-        "rows",
-        f"{team}x{lanes}",
-        index.ceil_div(spec.row.extent, rows_per_group),
+    holes = _Holes(
         threads=threads,
-        steps=writer.steps(),
+        statements=writer.statements(),
         shared_bytes=8 * threads if writer.uses_local_memory else 0,
         outer=outer,
         weights=weights,
@@ -72,6 +89,7 @@ def write(source: Source, team: int, lanes: int) -> Candidate:
         rows_per_group=rows_per_group,
         index=c_type(spec.row.extent + rows_per_group),
     )
+    return source.finish(f"{team}x{lanes}", index.ceil_div(spec.row.extent, rows_per_group), holes)
 
 
 class _RowWriter:
@@ -81,7 +99,7 @@ class _RowWriter:
         self.row = Elements({}, ZERO, TRUE if self.on_cpu else flag("live"))
         self.uses_local_memory = False
         self.held: list[Elements] = []
-        self.elementwise = [step for step in self.spec.steps if not step.per_row]
+        self.elementwise = [statement for statement in self.spec.statements if not statement.per_row]
         pieces = -(-self.spec.column.extent.high // (team * lanes))
         if not self.on_cpu and pieces * lanes <= _MOST_HELD:
             for piece in range(pieces):
@@ -94,23 +112,23 @@ class _RowWriter:
         column, inside = run_of(block, "run", start, self.spec.column.extent, lane, whole)
         return Elements({self.spec.column: column}, lane, self.row.live & (TRUE if self.on_cpu else inside), self.row)
 
-    def steps(self) -> Lanes:
+    def statements(self) -> Lanes:
         block = self.block
         for elements in self.held:
-            elements.fetch(block, (step for step in self.spec.steps if step.reduction or not step.per_row))
-        for step in self.spec.steps:
-            if step.reduction:
-                self._reduce(step)
-            elif step.per_row:
-                self.row.compute(block, step)
+            elements.fetch(block, (s for s in self.spec.statements if s.reduction or not s.per_row))
+        for statement in self.spec.statements:
+            if statement.reduction:
+                self._reduce(statement)
+            elif statement.per_row:
+                self.row.compute(block, statement)
             else:
                 for elements in self.held:
-                    elements.run(block, [step])
-            if step.per_row:
-                self.row.store(block, step, TRUE if self.on_cpu else flag("(member == 0)"))
-        stored = [step for step in self.elementwise if step.stores]
+                    elements.run(block, [statement])
+            if statement.per_row:
+                self.row.store(block, statement, TRUE if self.on_cpu else flag("(member == 0)"))
+        stored = [statement for statement in self.elementwise if statement.stores]
         if stored and not self.held:
-            self._pass(lambda body, elements: elements.run(body, needed_for(self.spec.steps, stored)))
+            self._pass(lambda body, elements: elements.run(body, needed_for(self.spec.statements, stored)))
         return block
 
     def _pass(self, visit: Callable[[Lanes, Elements], None]) -> None:
@@ -127,46 +145,48 @@ class _RowWriter:
             visit(body, Elements({self.spec.column: variable("column", length)}, ZERO, self.row.live, self.row))
             block.add(f"for ({kind} column = {stop}; column < {limit}; ++column) {{\n{body}\n}}")
 
-    def _reduce(self, step: Step) -> None:
-        assert step.reduction is not None
-        block, start = self.block, identity_of(step.reduction, step.dtype)
-        block.add(f"// {step.label}: {step.reduction} along the row")
-        total, partial_sums = self.row.tile_for(block, step), block.source.fresh("partial")
+    def _reduce(self, statement: Statement) -> None:
+        assert statement.reduction is not None
+        block, start = self.block, identity_of(statement.reduction, statement.dtype)
+        block.add(f"// {statement.label}: {statement.reduction} along the row")
+        total, partial_sums = self.row.tile_for(block, statement), block.source.fresh("partial")
         block.assign(total, start, ZERO)
-        block.tile(partial_sums, step.dtype, self.lane)
+        block.tile(partial_sums, statement.dtype, self.lane)
         block.assign(partial_sums, start, self.lane)
 
         def gather(body: Lanes, elements: Elements) -> None:
-            for earlier in () if self.held else needed_for(self.spec.steps, [step])[:-1]:
+            for earlier in () if self.held else needed_for(self.spec.statements, [statement])[:-1]:
                 elements.compute(body, earlier)
             tile = partial_sums if elements.lane is self.lane else total
-            accumulate(body, tile, step, elements.value(step), elements.lane, elements.live if self.held else TRUE)
+            accumulate(
+                body, tile, statement, elements.value(statement), elements.lane, elements.live if self.held else TRUE
+            )
 
         for elements in self.held:
             gather(block, elements)
         if not self.held:
             self._pass(gather)
-        own = block.register(total, step.dtype, ZERO)
+        own = block.register(total, statement.dtype, ZERO)
         block.each_lane(
             self.lane,
             f"{total} = {{0}};",
-            scalar.apply(step.reduction, own, block.register(partial_sums, step.dtype, self.lane)),
+            scalar.apply(statement.reduction, own, block.register(partial_sums, statement.dtype, self.lane)),
         )
         if self.team > 1:
-            self._combine(step, total)
+            self._combine(statement, total)
 
-    def _combine(self, step: Step, total: str) -> None:
+    def _combine(self, statement: Statement, total: str) -> None:
         """Leave the whole team's result in every member."""
-        block, kind = self.block, C_TYPES[step.dtype]
+        block, kind = self.block, C_TYPES[statement.dtype]
 
         def merged_with(other: str) -> Lanes:
             body = block.inner()
             body.add(f"const {kind} other = {other};")
-            accumulate(body, total, step, body.register("other", step.dtype, ZERO), ZERO)
+            accumulate(body, total, statement, body.register("other", statement.dtype, ZERO), ZERO)
             return body
 
         stride = 1
-        if block.source.target.capability and step.dtype is DType.F32:
+        if block.source.target.capability and statement.dtype is DType.F32:
             stride = min(self.team, _WARP)
             exchange = merged_with(f"{block.source.helper('shuffle')}({total}, 1 << round)")
             block.add(f"EACH(round, {stride.bit_length() - 1}) {{\n{exchange}\n}}")

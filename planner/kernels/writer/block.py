@@ -114,7 +114,7 @@ class Block:
                 return f"{e.value[0]}[l]" if args else str(e.value[0])
             case "read":
                 element = self.widened(
-                    f"{self.source.pointer(e.value)}[{bare(args[1])}]", self.source.spec.slots[e.value].dtype
+                    f"{self.source.pointer(e.value)}[{bare(args[1])}]", self.source.spec.parameters[e.value].dtype
                 )
                 return element if e.args[0] is TRUE else f"({args[0]} ? {element} : {literal(0, e.dtype)})"
             case "checked":

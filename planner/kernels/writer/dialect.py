@@ -1,4 +1,4 @@
-"""How types and operations are spelled. What differs between OpenCL and CUDA is in `templates/dialect.jinja`."""
+"""How types and operations are spelled. What differs between OpenCL and CUDA is in `dialect.jinja`."""
 
 import math
 

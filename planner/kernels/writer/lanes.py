@@ -46,7 +46,7 @@ class Lanes(Block):
         for read in expr.loads:
             if read.op == "read" and not any(use.op == "result" for use in read.loads):
                 direct = len(read.loads) == 1 and all(e.op != "checked" for e in walk([read]))
-                if which == ("inputs" if direct and self.source.spec.slots[read.value].constant else "weights"):
+                if which == ("inputs" if direct and self.source.spec.parameters[read.value].constant else "weights"):
                     continue
                 if lane in read.variables:
                     self._fetch_vector(read, lane)
@@ -61,9 +61,9 @@ class Lanes(Block):
         else:
             self.each_lane(lane, f"{name}[l] = {{0}};", expr)
 
-    def store(self, slot: int, address: Expr, guard: Expr, tile: Expr, lane: Expr) -> None:
+    def store(self, parameter: int, address: Expr, guard: Expr, tile: Expr, lane: Expr) -> None:
         """Write a register to memory."""
-        pointer, stored = self.source.pointer(slot), self.source.spec.slots[slot].dtype
+        pointer, stored = self.source.pointer(parameter), self.source.spec.parameters[parameter].dtype
         start = self.vector_start(address, guard, stored, lane) if stored.is_float and tile.args else None
         condition = "" if guard is TRUE else "if ({2}) "
         if start is None:
@@ -103,7 +103,7 @@ class Lanes(Block):
 
     def _fetch_vector(self, read: Expr, lane: Expr) -> None:
         guard, address = read.args
-        stored, count = self.source.spec.slots[read.value].dtype, int(lane.extent)
+        stored, count = self.source.spec.parameters[read.value].dtype, int(lane.extent)
         if read in self.elements or (start := self.vector_start(address, guard, stored, lane)) is None:
             return
         pointer, condition = f"{self.source.pointer(read.value)} + {self.value(start)}", bare(self.value(guard))

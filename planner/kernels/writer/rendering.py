@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 # Jinja's usual braces collide with C and PTX. A line that starts with % is a statement, and ${...} is a value.
 TEMPLATES = Environment(
-    loader=PackageLoader("planner.kernels"),
+    loader=PackageLoader("planner.kernels", "."),
     undefined=StrictUndefined,
     line_statement_prefix="%",
     block_start_string="<%",

@@ -3,31 +3,23 @@
 import hashlib
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from planner.ir.expr import Expr, as_expr, const
 from planner.kernels.spec import Spec
 from planner.kernels.writer.dialect import STORED_TYPES
+from planner.kernels.writer.holes import BodyHoles
+from planner.kernels.writer.prelude import Prelude
 from planner.kernels.writer.rendering import TEMPLATES, indented
 from planner.plan import Parts, Pointer, Program
 from planner.target import Target
 
 MOST_SCALARS = 48
-_LAUNCH: dict[str, Any] = {
-    "threads": 1,
-    "shared_bytes": 0,
-    "cluster": 1,
-    "resident": 1,
-    "hopper": False,
-    "registers": 96,
-    "maps": (),
-}
-"""`resident` is the number of work-groups that should fit on one multiprocessor. `registers` is an estimate."""
+_HELPERS = ("writer/helpers.jinja", "writer/tensor_helpers.jinja")
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A written variant of a kernel."""
+class WrittenVariant:
+    """A candidate whose source has been written."""
 
     label: str
     program: Program
@@ -54,8 +46,8 @@ class Source:
         self._counts[prefix] += 1
         return f"{prefix}{self._counts[prefix] - 1}"
 
-    def pointer(self, slot: int) -> str:
-        return f"{'out' if self.spec.slots[slot].writes else 'in'}{slot}"
+    def pointer(self, parameter: int) -> str:
+        return f"{'out' if self.spec.parameters[parameter].writes else 'in'}{parameter}"
 
     def symbol(self, symbol: Expr) -> str:
         name = next((name for name, value in self._scalars.items() if value is symbol), None) or self.fresh("dim")
@@ -74,38 +66,32 @@ class Source:
         """Include a function from one of the helper templates, and give its name."""
         name = "_".join(map(str, (macro, *args)))
         if name not in self._helpers:
-            modules = (TEMPLATES.get_template(file).module for file in ("helpers.jinja", "tensor_helpers.jinja"))
+            modules = (TEMPLATES.get_template(file).module for file in _HELPERS)
             write = next(getattr(module, macro) for module in modules if hasattr(module, macro))
             self._helpers[name] = str(write(self, name, *args)).strip()
         return name
 
-    def finish(self, template: str, label: str, groups: Expr | int, **values: Any) -> Candidate:
-        """Render a skeleton. Its values may also set the launch, by the names in `_LAUNCH`."""
-        context: dict[str, Any] = {**_LAUNCH, **values, "source": self, "target": self.target}
-        threads, shared_bytes = context["threads"], context["shared_bytes"]
-        body = TEMPLATES.get_template(f"{template}.jinja").render(context)
-        entry = f"fuseline_{template}"
-        pointers = [
-            Pointer(
-                "const " * (not s.writes) + STORED_TYPES[s.dtype],
-                self.pointer(i),
-                "weights" if s.constant else "workspace",
-            )
-            for i, s in enumerate(self.spec.slots)
-        ]
-        pointers += [Pointer("const uchar", "maps", "maps")] * bool(context["maps"])
+    def finish(self, label: str, groups: Expr | int, holes: BodyHoles) -> WrittenVariant:
+        """Fill a skeleton's template, and frame it as a kernel of so many work-groups."""
+        spec, target = self.spec, self.target
+        body, entry = holes.render(source=self, target=target), f"fuseline_{holes.name}"
+        pointers = tuple(map(self._declared, range(len(spec.parameters))))
+        pointers += (Pointer("const uchar", "maps", "maps"),) * bool(holes.maps)
         bases = [pointer.base for pointer in pointers]
-        shares_buffers = self.spec.whole_regions and self.target.dialect == "opencl"
-        context["buffers"] = buffers = tuple(map(bases.index, bases)) if shares_buffers else ()
+        buffers = tuple(map(bases.index, bases)) if spec.whole_regions and target.dialect == "opencl" else ()
         helpers, scalars = tuple(self._helpers.values()), tuple(self._scalars)
-        text = TEMPLATES.get_template("prelude.jinja").render(
-            context, entry=entry, pointers=pointers, scalars=scalars, helpers=helpers, body=body
-        )
+        text = Prelude(
+            entry=entry, launch=holes, pointers=pointers, buffers=buffers, scalars=scalars, helpers=helpers, body=body
+        ).render(target=target)
         parts = None
-        if self.target.chains and self.spec.whole_regions:
-            parts = Parts(helpers, tuple(pointers), scalars, body, shared_bytes, context["registers"])
-        dynamic = shared_bytes if self.target.dialect == "cuda" else 0
-        program = Program(
-            entry, indented(text), (threads, 1, 1), dynamic, bool(context["hopper"]), buffers, parts, context["maps"]
-        )
-        return Candidate(label, program, as_expr(groups), tuple(self._scalars.values()))
+        if target.chains and spec.whole_regions:
+            parts = Parts(helpers, pointers, scalars, body, holes.shared_bytes, holes.registers)
+        dynamic = holes.shared_bytes if target.dialect == "cuda" else 0
+        group = holes.threads, 1, 1
+        program = Program(entry, indented(text), group, dynamic, holes.hopper, buffers, parts, holes.maps)
+        return WrittenVariant(label, program, as_expr(groups), tuple(self._scalars.values()))
+
+    def _declared(self, position: int) -> Pointer:
+        parameter = self.spec.parameters[position]
+        kind = "const " * (not parameter.writes) + STORED_TYPES[parameter.dtype]
+        return Pointer(kind, self.pointer(position), "weights" if parameter.constant else "workspace")

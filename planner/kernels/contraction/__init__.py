@@ -1,0 +1,17 @@
+"""Contractions: matrix products and convolutions, with the elementwise work that follows them."""
+
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.contraction import cpu, direct, local, pipelined, tensor, winograd
+from planner.kernels.spec import Spec
+from planner.layout.packing import uses_tensor_cores
+from planner.target import Target
+
+
+def candidates(spec: Spec, target: Target) -> list[Candidate]:
+    if uses_tensor_cores(target, spec.operand_type):
+        return [*tensor.candidates(spec, target), *pipelined.candidates(spec, target)]
+    if target.kind == "gpu":
+        return list(local.candidates(spec, target))
+    if spec.winograd:
+        return [Candidate(winograd.write)]
+    return list(direct.candidates(spec, target)) or [Candidate(cpu.write)]

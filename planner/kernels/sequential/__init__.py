@@ -1,0 +1,25 @@
+"""Primitives whose elements depend on each other in order: scans, scatters, sorts and recurrences.
+
+Each element of a result has one writer, which works in a fixed order, so there are no atomics and no races.
+"""
+
+from functools import partial
+
+from planner.ir.primitives import Recurrence, Scan, Scatter, Sort
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.sequential import recurrence, scan, scatter, sort
+from planner.kernels.spec import Spec
+from planner.target import Target
+
+
+def candidates(spec: Spec, target: Target) -> list[Candidate]:
+    match op := spec.root:
+        case Scan():
+            return scan.candidates(op, target)
+        case Scatter():
+            return scatter.candidates(op, target)
+        case Sort():
+            return [Candidate(partial(sort.write, op=op))]
+        case Recurrence():
+            return [Candidate(partial(recurrence.write, op=op))]
+    raise AssertionError(f"no skeleton writes {op}")
