@@ -2,6 +2,7 @@
 
 Each model is a record of constants, and a formula over a record of features, which are plain numbers that describe one
 tiling at one shape. Constants are in nanoseconds for each of what their names say, so the two models compare.
+`python -m bench.costs` refits them.
 """
 
 from dataclasses import dataclass

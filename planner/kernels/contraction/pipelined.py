@@ -97,6 +97,11 @@ _TILES = (
 
 
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
+    for t in tilings(spec, target):
+        yield Candidate(partial(write, t=t), partial(_cost, spec, target, t))
+
+
+def tilings(spec: Spec, target: Target) -> Iterator[PipelinedTiling]:
     if target.capability != 90 or not spec.over[0].extent.constant or not _has_plain_operands(spec, target):
         return
     with_maps = target.tensor_maps and spec.whole_regions
@@ -104,10 +109,8 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     for rows, columns, consumers, alternating in _TILES:
         stages = min((target.local_bytes - _OTHER_SHARED_BYTES) // ((rows + columns) * LINE_BYTES), _MOST_STAGES)
         if columns < spec.column.extent.high + 32 and stages >= 3:
-            t = PipelinedTiling(
-                rows, columns, consumers, alternating, stages, (left, right and (left or columns >= 128))
-            )
-            yield Candidate(partial(write, t=t), partial(_cost, spec, target, t))
+            mapped = left, right and (left or columns >= 128)
+            yield PipelinedTiling(rows, columns, consumers, alternating, stages, mapped)
 
 
 def _has_plain_operands(spec: Spec, target: Target) -> bool:
