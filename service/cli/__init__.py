@@ -15,7 +15,7 @@ _COMMANDS = {
     "upload": "send a model, with its external data files, to a running service",
     "plan": "print a model's plan, without a server",
     "bench": "time a model and each of its kernels",
-    "devices": "list the devices, and say which work and how to mend the rest",
+    "devices": "list the devices, and say which work and how to fix the rest",
 }
 
 

@@ -23,6 +23,6 @@ def _describe(report: DeviceReport) -> str:
     lines = [
         report.problem or "passes the test kernel" + "; the default" * report.default,
         report.same_as and f"the same hardware as {report.same_as}",
-        report.remedy and f"to mend it: {report.remedy}",
+        report.remedy and f"to fix it: {report.remedy}",
     ]
     return "\n".join([f"{report.spec:<10} {report.name}{hardware}", *(f"{'':<10} {line}" for line in lines if line)])
