@@ -1,5 +1,6 @@
 """Where a model's original weights come from, and the prepare stage that turns them into persistent memory."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,10 +14,10 @@ from gpu_runtime.errors import DamagedPlan
 from planner import ModelPlan
 from planner.plan import Upload
 from planner.plan.formula import evaluate
-from planner.plan.model_plan import WEIGHTS_FILE
+from planner.plan.model_plan import WEIGHTS_FILE, Checksums
 
-Weights = Callable[[int, int, Bytes], None]
-"""Given an `Upload.source` and a number of bytes to skip, fills an array."""
+Weights = Callable[[Upload, int, Bytes], None]
+"""Given a weight and a number of bytes to skip, fills an array. A weight's pieces are asked for in order."""
 
 _CHUNK_BYTES = 16 << 20
 
@@ -24,7 +25,8 @@ _CHUNK_BYTES = 16 << 20
 def weights_in_memory(arrays: Mapping[int, NDArray[np.generic]]) -> Weights:
     last: dict[int, Bytes] = {}
 
-    def read(source: int, skip: int, into: Bytes) -> None:
+    def read(upload: Upload, skip: int, into: Bytes) -> None:
+        source = upload.source
         if source not in last:  # A weight may be a strided view, which should be made dense only once.
             last.clear()
             last[source] = np.ascontiguousarray(arrays[source]).reshape(-1).view(np.uint8)
@@ -34,15 +36,26 @@ def weights_in_memory(arrays: Mapping[int, NDArray[np.generic]]) -> Weights:
 
 
 def weights_in_folder(folder: Path) -> Weights:
-    def read(source: int, skip: int, into: Bytes) -> None:
+    """Raises `DamagedPlan` at the last piece of a weight that is not as it was saved, before any kernel reads it."""
+    try:
+        expected = Checksums.read(folder).weights
+    except (OSError, ValueError):
+        raise DamagedPlan("the checksums of the model's cached weights cannot be read") from None
+    checksum = 0
+
+    def read(upload: Upload, skip: int, into: Bytes) -> None:
+        nonlocal checksum
         try:
             with (folder / WEIGHTS_FILE).open("rb") as file:
-                file.seek(source + skip)
+                file.seek(upload.source + skip)
                 complete = file.readinto(into.data) == into.size
         except OSError as error:
             raise DamagedPlan(f"the model's cached weights cannot be read: {error.strerror}") from None
         if not complete:
             raise DamagedPlan("the model's cached weights are cut short")
+        checksum = zlib.crc32(into.data, checksum if skip else 0)
+        if skip + into.size == upload.bytes and checksum != expected.get(upload.source):
+            raise DamagedPlan("the model's cached weights do not match their checksum")
 
     return read
 
@@ -87,10 +100,10 @@ def _upload(queue: Queue, weights: Weights, upload: Upload, address: Address, ch
     if buffer is None or not upload.bytes:
         return
     if buffer.host is not None:
-        weights(upload.source, 0, buffer.host[offset : offset + upload.bytes])
+        weights(upload, 0, buffer.host[offset : offset + upload.bytes])
         return
     for start in range(0, upload.bytes, chunk.size):
         piece = chunk[: upload.bytes - start]
-        weights(upload.source, start, piece)
+        weights(upload, start, piece)
         queue.write(buffer, offset + start, piece)
         queue.finish()

@@ -1,5 +1,6 @@
 """All plans of one model, the choice among them for a request, and their form on disk."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from planner.target import Target
 
 PLAN_FILE = "plan.json"
 WEIGHTS_FILE = "weights.bin"
+CHECKSUMS_FILE = "crc32.json"
 
 
 @dataclass(frozen=True)
@@ -111,11 +113,28 @@ class ModelPlan:
 
     @staticmethod
     def read(folder: Path) -> "ModelPlan":
-        """Open what `Compiled.save` wrote."""
-        return _ADAPTER.validate_json((folder / PLAN_FILE).read_bytes())
+        """Open what `Compiled.save` wrote. Raises `OSError`, or `ValueError` if it is damaged."""
+        text = (folder / PLAN_FILE).read_bytes()
+        if zlib.crc32(text) != Checksums.read(folder).plan:
+            raise ValueError(f"{PLAN_FILE} does not match its checksum")
+        return _ADAPTER.validate_json(text)
+
+
+@dataclass(frozen=True)
+class Checksums:
+    """The CRC-32 of each piece that the runtime reads, so that it can check the very bytes that it uses."""
+
+    plan: int
+    weights: dict[int, int]
+    """By `Upload.source`."""
+
+    @staticmethod
+    def read(folder: Path) -> "Checksums":
+        return _CHECKSUMS.validate_json((folder / CHECKSUMS_FILE).read_bytes())
 
 
 _ADAPTER = TypeAdapter(ModelPlan)
+_CHECKSUMS = TypeAdapter(Checksums)
 
 
 def _mismatch(port: Port, shape: Sequence[int]) -> str:
@@ -130,10 +149,15 @@ class Compiled:
     weights: dict[int, NDArray[np.generic]]
 
     def save(self, folder: Path) -> None:
-        """Write `PLAN_FILE` and `WEIGHTS_FILE`, which are all that the runtime needs."""
+        """Write the plan, the weights and their checksums, which are all that the runtime needs."""
         folder.mkdir(parents=True, exist_ok=True)
+        text = self.plan.to_json()
+        checksums = Checksums(zlib.crc32(text), {})
         with (folder / WEIGHTS_FILE).open("wb") as file:
             for source, array in sorted(self.weights.items()):
+                data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+                checksums.weights[source] = zlib.crc32(data)
                 file.seek(source)
-                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        (folder / PLAN_FILE).write_bytes(self.plan.to_json())
+                file.write(data)
+        (folder / PLAN_FILE).write_bytes(text)
+        (folder / CHECKSUMS_FILE).write_bytes(_CHECKSUMS.dump_json(checksums))

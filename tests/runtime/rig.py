@@ -24,6 +24,15 @@ def exists(pid):
         return False
 
 
+def rot(path, old, new):
+    """Change some bytes as a failing disk would: in place, and with no trace in the file's size or times."""
+    status, content = path.stat(), path.read_bytes()
+    with path.open("r+b") as file:
+        file.seek(content.index(old))
+        file.write(new)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 async def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (await result if asyncio.iscoroutine(result := condition()) else result):

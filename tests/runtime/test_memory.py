@@ -4,7 +4,7 @@ import os
 import pytest
 
 from gpu_runtime import BuildFailed, DamagedPlan, OverBudget, UnknownModel
-from tests.runtime.rig import until
+from tests.runtime.rig import rot, until
 
 ENTRIES = 4096
 WEIGHTS = 16 * ENTRIES
@@ -130,3 +130,16 @@ async def test_files_that_changed_or_are_cut_short_are_never_served(rig):
     with pytest.raises(DamagedPlan, match="cannot be read"):
         await rig.pool.load("d", {rig.target: rig.folder / "a"})
     await rig.ask("b")
+
+
+async def test_damage_that_keeps_a_files_time_is_not_served_after_an_eviction(rig):
+    for seed, key in enumerate("abc"):
+        await rig.load(key, seed, ENTRIES)
+    weights = rig.folder / "a" / "weights.bin"
+    rot(weights, weights.read_bytes()[-64:], bytes(4))
+    with pytest.raises(DamagedPlan, match="checksum"):
+        await rig.ask("a")
+    rot(rig.folder / "b" / "plan.json", b'"source":64', b'"source":32')
+    with pytest.raises(DamagedPlan, match="cannot be read"):
+        await rig.pool.load("d", {rig.target: rig.folder / "b"})
+    await rig.ask("c")

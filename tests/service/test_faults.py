@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from bench.server import Server, binary_outputs
+from tests.runtime.rig import rot
 from tests.service.support import (
     EIGHT_ROWS,
     LINEAR,
@@ -166,3 +167,15 @@ def test_a_cache_that_is_damaged_or_deleted_is_rebuilt(start, tmp_path):
         eventually(lambda worker=worker: server.worker()["restarts"] > worker["restarts"])
         assert recovered(server)
         eventually(lambda: weights.exists() and weights.read_bytes() == intact)
+
+
+def test_damage_that_keeps_a_files_time_is_found_and_mended(start, tmp_path):
+    server = start("--cache", tmp_path / "cache")
+    server.upload("linear", LINEAR.onnx, EIGHT_ROWS)
+    (weights,) = (tmp_path / "cache").glob("plans/*/weights.bin")
+    intact, worker = weights.read_bytes(), server.worker()
+    rot(weights, intact[:4], b"\0\0\xc8\x41")
+    psutil.Process(worker["pid"]).kill()
+    eventually(lambda: server.worker()["restarts"] > worker["restarts"])
+    assert recovered(server)
+    assert weights.read_bytes() == intact
