@@ -18,6 +18,7 @@ from planner.importer.model_file import ModelFile
 from planner.ir import interpreter
 from planner.ir.dtypes import DType
 from planner.ir.graph import Graph
+from planner.ir.noise import Noise
 from planner.ir.scalar import Array
 from planner.kernels.formulas import formula
 from planner.kernels.variants import KernelLibrary
@@ -43,16 +44,19 @@ def compile_model(path: Path, options: Options, target: Target, *, fused: bool =
     return Compiled(model.summary(plans, assembler.library.programs), assembler.weights)
 
 
-def interpret(path: Path, options: Options, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """Run a model in NumPy, as imported: no fusion, no kernels, no reduced precision."""
+def interpret(path: Path, options: Options, inputs: Mapping[str, Array], *, noise: float = 0.0) -> dict[str, Array]:
+    """Run a model in NumPy, as imported: no fusion, no kernels, no reduced precision.
+
+    `noise` is the relative size of simulated rounding errors.
+    """
     file = ModelFile(Path(path))
     dimensions = Dimensions.declared(request_inputs(file, options), options)
     shaped = {name: array for name, array in inputs.items() if f"{name}.0" in dimensions.synonyms | dimensions.fixed}
     sizes = {f"{name}.{axis}": size for name, array in shaped.items() for axis, size in enumerate(np.shape(array))}
     graph = import_graph(file, options, dimensions.bound_to(dimensions.resolve("hot", sizes)))
-    results = interpreter.run(
-        list(graph.outputs.values()), {tensor: np.asarray(inputs[tensor.name]) for tensor in graph.inputs}
-    )
+    rounded = Noise(noise)
+    given = {tensor: rounded(tensor, np.asarray(inputs[tensor.name])) for tensor in graph.inputs}
+    results = interpreter.run(list(graph.outputs.values()), given, alter=rounded)
     return dict(zip(graph.outputs, map(np.array, results), strict=True))
 
 

@@ -1,7 +1,7 @@
 """The primitives in NumPy. It folds constants, and tells a fault in an operator from a fault in a kernel."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,18 @@ _REDUCERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.m
 
 
 def run(
-    outputs: Sequence[Tensor], given: Mapping[Tensor, Array] | None = None, dims: Mapping[str, int] | None = None
+    outputs: Sequence[Tensor],
+    given: Mapping[Tensor, Array] | None = None,
+    dims: Mapping[str, int] | None = None,
+    alter: Callable[[Tensor, Array], Array] = lambda _, value: value,
 ) -> list[Array]:
+    """`alter` may change each tensor's value as it is computed."""
     values = dict(given or {})
     pending = [tensor for tensor in in_order(outputs, lambda t: t not in values) if tensor not in values]
     readers = Counter(outputs) + Counter(source for tensor in pending for source in tensor.sources)
     with np.errstate(all="ignore"):
         for tensor in pending:
-            values[tensor] = _evaluate(tensor, values, dims or {})
+            values[tensor] = alter(tensor, _evaluate(tensor, values, dims or {}))
             for source in tensor.sources:
                 readers[source] -= 1
                 if not readers[source]:

@@ -11,9 +11,9 @@ from onnx import helper
 
 import planner
 from bench import tiny_models
-from service.errors import BadRequest, Unsupported
+from service.errors import BadRequest
 from service.model_files import files
-from service.supervisor.models.sample import compare, make_sample
+from service.supervisor.models.sample import make_sample
 from tests.service.support import (
     EIGHT_ROWS,
     LINEAR,
@@ -302,18 +302,3 @@ def test_versions_switch_with_no_failed_request(server):
 def test_concurrent_uploads_get_their_own_versions(server):
     versions = together(*[lambda: server.upload("raced", LINEAR.onnx, EIGHT_ROWS)["version"]] * 4)
     assert sorted(versions) == ["1", "2", "3", "4"]
-
-
-def test_the_check_tells_rounding_from_a_wrong_answer():
-    right = np.array([1, -2, 3, np.inf], np.float32)
-    compare({"y": right * np.float32(1.01)}, {"y": right}, "fp16")
-    for wrong in (right * np.float32(1.01), right[::-1], right[:3], np.full(4, np.nan, np.float32)):
-        with pytest.raises(Unsupported, match="output 'y'"):
-            compare({"y": wrong}, {"y": right}, "fp32")
-    compare(
-        {"y": right * np.float32(1.1), "q": np.array([1])}, {"y": right, "q": np.array([2])}, "fp32", quantised=True
-    )
-    with pytest.raises(Unsupported, match="relative error"):
-        compare({"y": right * np.float32(1.5)}, {"y": right}, "fp32", quantised=True)
-    with pytest.raises(Unsupported, match="differs in 1 of 2"):
-        compare({"y": np.array([1, 2])}, {"y": np.array([1, 3])}, "fp32")

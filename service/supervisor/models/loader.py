@@ -17,7 +17,7 @@ from service.model_files.files import Files
 from service.settings import Settings
 from service.supervisor.models.plan_cache import PlanCache, Stamp
 from service.supervisor.models.planning import Planning
-from service.supervisor.models.sample import Sample, compare, is_quantised
+from service.supervisor.models.sample import Sample, compare
 from service.telemetry.series import PLANNING_SECONDS, Histogram
 
 Fetch = Callable[[Path], Awaitable[Files]]
@@ -122,7 +122,7 @@ class Loader:
             return
         if self._settings.check:
             answer = await self._client.infer(loaded.key, plan, sample.inputs)
-            await asyncio.to_thread(compare, answer.outputs, sample.outputs, plan.precision, is_quantised(plan))
+            await asyncio.to_thread(compare, answer.outputs, sample, plan.precision)
         if plan.pad:
             for inputs in sample.signed_inputs():
                 await self._client.check_padding(loaded.key, plan, inputs)

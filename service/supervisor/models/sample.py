@@ -1,8 +1,9 @@
 """A small input for a model and the interpreter's answer to it, which each version must reproduce before it serves."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -17,20 +18,26 @@ from service.errors import Unsupported, quote
 from service.protocol.tensors import Array
 
 SAMPLE_FILE = "sample.npz"
+_DRIFT_FILE = "drift.json"
 _SIZES = (5, 8, 16, 32, 64, 128, 224, 256, 512)
 _CHEAP_FLOPS = 10**9
-_QUANTISED = 0.25
-"""The error allowed in a quantised model, where a last bit flips a whole level."""
+_MARGIN = 2
+"""An output may differ by this many times what simulated rounding did to it."""
+_MOST_ERROR = 0.25
+_TIPPED_SHARE = 0.02
+"""The share of an output's integers that may differ in any case."""
 _NOISE = 1e-2
 """Outputs smaller than this may be what cancellation left, so their error is measured against it instead."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Both are empty if the model takes none of the inputs that were tried."""
+    """All are empty if the model takes none of the inputs that were tried."""
 
     inputs: dict[str, Array]
     outputs: dict[str, Array]
+    drift: dict[str, float] = field(default_factory=dict)
+    """The `_distance` by which simulated rounding moved each output. Only models that round to integers have it."""
 
     def save(self, folder: Path, plan: ModelPlan) -> None:
         ports = zip((plan.inputs, plan.outputs), (self.inputs, self.outputs), strict=True)
@@ -38,13 +45,15 @@ class Sample:
         folder.mkdir(parents=True, exist_ok=True)
         # NumPy's format has no bfloat16.
         np.savez(folder / SAMPLE_FILE, *(t.astype(np.float32) if t.dtype.kind == "V" else t for t in tensors))
+        (folder / _DRIFT_FILE).write_text(json.dumps(self.drift))
 
     @staticmethod
     def read(folder: Path, plan: ModelPlan) -> "Sample":
         with np.load(folder / SAMPLE_FILE) as file:
             tensors = [file[f"arr_{position}"] for position in range(len(file))]
         inputs = {port.name: t.astype(port.dtype) for port, t in zip(plan.inputs, tensors, strict=False)}
-        return Sample(inputs, {port.name: t for port, t in zip(plan.outputs, tensors[len(inputs) :], strict=False)})
+        outputs = {port.name: t for port, t in zip(plan.outputs, tensors[len(inputs) :], strict=False)}
+        return Sample(inputs, outputs, json.loads((folder / _DRIFT_FILE).read_bytes()))
 
     def signed_inputs(self) -> Iterator[dict[str, Array]]:
         """The inputs, then with their floats of one sign: padding with zeros changes a maximum only below zero."""
@@ -61,10 +70,27 @@ def make_sample(model: Path, options: Options, plan: ModelPlan) -> Sample:
             inputs = sample_inputs(plan.plans[plan.select(dims)], dims, ones)
             try:
                 with np.errstate(all="ignore"):
-                    return Sample(inputs, planner.interpret(model, options, inputs))
+                    outputs = planner.interpret(model, options, inputs)
+                    return Sample(inputs, outputs, _drift(model, options, plan, Sample(inputs, outputs)))
             except InvalidInput:
                 continue
     return Sample({}, {})
+
+
+def _drift(model: Path, options: Options, plan: ModelPlan, exact: Sample) -> dict[str, float]:
+    """Where floats become integers, a last bit can flip a label or a whole level. Find out how much that changes."""
+    if not _is_quantised(plan) and all(map(is_float, exact.outputs.values())):
+        return {}
+    drift = dict.fromkeys(exact.outputs, 0.0)
+    size = tolerances(plan.precision, _is_narrow(exact.inputs) or _is_narrow(exact.outputs)).kernel
+    for noise in (size, -size):
+        try:
+            moved = planner.interpret(model, options, exact.inputs, noise=noise)
+        except InvalidInput:
+            return dict.fromkeys(exact.outputs, math.inf)
+        for name, reference in exact.outputs.items():
+            drift[name] = max(drift[name], _distance(moved[name], reference))
+    return drift
 
 
 def _small_shapes(model: ModelPlan) -> Iterator[dict[str, int]]:
@@ -84,31 +110,47 @@ def _small_shapes(model: ModelPlan) -> Iterator[dict[str, int]]:
                 yield dims
 
 
-def is_quantised(plan: ModelPlan) -> bool:
+def _is_quantised(plan: ModelPlan) -> bool:
     return any("Quantize" in op or op.startswith("QLinear") for kernel in plan.plans[0].kernels for op in kernel.ops)
 
 
-def compare(
-    outputs: Mapping[str, Array], expected: Mapping[str, Array], precision: str, quantised: bool = False
-) -> None:
+def _is_narrow(tensors: Mapping[str, Array]) -> bool:
+    return any(tensor.itemsize == 2 and is_float(tensor) for tensor in tensors.values())
+
+
+def compare(outputs: Mapping[str, Array], sample: Sample, precision: str) -> None:
     """Raise `Unsupported` unless the device's outputs are the interpreter's, up to rounding."""
-    for name, reference in expected.items():
-        output = outputs[name]
+    usual = tolerances(precision, _is_narrow(outputs)).interpreter
+    for name, reference in sample.outputs.items():
+        output, allowed = outputs[name], _MARGIN * sample.drift.get(name, 0.0)
+        distance = _distance(output, reference)
         if output.shape != reference.shape:
-            raise _differs(name, f"has shape {list(output.shape)} instead of {list(reference.shape)}", precision)
-        if is_float(output):
-            finite = np.isfinite(reference)
-            ours, theirs = output[finite].astype(np.float64), reference[finite].astype(np.float64)
-            scale = max(float(np.linalg.norm(theirs)), _NOISE * math.sqrt(theirs.size or 1))
-            error = float(np.linalg.norm(ours - theirs)) / scale
-            narrow = any(tensor.itemsize == 2 and is_float(tensor) for tensor in outputs.values())
-            if not error <= (_QUANTISED if quantised else tolerances(precision, narrow).interpreter):
-                raise _differs(name, f"has a relative error of {error:.2g}", precision)
-        elif precision == "fp32" and not quantised:
-            # Rounding can tip a close comparison, and at lower precisions it tips too many to judge by.
-            wrong = int(np.count_nonzero(output != reference))
-            if wrong > output.size // 50:
-                raise _differs(name, f"differs in {wrong} of {output.size} values", precision)
+            if distance > allowed:  # Unless rounding decides the size.
+                raise _differs(name, f"has shape {list(output.shape)} instead of {list(reference.shape)}", precision)
+        elif _has_magnitude(output):
+            few = not is_float(output) and np.count_nonzero(output != reference) <= _TIPPED_SHARE * output.size
+            if distance > max(usual, min(allowed, _MOST_ERROR)) and not few:
+                raise _differs(name, f"has a relative error of {distance:.2g}", precision)
+        elif distance > allowed + _TIPPED_SHARE:
+            raise _differs(name, f"differs in {round(distance * output.size)} of {output.size} values", precision)
+
+
+def _has_magnitude(tensor: Array) -> bool:
+    """Floats and quantised bytes can be nearly right. Labels, indices and flags cannot."""
+    return is_float(tensor) or tensor.dtype in (np.int8, np.uint8)
+
+
+def _distance(output: Array, reference: Array) -> float:
+    """The relative error, or the share of values that differ."""
+    if output.shape != reference.shape:
+        return math.inf
+    if not _has_magnitude(output):
+        return int(np.count_nonzero(output != reference)) / max(output.size, 1)
+    finite = np.isfinite(reference)
+    ours, theirs = output[finite].astype(np.float64), reference[finite].astype(np.float64)
+    scale = max(float(np.linalg.norm(theirs)), _NOISE * math.sqrt(theirs.size or 1))
+    error = float(np.linalg.norm(ours - theirs)) / scale
+    return math.inf if math.isnan(error) else error
 
 
 def _differs(name: str, how: str, precision: str) -> Unsupported:
