@@ -26,7 +26,7 @@ import orjson
 import psutil
 
 from bench import tiny_models
-from bench.load_generator import prepare
+from bench.load.generator import http_request
 from bench.server import Server, binary_outputs, binary_request
 from service.protocol.http_codec import HEADER_LENGTH
 from service.protocol.tensors import DATATYPES
@@ -97,7 +97,7 @@ class Soak:
         self._count("right" if model.is_right(inputs, binary_outputs(response.content, response.headers)) else "wrong")
 
     def hang_up(self) -> None:
-        request = prepare("wide", SWAPPED[0].inputs(rows=40))
+        request = http_request("wide", SWAPPED[0].inputs(rows=40))
         with socket.create_connection(("127.0.0.1", self.server.port)) as connection:
             connection.sendall(request[: random.choice([20, len(request) // 2, len(request)])])
             time.sleep(random.random() / 1000)

@@ -1,0 +1,1 @@
+"""The service under load, each case beside its limit or its peer in one run."""

@@ -1,0 +1,67 @@
+"""What the cases of one run share: its arguments, its servers, its verdicts and its limits."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+
+from bench import models
+from bench.server import Server, free_ports
+
+_ROOT = Path(__file__).parents[2]
+
+
+class Run:
+    def __init__(self, folder: Path, arguments: argparse.Namespace) -> None:
+        self.folder, self.arguments = folder, arguments
+        self.missed = False
+        self._started = time.monotonic()
+
+    def announce(self, title: str) -> None:
+        print(f"{title} (at {time.monotonic() - self._started:.0f} s)", flush=True)
+
+    def expect(self, holds: bool, claim: str) -> None:
+        print(f"  {'met   ' if holds else 'MISSED'} {claim}", flush=True)
+        self.missed |= not holds
+
+    def server(self, *flags: object) -> Server:
+        flags += ("--device", self.arguments.device) if self.arguments.device else ()
+        return Server(Path(tempfile.mkdtemp(dir=self.folder)), *flags)
+
+    @contextmanager
+    def peer(self, kind: str, *arguments: object, processes: int = 1) -> Iterator[int]:
+        """The port of one of the servers in `peers.py`, once all its processes listen."""
+        (port,) = free_ports(1)
+        command = [sys.executable, "-m", "bench.load.peers", kind, *map(str, (port, *arguments))]
+        with ExitStack() as stack:
+            children = [stack.enter_context(subprocess.Popen(command, cwd=_ROOT)) for _ in range(processes)]
+            for child in children:
+                stack.callback(child.terminate)
+            for child in children:
+                while port not in _ports_of(child.pid):
+                    if child.poll() is not None:
+                        raise RuntimeError(f"the {kind} server did not start")
+                    time.sleep(0.05)
+            yield port
+
+    def engine_ms(self, model: models.Model, precision: str) -> float:
+        """The engine's time for 32 rows, as `fuseline bench` gives it: a hot shape, with the inputs on the device."""
+        shape = ",".join(f"{name}:{size}" for name, size in model.dims(32).items())
+        command = [sys.executable, "-m", "service", "bench", str(model.path), "--json", f"--precision={precision}"]
+        command += [f"--max={shape}", f"--hot={shape}"]
+        command += [f"--device={self.arguments.device}"] if self.arguments.device else []
+        (run,) = json.loads(subprocess.check_output(command, cwd=_ROOT))["runs"]
+        return float(run["median_ms"])
+
+
+def _ports_of(pid: int) -> set[int]:
+    process = psutil.Process(pid)
+    connections = getattr(process, "net_connections", None) or process.connections  # Renamed in psutil 6.
+    return {end.laddr.port for end in connections("tcp") if end.status == psutil.CONN_LISTEN}
