@@ -1,4 +1,4 @@
-"""Run ONNX's node tests: `python -m bench.conformance`. It fails if any case is neither right nor refused."""
+"""Run ONNX's node tests: `python -m bench.conformance`. It fails unless each case is right, or a pinned refusal."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ from pathlib import Path
 
 from bench.conformance.backend import INTERPRETER, opened
 from bench.conformance.cases import Case, Outcome, load_cases, run_case
+from bench.conformance.pinned import REFUSALS, differences, pin
 from bench.conformance.table import summary, write_table
 from gpu_runtime import host
 
@@ -57,6 +58,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=host.cores())
     parser.add_argument("--results", type=Path, help="log outcomes here, and skip the cases that it shows as passed")
     parser.add_argument("--write-docs", action="store_true", help="write the table in docs/operators.md")
+    parser.add_argument("--pin", action="store_true", help=f"update {REFUSALS.name} for the cases that are run")
     arguments = parser.parse_args()
     if arguments.write_docs and (arguments.pattern or arguments.sample):
         parser.error("--write-docs needs every case")
@@ -77,10 +79,13 @@ def main() -> int:
             if done % 100 == 0:
                 print(f"{done} of {len(pending)}", file=sys.stderr, flush=True)
     outcomes = {case.name: outcomes[case.name] for case in cases}
-    print(summary(cases, outcomes))
+    surprises = differences(outcomes.values())
+    print(*surprises, summary(cases, outcomes), sep="\n")
+    if arguments.pin:
+        pin(outcomes.values())
     if arguments.write_docs:
         write_table(cases, outcomes, INTERPRETER if arguments.device == INTERPRETER else opened(arguments.device).name)
-    return any(outcome.status == "failed" for outcome in outcomes.values())
+    return bool(surprises and not arguments.pin) or any(outcome.status == "failed" for outcome in outcomes.values())
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import pytest
 
 from bench.conformance.backend import INTERPRETER
 from bench.conformance.cases import load_cases, run_case
+from bench.conformance.pinned import UPDATE, differences
 
 
 @pytest.fixture(scope="module")
@@ -13,14 +14,13 @@ def cases():
     return load_cases()
 
 
-def test_cases_are_right_or_refused_in_the_interpreter(cases):
-    outcomes = [(case, run_case(case, INTERPRETER)) for case in cases if "_expanded" not in case.name]
-    assert [outcome for _, outcome in outcomes if outcome.status == "failed"] == []
-    eligible = [outcome.status for case, outcome in outcomes if case.eligible]
-    assert eligible.count("passed") > 0.97 * len(eligible)
+def test_cases_are_right_or_pinned_as_refused_in_the_interpreter(cases):
+    outcomes = [run_case(case, INTERPRETER) for case in cases if "_expanded" not in case.name]
+    assert [outcome for outcome in outcomes if outcome.status == "failed"] == []
+    assert differences(outcomes) == [], f"if that is intended, run `{UPDATE}`"
 
 
 def test_a_sample_passes_on_kernels(cases):
     outcomes = [run_case(case, "cpu") for case in random.Random(0).sample([c for c in cases if c.eligible], 12)]
     assert [outcome for outcome in outcomes if outcome.status == "failed"] == []
-    assert sum(outcome.status == "passed" for outcome in outcomes) >= 10
+    assert differences(outcomes) == []
