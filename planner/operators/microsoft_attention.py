@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from planner.errors import UnsupportedModel
 from planner.importer.node import Node, operator
 from planner.ir.expr import ONE, TRUE, ZERO, Expr, const
-from planner.ir.scalar import cast, less, less_equal, select
+from planner.ir.scalar import cast, equal, less, less_equal, select
 from planner.ir.shaping import broadcast_load, concat, narrow, reshape
 from planner.ir.tensor import Indices, Tensor, compute
 from planner.operators.attention import join_heads, raw_scores, split_heads, weighted_values, with_past
@@ -123,7 +123,12 @@ def multi_head_attention(
         heads.append(split_heads(node, part, num_heads))
         start += width
     q, k, v = heads[0], with_past(node, past_key, heads[1]), with_past(node, past_value, heads[2])
-    causal_from = (past_key.shape[2] if past_key else ZERO) if unidirectional and q.shape[2] is not ONE else None
+    causal_from = None
+    if unidirectional and q.shape[2] is not ONE:
+        causal_from = past_key.shape[2] if past_key else ZERO
+        if heads[1].shape[2] is not q.shape[2]:
+            # onnxruntime lets a single query see all the keys, however many of them are new.
+            causal_from = select(equal(q.shape[2], 1), k.shape[2], causal_from)
     return [_attend(node, (q, k, v), mask, score_bias, scale, mask_filter_value, causal_from), k, v]
 
 

@@ -219,6 +219,11 @@ EXAMPLES["microsoft_multi_head_cache"] = Example(
     '(x, x, x, "", "", "", past, past) }',
     [(1, 5, 0), (2, 1, 7), (2, 3, 4)],
 )
+EXAMPLES["microsoft_multi_head_single_causal_query"] = Example(
+    "(float[n,s,16] q, float[n,t,16] x) => (y) "
+    "{ y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(q, x, x) }",
+    [(2, 1, 5), (1, 1, 1), (2, 3, 3)],
+)
 EXAMPLES["attention_cache"] = Example(
     "(float[n,4,s,8] q, float[n,2,s,8] x, float[n,2,p,8] past) => (y, k, v) "
     '{ y, k, v = Attention<is_causal = 1>(q, x, x, "", past, past) }',
