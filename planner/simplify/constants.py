@@ -7,6 +7,7 @@ from planner.ir.expr import Expr
 from planner.ir.graph import Graph, is_view, static_tensors
 from planner.ir.primitives import Computed, Constant, Copy, Map
 from planner.ir.rewrite import binding, substitute
+from planner.ir.scalar import Array
 from planner.ir.tensor import Tensor, compute, constant, extents
 
 _MOST_BYTES = 8 * 16384
@@ -47,6 +48,12 @@ def is_static(expr: Expr, static: set[Tensor]) -> bool:
     """Whether the expression can be tabulated before any request."""
     fixed = not expr.symbols and not any(axis.extent.symbols for axis in expr.variables)
     return fixed and all(load.value in static for load in expr.loads)
+
+
+def values_of(expr: Expr) -> Array:
+    """Every value of a static expression, with one dimension for each of its variables."""
+    axes = sorted(expr.variables, key=lambda axis: axis.rank)
+    return interpreter.run([Tensor(extents(axes), expr.dtype, Map(tuple(axes), expr))])[0]
 
 
 def tabulated(expr: Expr, owner: Tensor, role: str, static: set[Tensor]) -> Expr:

@@ -2,12 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from planner.ir.expr import Expr
 from planner.ir.graph import Graph, axes_of, static_tensors
 from planner.ir.primitives import Contract, Map, Reduce
 from planner.ir.scalar import apply
 from planner.ir.tensor import Tensor
-from planner.simplify.constants import is_static, tabulated
+from planner.simplify.constants import is_static, tabulated, values_of
+
+_LARGEST_FACTOR = 2.0**40
+"""A larger one could make single terms overflow where their sum does not."""
 
 
 def with_constant(tensor: Tensor, ops: tuple[str, ...], static: set[Tensor]) -> tuple[Tensor, Expr] | None:
@@ -37,7 +42,9 @@ def fold_scales(graph: Graph) -> None:
         product, shift = with_constant(source, ("add",), static) or (source, None)
         if len(consumers.get(product, [source])) > 1 or (weights := _weights(product, static)) is None:
             continue
-        if not constant.variables <= weights.variables:
+        if not constant.variables <= weights.variables or (
+            operation != "add" and not _distributes(operation, constant)
+        ):
             continue
         if operation != "add":
             _scale(product, operation, constant)
@@ -50,6 +57,12 @@ def fold_scales(graph: Graph) -> None:
             tensor.op = Map(axes_of(tensor), body)
         else:
             tensor.op, tensor.origins = product.op, (*product.origins, *tensor.origins)
+
+
+def _distributes(operation: str, constant: Expr) -> bool:
+    """Whether scaling each term equals scaling their sum. Terms divided by 0 are infinities, whose sum can be NaN."""
+    size = np.abs(values_of(constant))
+    return bool(np.all(size <= _LARGEST_FACTOR if operation == "mul" else size >= 1 / _LARGEST_FACTOR))
 
 
 def _weights(tensor: Tensor, static: set[Tensor]) -> Expr | None:

@@ -199,6 +199,8 @@ class Block:
             return f"({a} {INFIX[e.op]} {b})"
         if target.kind == "cpu" and e.dtype is DType.F32 and e.op in ("exp", "erf", "tanh"):
             return f"{self.source.helper(f'inline_{e.op}', kind)}({bare(a)})"
+        if target.kind == "cpu" and e.dtype is DType.F32 and e.op in ("sin", "cos", "tan"):
+            return f"{self.source.helper('inline_circular', e.op, kind)}({bare(a)})"
         return f"{FLOAT_FUNCTIONS.get(e.op, e.op)}({', '.join(map(bare, args))})"
 
     def _integer(self, e: Expr, args: list[str]) -> str:
