@@ -10,7 +10,7 @@ from planner.plan.model_plan import Compiled, ModelPlan
 from planner.target import Target
 
 if TYPE_CHECKING:
-    from planner.compiler.pipeline import compile_model, external_files, interpret
+    from planner.compiler.pipeline import compile_model, compile_together, external_files, interpret
     from planner.memory.packing import pack
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Target",
     "UnsupportedModel",
     "compile_model",
+    "compile_together",
     "external_files",
     "interpret",
     "pack",

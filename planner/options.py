@@ -1,12 +1,15 @@
 """Model options, and their one text form, shared by query parameters, flags and the store."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Literal, cast, get_args
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args
 
 from planner.errors import InvalidOptions
 
 Precision = Literal["auto", "fp32", "tf32", "fp16"]
+Task = Literal["auto", "embed", "rerank", "classify", "generate"]
+Pooling = Literal["auto", "mean", "cls", "last", "max"]
+_CHOICES = {"precision": get_args(Precision), "task": get_args(Task), "pooling": get_args(Pooling)}
 LARGEST_DIMENSION = 2**31 - 1
 
 
@@ -20,6 +23,9 @@ class Options:
     fix: dict[str, tuple[int | float, ...]] = field(default_factory=dict)
     """Values for inputs that become constants, in row-major order. One value fills the whole input."""
     pad: tuple[str, ...] = ()
+    task: Task = "auto"
+    pooling: Pooling = "auto"
+    """`task` and `pooling` choose what the service adds to the file's graph. The planner does not read them."""
 
     @classmethod
     def parse(cls, pairs: Iterable[tuple[str, str]]) -> "Options":
@@ -28,7 +34,7 @@ class Options:
         hot: list[dict[str, int]] = []
         fix: dict[str, tuple[int | float, ...]] = {}
         pad: list[str] = []
-        precision = "auto"
+        chosen: dict[str, Any] = {}
         for option, text in pairs:
             if option == "max":
                 bounds |= _sizes(option, text)
@@ -38,19 +44,27 @@ class Options:
                 fix |= _constants(text)
             elif option == "pad":
                 pad += [name.strip() for name in text.split(",") if name.strip()]
-            elif option == "precision":
-                precision = text.strip().lower()
-                if precision not in get_args(Precision):
-                    raise InvalidOptions(f"precision is {text!r}; use one of {', '.join(get_args(Precision))}")
+            elif option in _CHOICES:
+                chosen[option] = text.strip().lower()
+                if chosen[option] not in _CHOICES[option]:
+                    raise InvalidOptions(f"{option} is {text!r}; use one of {', '.join(_CHOICES[option])}")
             else:
-                raise InvalidOptions(f"{option!r} is not an option; the options are max, hot, precision, fix and pad")
-        return cls(bounds, tuple(hot), cast(Precision, precision), fix, tuple(dict.fromkeys(pad)))
+                *most, last = (known.name for known in fields(cls))
+                raise InvalidOptions(f"{option!r} is not an option; the options are {', '.join(most)} and {last}")
+        return cls(bounds, tuple(hot), fix=fix, pad=tuple(dict.fromkeys(pad)), **chosen)
+
+    def changed(self, pairs: Sequence[tuple[str, str]]) -> "Options":
+        """With these pairs applied. `max` and `fix` change only the names given, and an empty text clears an option."""
+        cleared = {option for option, text in pairs if not text.strip() or option not in ("max", "fix")}
+        known = {option.name for option in fields(self)}
+        kept = [pair for pair in self.pairs() if pair[0] not in cleared]
+        return self.parse([*kept, *((option, text) for option, text in pairs if text.strip() or option not in known)])
 
     def pairs(self) -> list[tuple[str, str]]:
         """The inverse of `parse`. Defaults are left out."""
         pairs = [("max", f"{name}:{size}") for name, size in self.max.items()]
         pairs += [("hot", ",".join(f"{name}:{size}" for name, size in dims.items())) for dims in self.hot]
-        pairs += [("precision", self.precision)] if self.precision != "auto" else []
+        pairs += [(option, getattr(self, option)) for option in _CHOICES if getattr(self, option) != "auto"]
         pairs += [("fix", f"{name}:{','.join(map(repr, values))}") for name, values in self.fix.items()]
         return pairs + [("pad", name) for name in self.pad]
 

@@ -1,5 +1,6 @@
 """The planner's entry points."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -33,15 +34,21 @@ from planner.target import Target
 
 def compile_model(path: Path, options: Options, target: Target, *, fused: bool = True) -> Compiled:
     """Plan a model, whose external data lies beside it. With `fused` off, each component is a kernel of its own."""
-    model = _Model(ModelFile(Path(path)), options, target, fused)
-    drafts = [*model.general_draft(), *model.hot_drafts()]
-    if not drafts:
-        raise InvalidOptions("hot names none of the model's variable dimensions")
-    runs = [draft.run for draft in drafts]
+    return compile_together([(path, options)], target, fused=fused)[0]
+
+
+def compile_together(files: Sequence[tuple[Path, Options]], target: Target, *, fused: bool = True) -> list[Compiled]:
+    """Plan models that have weights in common, such as an encoder with and without pooling, over one copy of them."""
+    shared = Shared()
+    models = [_Model(ModelFile(Path(path)), options, target, fused, shared) for path, options in files]
+    drafts = {model: model.drafts() for model in models}
+    runs = [draft.run for own in drafts.values() for draft in own]
     prepare = plan_prepare(dict.fromkeys(weight for run in runs for weight in run.weights), target)
     assembler = Assembler(prepare, runs, KernelLibrary(target))
-    plans = [model.plan(assembler, draft) for draft in drafts]
-    return Compiled(model.summary(plans, assembler.library.programs), assembler.weights)
+    plans = {model: [model.plan(assembler, draft) for draft in drafts[model]] for model in models}
+    summaries = [model.summary(plans[model], assembler.library.programs) for model in models]
+    weights_id = uuid.uuid4().hex if len(models) > 1 else ""
+    return [Compiled(replace(summary, weights_id=weights_id), assembler.weights) for summary in summaries]
 
 
 def interpret(path: Path, options: Options, inputs: Mapping[str, Array], *, noise: float = 0.0) -> dict[str, Array]:
@@ -76,11 +83,11 @@ class _Draft(NamedTuple):
 class _Model:
     """What is decided once for all of a model's plans."""
 
-    def __init__(self, file: ModelFile, options: Options, target: Target, fused: bool) -> None:
+    def __init__(self, file: ModelFile, options: Options, target: Target, fused: bool, shared: Shared) -> None:
         self.file, self.options, self.target, self.fused = file, options, target, fused
         self.precision = resolve_precision(options.precision, target)
         self.dimensions = Dimensions.declared(request_inputs(file, options), options)
-        self.shared = Shared()
+        self.shared = shared
         self.batching: Batching | None = None
         self.notes: list[str] = []
         if options.precision not in ("auto", self.precision):
@@ -91,6 +98,12 @@ class _Model:
         """The symbol that requests vary most freely."""
         likely = (name for name, bounds in self.dimensions.bounds.items() if bounds.low < bounds.high <= DEFAULT_BATCH)
         return self.batching.symbol if self.batching else next(likely, None)
+
+    def drafts(self) -> list[_Draft]:
+        drafts = [*self.general_draft(), *self.hot_drafts()]
+        if not drafts:
+            raise InvalidOptions("hot names none of the model's variable dimensions")
+        return drafts
 
     def general_draft(self) -> list[_Draft]:
         """Empty if the graph cannot be solved symbolically."""

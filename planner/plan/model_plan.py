@@ -1,5 +1,6 @@
 """All plans of one model, the choice among them for a request, and their form on disk."""
 
+import os
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,8 @@ class ModelPlan:
     """The symbols that the `pad` option names."""
     notes: tuple[str, ...] = ()
     """Decisions that the user should hear of, such as default bounds."""
+    weights_id: str = ""
+    """Set on models that were compiled together. Those with the same id read one persistent region on a device."""
 
     @property
     def plans(self) -> tuple[Plan, ...]:
@@ -151,13 +154,22 @@ class Compiled:
     def save(self, folder: Path) -> None:
         """Write the plan, the weights and their checksums, which are all that the runtime needs."""
         folder.mkdir(parents=True, exist_ok=True)
-        text = self.plan.to_json()
-        checksums = Checksums(zlib.crc32(text), {})
+        checksums = {}
         with (folder / WEIGHTS_FILE).open("wb") as file:
             for source, array in sorted(self.weights.items()):
                 data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-                checksums.weights[source] = zlib.crc32(data)
+                checksums[source] = zlib.crc32(data)
                 file.seek(source)
                 file.write(data)
+        self._save_plan(folder, checksums)
+
+    def save_beside(self, folder: Path, companion: Path) -> None:
+        """Like `save`, but link to the weights in `companion`, the folder of a model compiled together with this."""
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / WEIGHTS_FILE).symlink_to(os.path.relpath(companion / WEIGHTS_FILE, folder))
+        self._save_plan(folder, Checksums.read(companion).weights)
+
+    def _save_plan(self, folder: Path, weight_checksums: dict[int, int]) -> None:
+        text = self.plan.to_json()
         (folder / PLAN_FILE).write_bytes(text)
-        (folder / CHECKSUMS_FILE).write_bytes(_CHECKSUMS.dump_json(checksums))
+        (folder / CHECKSUMS_FILE).write_bytes(_CHECKSUMS.dump_json(Checksums(zlib.crc32(text), weight_checksums)))
