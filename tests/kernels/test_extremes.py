@@ -1,5 +1,7 @@
 """Real kernels on values at the edges of float32."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -46,3 +48,24 @@ def test_a_product_scaled_by_an_extreme_constant_is_scaled_after_its_sum(cpu):
     expected = reference(model)(inputs)
     assert np.isinf(expected[scaled[0]]).all()
     check(cpu, cpu.target, model, [(inputs, expected)])
+
+
+@pytest.mark.parametrize(("height", "width", "pads"), [(21, 22, [1, 1, 1, 1]), (15, 14, [0, 2, 1, 0])])
+def test_winograd_keeps_an_outlier_within_its_windows(cpu, height, width, pads):
+    g = Graph()
+    weights = g.weight(48, 32, 3, 3, fan_in=10_000)
+    model = g.model(g.Conv(g.Neg(g.input("x", 1, 32, height, width)), weights, pads=pads, name="y"))
+    built, run = compiled(model, cpu.target), reference(model)
+    assert any("winograd" in program.entry for program in built.plan.programs.values())
+    clean = g.random.standard_normal((1, 32, height, width), np.float32)
+    places = [(3, y, (5 * y + 1) % width) for y in range(height)] + [(31, -1, -1), (slice(2), slice(9), slice(9))]
+    with Session(built, cpu) as session:
+        for outlier, place in itertools.product([1e4, 1e6, -3.4e38, np.inf, np.nan], places):
+            x = clean.copy()
+            x[0][place] = outlier
+            y, expected = session.run({"x": x})["y"], run({"x": x})["y"]
+            finite = np.isfinite(expected)
+            np.testing.assert_array_equal(y[~finite], expected[~finite])
+            # Each pixel is measured against its own results.
+            scale = np.where(finite, np.abs(expected), 0).max(1, keepdims=True)
+            assert (np.abs(y[finite] - expected[finite]) <= 5e-5 * np.broadcast_to(scale, y.shape)[finite]).all()

@@ -44,6 +44,10 @@ class _Holes(BodyHoles):
     find_pixel: Lanes
     """Points `pixels[p]` at a pixel of the tile's patch, or at zeros."""
     epilogue: Lanes
+    outlier_ratio: int = 64
+    """A value this many times a window's own largest would cost that window's result six bits."""
+    largest_input: float = 1e30
+    """The transforms could make a larger one overflow."""
 
 
 def write(source: Source) -> WrittenVariant:
