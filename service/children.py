@@ -14,6 +14,12 @@ async def spawn(
     module: str, handlers: Handlers, inherit: Sequence[int] = ()
 ) -> tuple[asyncio.subprocess.Process, ControlChannel]:
     """Run `module` in a new process, which calls `join_parent` for its end of the channel."""
+    process, connection = await start(module, inherit)
+    return process, await _open(connection, handlers)
+
+
+async def start(module: str, inherit: Sequence[int] = ()) -> tuple[asyncio.subprocess.Process, socket.socket]:
+    """The same with a bare socket, whose other end the child gets from `connect_to_parent`."""
     ours, theirs = socket.socketpair()
     with theirs:
         descriptor = theirs.fileno()
@@ -21,16 +27,20 @@ async def spawn(
         process = await asyncio.create_subprocess_exec(
             *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=(descriptor, *inherit), start_new_session=True
         )
-    return process, await _open(ours, handlers)
+    return process, ours
 
 
 async def join_parent(handlers: Handlers) -> ControlChannel:
+    return await _open(connect_to_parent(), handlers)
+
+
+def connect_to_parent() -> socket.socket:
     """The parent decides when its children stop, so they ignore signals that a service manager sends to all of them."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
-    return await _open(connection, handlers)
+    return connection
 
 
 async def _open(connection: socket.socket, handlers: Handlers) -> ControlChannel:

@@ -20,10 +20,12 @@ def classify(name: str, scores: Array, classes: int, batched: bool, labels: tupl
         raise BadRequest(
             f"output {quote(name)} would hold over {MAX_CLASSES} classes; ask for fewer, or for the tensor"
         )
-    keys = table.astype(np.float64)
-    order = np.argsort(-keys, axis=1, kind="stable")[:, :classes]
-    best = np.take_along_axis(table if table.dtype.kind in "iu" else keys, order, axis=1)
-    pattern = "{}:{}" if table.dtype.kind in "iu" else "{:f}:{}"
+    whole = table.dtype.kind in "iu"
+    table = table if whole else table.astype(np.float64)
+    # `~` reverses the order of integers, and unlike negation never overflows.
+    order = np.argsort(~table if whole else -table, axis=1, kind="stable")[:, :classes]
+    best = np.take_along_axis(table, order, axis=1)
+    pattern = "{}:{}" if whole else "{:f}:{}"
     texts = [
         pattern.format(score, index) + (f":{labels[index]}" if index < len(labels) else "")
         for score, index in zip(best.ravel().tolist(), order.ravel().tolist(), strict=True)

@@ -3,19 +3,22 @@
 import base64
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import orjson
 
 from planner import ModelPlan
-from service.errors import BadRequest, quote
+from service.errors import BadRequest, TooLarge, quote
 from service.protocol import tensors
+from service.protocol.large_json import LARGE_JSON, ArrayText, cut_out_data
 from service.protocol.request import InferRequest, count, refuse_shared_memory
 from service.protocol.tensors import DATATYPES, Array
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
+_MAX_VALUES = 1 << 16
+"""In the JSON of a request that carries no tensors."""
 _EXAMPLE = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1.5]}]}'
 
 
@@ -30,9 +33,9 @@ def read_object(text: bytes | memoryview) -> dict[str, Any]:
     return document
 
 
-def _read_leniently(text: bytes) -> object:
+def _read_leniently(text: bytes, loads: Callable[[bytes], Any] = json.loads) -> Any:
     try:
-        return json.loads(text)
+        return loads(text)
     except RecursionError:
         raise BadRequest(f"the JSON is nested too deeply; tensors have at most {tensors.MAX_RANK} axes") from None
     except UnicodeDecodeError as error:
@@ -49,19 +52,30 @@ def decode(body: bytes, header_length: int | None) -> InferRequest:
     if split > len(body):
         raise BadRequest(f"{HEADER_LENGTH} is {split}, but the body has only {len(body)} bytes")
     view = memoryview(body)
-    document = read_object(view[:split])
+    text: bytes | memoryview = view[:split]
+    arrays: dict[str, ArrayText] = {}
+    if split > LARGE_JSON:
+        text, arrays = cut_out_data(body, split)
+    document, exact_inputs = read_object(text), None
     request = InferRequest.begin(_read_id(document.get("id")), read_parameters(document))
     if document.get("inputs") is None:
         raise BadRequest(f'the request has no "inputs"; write it as {_EXAMPLE}')
     rest = view[split:]
-    for name, entry in _entries(document, "inputs"):
+    for position, (name, entry) in enumerate(_entries(document, "inputs")):
         dtype = tensors.read_dtype(name, entry.get("datatype"))
         shape = tensors.read_shape(name, entry.get("shape"))
         parameters = read_parameters(entry)
         refuse_shared_memory(name, parameters)
         size = parameters.get("binary_data_size")
         if size is None:
-            request.add_input(name, tensors.from_values(name, dtype, shape, entry.get("data")))
+            data = entry.get("data")
+            array = arrays.get(data) if type(data) is str else None
+            try:
+                tensor = array.read(name, dtype, shape) if array else tensors.from_values(name, dtype, shape, data)
+            except tensors.Rounded:
+                exact_inputs = exact_inputs or _read_leniently(bytes(text), tensors.loads_exactly)["inputs"]
+                tensor = tensors.from_values(name, dtype, shape, exact_inputs[position]["data"])
+            request.add_input(name, tensor)
             continue
         if type(size) is not int or size < 0:
             size = count(parameters, "binary_data_size", f"input {quote(name)}")
@@ -98,9 +112,16 @@ def decode_raw(body: bytes, plan: ModelPlan) -> InferRequest:
     return InferRequest({port.name: tensors.from_bytes(port.name, dtype, shape, body)}, binary=True)
 
 
+def _read_optional(body: bytes) -> dict[str, Any]:
+    """A body that may be blank, and may hold long strings but not many values."""
+    if len(body) > LARGE_JSON and sum(map(body.count, b",[{")) > _MAX_VALUES:
+        raise TooLarge(f"the body holds over {_MAX_VALUES} JSON values, which is more than this route takes")
+    return read_object(body) if body and not body.isspace() else {}
+
+
 def decode_index(body: bytes) -> bool:
     """Whether a request for the repository's index wants only the versions that are ready."""
-    only_ready = read_object(body.strip() or b"{}").get("ready")
+    only_ready = _read_optional(body).get("ready")
     if not isinstance(only_ready, bool | None):
         raise BadRequest(f"ready is {quote(only_ready)}; use true or false")
     return bool(only_ready)
@@ -109,7 +130,7 @@ def decode_index(body: bytes) -> bool:
 def decode_load(body: bytes) -> dict[str, object]:
     """The parameters of a `load` that matter, with its files as bytes."""
     decoded: dict[str, object] = {}
-    for key, value in read_parameters(read_object(body.strip() or b"{}")).items():
+    for key, value in read_parameters(_read_optional(body)).items():
         if key == "config":
             if not isinstance(value, str | None):
                 raise BadRequest(f"the parameter 'config' must be a string that holds JSON, not {quote(value)}")

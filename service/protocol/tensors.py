@@ -1,10 +1,13 @@
 """One tensor, to and from its two forms on the wire: raw little-endian bytes, and JSON values."""
 
 import array
+import json
 import math
 import re
 import struct
+from collections.abc import Iterable
 from contextlib import suppress
+from decimal import Decimal
 from itertools import chain
 from typing import Any
 
@@ -16,6 +19,7 @@ from numpy.typing import NDArray
 from service.errors import BadRequest, quote
 
 Array = NDArray[Any]
+DType = np.dtype[Any]
 
 MAX_RANK = 32
 _MAX_ELEMENTS = 2**48
@@ -71,6 +75,22 @@ def whole_number(value: object) -> int | None:
     return None
 
 
+class Rounded(Exception):
+    """An integer tensor holds a float, which the parser may have rounded. Parse it again with `loads_exactly`."""
+
+
+def loads_exactly(text: bytes) -> Any:
+    """JSON for integer tensors. A whole number such as `1e18` becomes that integer, and any other stays as its text."""
+
+    def number(digits: str) -> int | str:
+        with suppress(ArithmeticError):
+            if (value := Decimal(digits)).copy_abs() < 2**64 and value == int(value):
+                return int(value)
+        return digits
+
+    return json.loads(text, parse_float=number, parse_constant=str)
+
+
 def from_bytes(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], data: bytes | memoryview) -> Array:
     """A view of `data`, without a copy."""
     needed = math.prod(shape) * dtype.itemsize
@@ -87,37 +107,65 @@ def from_bytes(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], data: by
 def from_values(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], data: object) -> Array:
     """Read numbers that are flat, or nested as `shape` says. No value is silently wrapped or cut."""
     values = _flatten(name, shape, data)
-    convert = _integers if dtype.kind in "biu" else _floats
-    return convert(name, dtype, values).reshape(shape)
+    return _convert(name, dtype, values, 0).reshape(shape)
+
+
+def from_slices(name: str, dtype: DType, shape: tuple[int, ...], slices: Iterable[list[Any]]) -> Array:
+    """Read flat values, of which only one slice need exist at a time."""
+    flat, count = np.empty(math.prod(shape), dtype), 0
+    for values in slices:
+        if count + len(values) <= flat.size:
+            flat[count : count + len(values)] = _convert(name, dtype, values, count)
+        count += len(values)
+    check_count(name, shape, count)
+    return flat.reshape(shape)
 
 
 def _flatten(name: str, shape: tuple[int, ...], data: object) -> list[Any]:
     values: list[Any] = data if isinstance(data, list) else [] if data is None else [data]
     nesting = [len(values)]
     while values and type(values[0]) is list:
-        if len(nesting) >= MAX_RANK:
-            raise BadRequest(f"input {quote(name)} has data nested deeper than the limit of {MAX_RANK}")
+        check_depth(name, len(nesting) + 1)
         width = len(values[0])
         if any(type(row) is not list or len(row) != width for row in values):
-            raise BadRequest(f"input {quote(name)} has rows of different lengths at depth {len(nesting)} of its data")
+            raise ragged(name, len(nesting))
         nesting.append(width)
         values = list(chain.from_iterable(values))
-    if len(values) != math.prod(shape):
-        raise BadRequest(
-            f"input {quote(name)} has {len(values)} values, but shape {list(shape)} takes {math.prod(shape)}"
-        )
-    if values and not _groups(nesting, shape):
-        raise BadRequest(f"input {quote(name)} has data nested as {nesting}, but its shape is {list(shape)}")
+    check_count(name, shape, len(values))
+    if values:
+        check_nesting(name, shape, nesting)
     return values
 
 
-def _groups(nesting: list[int], shape: tuple[int, ...]) -> bool:
-    """Whether each level of nesting spans whole axes. Lists of flat rows do, and a transpose does not."""
+def ragged(name: str, depth: int) -> BadRequest:
+    return BadRequest(f"input {quote(name)} has rows of different lengths at depth {depth} of its data")
+
+
+def check_depth(name: str, depth: int) -> None:
+    if depth > MAX_RANK:
+        raise BadRequest(f"input {quote(name)} has data nested deeper than the limit of {MAX_RANK}")
+
+
+def check_count(name: str, shape: tuple[int, ...], count: int) -> None:
+    if count != math.prod(shape):
+        raise BadRequest(f"input {quote(name)} has {count} values, but shape {list(shape)} takes {math.prod(shape)}")
+
+
+def check_nesting(name: str, shape: tuple[int, ...], nesting: list[int]) -> None:
+    """Each level of nesting must span whole axes. Lists of flat rows do, and a transpose does not."""
     boundaries = {math.prod(shape[:axis]) for axis in range(len(shape) + 1)}
-    return all(math.prod(nesting[:depth]) in boundaries for depth in range(1, len(nesting)))
+    if math.prod(nesting) != math.prod(shape) or any(
+        math.prod(nesting[:depth]) not in boundaries for depth in range(1, len(nesting))
+    ):
+        raise BadRequest(f"input {quote(name)} has data nested as {nesting}, but its shape is {list(shape)}")
 
 
-def _integers(name: str, dtype: np.dtype[Any], values: list[Any]) -> Array:
+def _convert(name: str, dtype: DType, values: list[Any], first: int) -> Array:
+    """`first` is the position of the first value in its tensor."""
+    return (_integers if dtype.kind in "biu" else _floats)(name, dtype, values, first)
+
+
+def _integers(name: str, dtype: np.dtype[Any], values: list[Any], first: int) -> Array:
     try:
         result = np.frombuffer(array.array("B" if dtype.kind == "b" else dtype.char, values), dtype)
         if dtype.kind != "b" or result.view(np.uint8).max(initial=0) <= 1:
@@ -126,7 +174,9 @@ def _integers(name: str, dtype: np.dtype[Any], values: list[Any]) -> Array:
         pass
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     numbers = []
-    for position, value in enumerate(values):
+    for position, value in enumerate(values, first):
+        if type(value) is float:
+            raise Rounded
         number = int(value) if type(value) is bool else whole_number(value)
         if number is None or not low <= number <= high:
             wanted = "true or false" if dtype.kind == "b" else f"whole numbers from {low} to {high}"
@@ -135,17 +185,17 @@ def _integers(name: str, dtype: np.dtype[Any], values: list[Any]) -> Array:
     return np.array(numbers, dtype)
 
 
-def _floats(name: str, dtype: np.dtype[Any], values: list[Any]) -> Array:
+def _floats(name: str, dtype: np.dtype[Any], values: list[Any], first: int) -> Array:
     try:
         wide = np.frombuffer(struct.pack(f"{len(values)}d", *values), np.float64)
     except (struct.error, OverflowError):
-        wide = np.array([_float(name, dtype, position, value) for position, value in enumerate(values)], np.float64)
+        wide = np.array([_float(name, dtype, at, value) for at, value in enumerate(values, first)], np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
         result = wide.astype(dtype, copy=False)
     infinite = np.isinf(result)
     if infinite.any() and (overflowed := np.flatnonzero(infinite & np.isfinite(wide))).size:
         position = int(overflowed[0])
-        raise _bad_value(name, dtype, position, values[position], "no finite number that large")
+        raise _bad_value(name, dtype, first + position, values[position], "no finite number that large")
     return result
 
 

@@ -75,6 +75,21 @@ def test_large_integers_stay_exact_beside_floats():
     assert read([2**64 - 1, 1.0], "UINT64", [2]).tolist() == [2**64 - 1, 1]
 
 
+def spelled(number, datatype, padding):
+    text = body([1, "NUMBER"], datatype, [2]).replace(b'"NUMBER"', number.encode())
+    return http_codec.decode(text + b" " * padding, None).inputs["x"].tolist()[1]
+
+
+@pytest.mark.parametrize("padding", [0, 300_000])
+def test_integers_are_read_from_their_digits(padding):
+    for text, number in {"1e18": 10**18, "9007199254740993.0": 2**53 + 1, "-9.223372036854775808E18": -(2**63)}.items():
+        assert spelled(text, "INT64", padding) == number
+    assert spelled("1.8446744073709551615e19", "UINT64", padding) == 2**64 - 1
+    for text in ("4503599627370497.5", "1.00000000000000000001", "1e-400", "1e19", "1e99999999999999999999", "NaN"):
+        with pytest.raises(BadRequest, match=f"holds '?({text}|{10**19})'? at position 1"):
+            spelled(text, "INT64", padding)
+
+
 def test_json_longer_than_one_slice():
     tensor = np.arange(200_001, dtype=np.float32)
     tensor[[0, 65_536, 200_000]] = np.inf
@@ -184,6 +199,11 @@ def test_classification():
         [b"3.000000:0:a", b"3.000000:2"],
     ]
     assert classify("y", np.array([[1, 9], [4, 0]], np.uint8), 3, False, ()).tolist() == [b"9:1", b"4:2", b"1:0"]
+
+
+def test_classification_ranks_large_integers_exactly():
+    scores = np.array([2**53, -(2**63), 2**53 + 1])
+    assert classify("y", scores, 3, False, ()).tolist() == [b"%d:%d" % (scores[i], i) for i in (2, 0, 1)]
 
 
 def test_every_protobuf_field_is_tritons():

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from starlette.types import Receive, Scope, Send
 
 from service.errors import BadRequest, ClientGone, Unavailable, as_api_error, quote
-from service.frontend.helpers import LARGE_JSON, MANY_VALUES
+from service.frontend.helpers import MANY_VALUES
 from service.frontend.operations import Operations
 from service.frontend.rest.body import Buffers
 from service.frontend.rest.replies import JSON, send_body, send_error
 from service.frontend.telemetry.record import RequestRecord
 from service.protocol import http_codec
+from service.protocol.large_json import LARGE_JSON
 from service.protocol.request import InferRequest
 
 ON_DISCONNECT = "fuseline.on_disconnect"

@@ -7,12 +7,12 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 
 from service.errors import ApiError, BadRequest, Unavailable
-from service.frontend.helpers import LARGE_JSON
 from service.frontend.operations import Operations
 from service.frontend.rest import schemas
 from service.frontend.rest.body import Buffers
 from service.frontend.rest.reference import Name, Version, errors, json_body, model_routes
 from service.protocol import http_codec, metadata
+from service.protocol.large_json import LARGE_JSON
 
 Body = TypeVar("Body")
 
@@ -28,6 +28,7 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
         finally:
             buffers.release(body)
 
+    @router.get("/", include_in_schema=False)  # The specification's spelling.
     @router.get("", response_model=schemas.ServerMetadata)
     async def server_metadata() -> Any:
         """The server's version, and the extensions of the protocol that it speaks."""

@@ -11,6 +11,9 @@ from service.protocol.protobuf import CONTENTS, MESSAGES
 from service.protocol.request import InferRequest, refuse_shared_memory
 from service.protocol.tensors import DATATYPES, Array
 
+_SLICE = 1 << 16
+"""Typed values that exist as Python objects at one time."""
+
 
 def parse(kind: str, data: bytes) -> Any:
     try:
@@ -44,7 +47,10 @@ def decode(message: Any) -> InferRequest:
         if raw:
             tensor = tensors.from_bytes(name, dtype, shape, raw[position])
         elif entry.datatype in CONTENTS:
-            tensor = tensors.from_values(name, dtype, shape, getattr(entry.contents, CONTENTS[entry.datatype])[:])
+            values = getattr(entry.contents, CONTENTS[entry.datatype])
+            tensors.check_count(name, shape, len(values))
+            slices = (values[start : start + _SLICE] for start in range(0, len(values), _SLICE))
+            tensor = tensors.from_slices(name, dtype, shape, slices)
         else:
             raise BadRequest(f"input {quote(name)} is {entry.datatype}, which has to be sent in raw_input_contents")
         request.add_input(name, tensor)
