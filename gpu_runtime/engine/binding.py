@@ -76,12 +76,10 @@ class Binding:
             bound = self._others[key] = self.bind([self._use(*key)])[0]
         return Launch(bound.call, dispatch.grid, dispatch.scalars)
 
-    def launches(self, index: int, dims: Dims) -> Iterator[Launch]:
-        """A whole run, with as many dispatches in chains as can be."""
-        model, dispatcher = self._model, self._model.dispatchers[index]
-        for chain, dispatches in divide(
-            model.plan, dispatcher.plan, list(self._chain_calls), dispatcher.dispatches(dims), dims
-        ):
+    def launches(self, index: int, run: Sequence[Dispatch], dims: Dims) -> Iterator[Launch]:
+        """A whole run at about this shape, with as many dispatches in chains as can be."""
+        model = self._model.plan
+        for chain, dispatches in divide(model, model.plans[index], list(self._chain_calls), run, dims):
             if chain is None:
                 yield self.launch(index, dispatches[0])
             else:

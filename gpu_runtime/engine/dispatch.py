@@ -1,13 +1,15 @@
-"""A plan's run stage as a function of the shape: which variant of each kernel, on what grid, with which scalars."""
+"""A plan's run stage as a function of the shape: which variant of each kernel, and on what grid."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from planner import Plan
 from planner.plan import Kernel
-from planner.plan.formula import evaluate
+from planner.plan.formula import evaluate, span, symbols_in
 
 Dims = Mapping[str, int]
+Ranges = Mapping[str, tuple[int, int]]
+"""The least and the greatest size of some symbols."""
 
 
 class Dispatch(NamedTuple):
@@ -41,13 +43,24 @@ class Dispatcher:
         for position, winners in self.winners.items():
             yield from (self.plan.kernels[position].variants[variant].program for variant in winners)
 
-    def dispatch(self, position: int, variant: int, dims: Dims) -> Dispatch:
-        way = self.plan.kernels[position].variants[variant]
-        grid = tuple([evaluate(size, dims) for size in way.grid])
-        return Dispatch(position, variant, way.program, grid, tuple([evaluate(scalar, dims) for scalar in way.scalars]))
+    def symbols(self) -> set[str]:
+        """Those on which some launch depends."""
+        kernels = [self.plan.kernels[position] for position in set(self._family.values())]
+        grids = [size for kernel in kernels for variant in kernel.variants for size in variant.grid]
+        sizes = [kernel.size for kernel in kernels if len(kernel.choices) > 1]
+        return set().union(*map(symbols_in, {*grids, *sizes}))
 
-    def dispatches(self, dims: Dims, choice: int | None = None) -> list[Dispatch]:
-        """The launches for a shape. `choice` takes that choice of each kernel, or its last, whatever the size."""
+    def dispatch(self, position: int, variant: int, dims: Dims, ranges: Ranges | None = None) -> Dispatch:
+        way = self.plan.kernels[position].variants[variant]
+        grid = [evaluate(size, dims) if ranges is None else max(span(size, ranges)[1], 0) for size in way.grid]
+        scalars = [evaluate(scalar, dims) for scalar in way.scalars]
+        return Dispatch(position, variant, way.program, tuple(grid), tuple(scalars))
+
+    def dispatches(self, dims: Dims, choice: int | None = None, ranges: Ranges | None = None) -> list[Dispatch]:
+        """The launches for a shape. `choice` takes that choice of each kernel, or its last, whatever the size.
+
+        With `ranges`, the shape only chooses the variants, and the grids suffice for every shape in those ranges.
+        """
         chosen: dict[int, int] = {}
         known: dict[tuple[int, int], Dispatch] = {}
         dispatches = []
@@ -57,7 +70,7 @@ class Dispatcher:
                 chosen[family] = self._choice(position, dims) if choice is None else min(choice, len(winners) - 1)
             variant = winners[chosen[family]]
             if (dispatch := known.get((family, variant))) is None:
-                dispatch = known[family, variant] = self.dispatch(position, variant, dims)
+                dispatch = known[family, variant] = self.dispatch(position, variant, dims, ranges)
             if all(dispatch.grid):
                 dispatches.append(Dispatch(position, variant, dispatch.program, dispatch.grid, dispatch.scalars))
         return dispatches

@@ -1,8 +1,10 @@
 """A lane: a queue, a workspace that all models share, and pinned memory to reach it through."""
 
+import logging
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from gpu_runtime.engine.binding import Binding
 from gpu_runtime.engine.dispatch import Dims, Dispatch
 from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.recordings import Recordings
 from gpu_runtime.errors import DeviceError, OverBudget
 from gpu_runtime.tensors.dtypes import dtype_of
 from planner import InvalidInput, Plan
@@ -21,8 +24,14 @@ from planner.plan import Port
 from planner.plan.formula import evaluate
 from planner.plan.samples import sample_dims, sample_inputs
 
+log = logging.getLogger(__name__)
+
 KEPT_RUNS = 256
-"""Shapes whose recordings a lane keeps, over all its models."""
+"""Shapes that a lane remembers, over all its models."""
+FREQUENT = 16
+"""A shape that has run so often gets a recording of its own, which has no spare work-groups."""
+_RECORDER = ThreadPoolExecutor(1, "recorder")
+"""Makes those, so that no request waits for one."""
 _SMALL_GAP = 128 * 1024
 """Bytes that take less time to copy than another copy takes to start."""
 
@@ -37,7 +46,7 @@ class HostTensor(NamedTuple):
     """The arguments of the copy to or from the device; None where no copy is needed."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Run:
     """Everything that a lane needs to run one shape of one plan."""
 
@@ -45,9 +54,21 @@ class Run:
     inputs: dict[str, HostTensor]
     outputs: dict[str, HostTensor]
     status: HostTensor | None
-    recording: Recording
+    sizes: HostTensor | None
     input_copies: tuple[Copy, ...]
-    """The copies of the inputs and the status, with neighbours joined."""
+    """The copies of the sizes, the status and the inputs, with neighbours joined."""
+    dims: Dims
+    recordings: Recordings
+    recording: Recording
+    executions: int = 0
+
+    def record_exactly(self) -> None:
+        """Swap the recording of the shape's rung for one of the shape itself."""
+        try:
+            if not self.recordings.is_exact(self.dims):
+                self.recording = self.recordings.exact(self.dims)
+        except (DeviceError, OverBudget) as error:
+            log.warning("cannot record a frequent shape, which runs on its rung instead: %s", error)
 
 
 class Lane:
@@ -60,6 +81,7 @@ class Lane:
         self.workspace = DeviceMemory(device, self.queue, 0, self._buffer_bytes)
         self._staging: Bytes = np.empty(0, np.uint8)
         self._bindings: dict[Model, Binding] = {}
+        self._recordings: dict[Model, list[Recordings]] = {}
         self._runs: OrderedDict[tuple[Model, int, tuple[int, ...]], Run] = OrderedDict()
 
     def resize(self, workspace_bytes: int, staging_bytes: int) -> bool:
@@ -96,17 +118,19 @@ class Lane:
 
     def _forget_all(self) -> None:
         self._bindings.clear()
+        self._recordings.clear()
         self._runs.clear()
 
     def forget(self, model: Model) -> None:
         self._bindings.pop(model, None)
+        self._recordings.pop(model, None)
         for key in [key for key in self._runs if key[0] is model]:
             del self._runs[key]
 
     def attach(self, model: Model) -> None:
-        """Do now what would slow the model's first requests: set arguments, and record the shapes that are known."""
-        self.binding(model)
+        """Do now what would slow the model's first requests: set arguments, and record launches for all shapes."""
         for index, dispatcher in enumerate(model.dispatchers):
+            self._recordings_of(model)[index].record_ladder()
             if all(symbol.name in dispatcher.plan.bound for symbol in model.plan.symbols):
                 self.run_for(model, index, dispatcher.plan.bound)
 
@@ -135,17 +159,20 @@ class Lane:
         plan = dispatcher.plan
         inputs = {port.name: self._host_tensor(plan, port, dims) for port in plan.inputs}
         outputs = {port.name: self._host_tensor(plan, port, dims) for port in plan.outputs}
-        status = None if plan.status is None else self._host_tensor(plan, Port("", "int32", (), plan.status), dims)
-        copies = [tensor.copy for tensor in (*inputs.values(), status) if tensor and tensor.copy]
+        status, sizes = self._words(plan, plan.status, 1), self._words(plan, plan.sizes, len(plan.symbols))
+        copies = [tensor.copy for tensor in (sizes, status, *inputs.values()) if tensor and tensor.copy]
         input_copies = self._joined(copies, [tensor.copy[1] for tensor in outputs.values() if tensor.copy])
-        recording = self.queue.record(list(self.binding(model).launches(index, dims)))
-        run = self._runs[key] = Run(plan, inputs, outputs, status, recording, input_copies)
+        recordings = self._recordings_of(model)[index]
+        run = Run(plan, inputs, outputs, status, sizes, input_copies, dict(dims), recordings, recordings.covering(dims))
+        self._runs[key] = run
         if len(self._runs) > KEPT_RUNS:
             self._runs.popitem(last=False)
         return run
 
     def send(self, run: Run) -> None:
-        """Queue the copies of the inputs, and of a cleared status word."""
+        """Queue the copies of the inputs, the sizes and a cleared status word."""
+        if run.sizes is not None:
+            run.sizes.array[:] = [run.dims[name] for name in run.plan.symbols]
         if run.status is not None:
             run.status.array.fill(0)
         for copy in run.input_copies:
@@ -181,6 +208,9 @@ class Lane:
         if run.status is not None and run.status.copy:
             queue.read(*run.status.copy)
         queue.finish()
+        run.executions += 1
+        if run.executions == FREQUENT:
+            _RECORDER.submit(run.record_exactly)
         if run.status is not None and (fault := int(run.status.array.item())):
             raise InvalidInput(run.plan.faults[fault - 1])
 
@@ -192,6 +222,15 @@ class Lane:
         if model not in self._bindings:
             self._bindings[model] = Binding(model, self.queue, self.workspace)
         return self._bindings[model]
+
+    def _recordings_of(self, model: Model) -> list[Recordings]:
+        if model not in self._recordings:
+            indices = range(len(model.dispatchers))
+            self._recordings[model] = [Recordings(model, index, self.binding(model), self.queue) for index in indices]
+        return self._recordings[model]
+
+    def _words(self, plan: Plan, tensor: str | None, count: int) -> HostTensor | None:
+        return None if tensor is None else self._host_tensor(plan, Port("", "int32", (count,), tensor), {})
 
     def _host_tensor(self, plan: Plan, port: Port, dims: Dims) -> HostTensor:
         dtype, shape = dtype_of(port.dtype), [evaluate(size, dims) for size in port.shape]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from gpu_runtime.drivers.base import Device, Executable, Queue
 from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.dispatch import Dispatcher
+from gpu_runtime.engine.ladder import Ladder
 from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.weights import Weights, prepare
 from gpu_runtime.errors import BuildFailed
@@ -26,6 +27,7 @@ class Model:
         self.device = device
         self.plan = plan
         self.dispatchers = [Dispatcher(one, force) for one in plan.plans]
+        self.ladders = [_ladder(plan, dispatcher) for dispatcher in self.dispatchers]
         self.executables: dict[str, Executable] = {}
         self.chains: dict[Chain, Executable] = {}
         self.map_writer: Executable = None
@@ -67,3 +69,11 @@ class Model:
         if self.persistent is not None:
             self.persistent.free()
             self.persistent = None
+
+
+def _ladder(model: ModelPlan, dispatcher: Dispatcher) -> Ladder | None:
+    """None where kernels do not read their sizes from memory, as in a plan that has no symbols."""
+    if dispatcher.plan.sizes is None:
+        return None
+    deciding = dispatcher.symbols()
+    return Ladder([symbol for symbol in model.symbols if symbol.name in deciding])

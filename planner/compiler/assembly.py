@@ -122,6 +122,8 @@ class Assembler:
             ),
             names.of.get(run.faults.status),
             tuple(run.faults.messages),
+            names.of.get(run.sizes.tensor),
+            run.sizes.symbols,
         )
 
     def _kernels(

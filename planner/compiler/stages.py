@@ -9,7 +9,7 @@ from planner.ir.graph import Graph, in_order, static_tensors
 from planner.ir.index import value_at
 from planner.ir.primitives import Constant, Input
 from planner.ir.tensor import Tensor
-from planner.kernels.lowering import Faults, Lowered, lower
+from planner.kernels.lowering import Faults, Lowered, Sizes, lower
 from planner.kernels.writer.source import MOST_SCALARS
 from planner.layout import choose_layout
 from planner.memory.lifetimes import Lifetimes
@@ -44,11 +44,13 @@ class RunStage:
     """Of the `aux` tensors."""
     weights: list[Tensor]
     faults: Faults
+    sizes: Sizes
 
     @property
     def user(self) -> list[Tensor]:
         status = [self.faults.status] if self.faults.messages else []
-        return list(dict.fromkeys([*self.graph.inputs, *status, *self.graph.outputs.values()]))
+        sizes = [self.sizes.tensor] if self.sizes.symbols and self.kernels else []
+        return list(dict.fromkeys([*sizes, *status, *self.graph.inputs, *self.graph.outputs.values()]))
 
     def workspace(self, dims: Mapping[str, int]) -> int:
         def size(tensor: Tensor) -> int:
@@ -73,11 +75,12 @@ def plan_run(graph: Graph, target: Target, precision: str, shared: Shared, fused
         "fused:\n%s",
         "\n".join(f"{group.kind} {group.tensors}" for group in groups) if log.isEnabledFor(logging.DEBUG) else "",
     )
-    kernels = [lower(group, target, precision, weights, faults) for group in groups]
-    elsewhere = {*graph.inputs, *graph.outputs.values(), *weights, faults.status}
+    sizes = Sizes([*graph.inputs, *graph.tensors()])
+    kernels = [lower(group, target, precision, weights, faults, sizes) for group in groups]
+    elsewhere = {*graph.inputs, *graph.outputs.values(), *weights, faults.status, sizes.tensor}
     kernels, lifetimes = lowest_peak(kernels, lambda tensor: tensor not in elsewhere)
     read = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.reads if tensor in weights)
-    return RunStage(graph, results, values, kernels, lifetimes, list(read), faults)
+    return RunStage(graph, results, values, kernels, lifetimes, list(read), faults, sizes)
 
 
 def plan_prepare(weights: Collection[Tensor], target: Target) -> PrepareStage:

@@ -1,6 +1,6 @@
 """From a fused group to a kernel's spec and the tensors that its parameters point to."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from planner.fusion.group import Component, Group, Kind
@@ -33,6 +33,14 @@ class Faults:
         return self.messages.index(message) + 1
 
 
+class Sizes:
+    """The tensor from which a plan's kernels read the values of its symbols, so that one launch serves many shapes."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.symbols = tuple(sorted({s.value for tensor in tensors for size in tensor.shape for s in size.symbols}))
+        self.tensor = Tensor((const(len(self.symbols)),), DType.I32, Input(), "#sizes")
+
+
 @dataclass(eq=False)
 class Lowered:
     group: Group
@@ -53,7 +61,14 @@ class Lowered:
         ]
 
 
-def lower(group: Group, target: Target, precision: str, weights: Collection[Tensor], faults: Faults | None) -> Lowered:
+def lower(
+    group: Group,
+    target: Target,
+    precision: str,
+    weights: Collection[Tensor],
+    faults: Faults | None,
+    sizes: Sizes | None = None,
+) -> Lowered:
     """Without `faults`, a bad index reads as 0 and goes unreported."""
     lowering = _Lowering(group, weights, faults)
     root = group.root
@@ -65,6 +80,9 @@ def lower(group: Group, target: Target, precision: str, weights: Collection[Tens
         spec = replace(lowering.spec("unfusable", (), (), (), {}), root=root.with_expressions(lowering.reads))
     else:
         spec = lowering.loop() if group.kind == "loop" else lowering.reduction(target)
+    if sizes is not None and sizes.symbols:
+        position = lowering.parameters.setdefault(sizes.tensor, len(lowering.parameters))
+        spec = replace(spec, symbols=sizes.symbols, sizes=position)
     parameters = tuple(Parameter(t.stored_as, t in lowering.written, t in weights) for t in lowering.parameters)
     spec = replace(
         spec, parameters=parameters, operand_type=operand_type(group.components[0].tensor, target, precision)

@@ -76,6 +76,9 @@ class Spec:
     """Whether every result is rounded to 11 bits, so that approximate instructions make no difference."""
     whole_regions: bool = False
     """Whether the weights are passed as one buffer, and all other tensors as another."""
+    symbols: tuple[str, ...] = ()
+    """The symbols whose values the parameter at position `sizes` holds, in order."""
+    sizes: int = 0
     root: Primitive | None = None
     """An unfusable primitive, with its loads turned into reads."""
 

@@ -1,5 +1,6 @@
 """Integer formulas over dimension symbols: the form in which sizes appear in a plan."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,34 @@ def evaluate(formula: Formula, dims: Mapping[str, int]) -> int:
     if isinstance(formula, str):
         return dims[formula]
     return _OPERATIONS[formula.op]([evaluate(arg, dims) for arg in formula.args])
+
+
+def symbols_in(formula: Formula) -> set[str]:
+    if isinstance(formula, Apply):
+        return set().union(*map(symbols_in, formula.args))
+    return {formula} if isinstance(formula, str) else set()
+
+
+def span(formula: Formula, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, int]:
+    """A least and a greatest value, inclusive, while each symbol stays in its range. They need not be tight."""
+    if isinstance(formula, int):
+        return formula, formula
+    if isinstance(formula, str):
+        return ranges[formula]
+    spans = [span(arg, ranges) for arg in formula.args]
+    lows, highs = zip(*spans, strict=True)
+    operation = _OPERATIONS[formula.op]
+    if lows == highs or formula.op in ("+", "min", "max"):
+        return operation(lows), operation(highs)
+    if formula.op == "*" or (formula.op == "//" and lows[1] > 0):
+        corners = [operation(corner) for corner in itertools.product(*spans)]
+        return min(corners), max(corners)
+    if formula.op == "if":
+        return min(lows[1:]), max(highs[1:])
+    if formula.op == "//":
+        most = max(-lows[0], highs[0])
+        return (0 if min(lows) >= 0 else -most), most
+    return (min(lows[1] + 1, 0), max(highs[1] - 1, 0)) if formula.op == "%" else (0, 1)
 
 
 def describe(formula: Formula, nested: bool = False) -> str:

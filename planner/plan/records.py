@@ -136,6 +136,7 @@ class Variant:
     grid: tuple[Formula, Formula, Formula]
     """Work-groups along each axis. If any is 0, the launch is skipped."""
     scalars: tuple[Formula, ...] = ()
+    """In a plan that has `sizes`, those of run kernels are numbers: the places there of the symbols that they read."""
 
 
 @dataclass(frozen=True)
@@ -225,6 +226,12 @@ class Plan:
     """A `user` tensor of one int32, to be zeroed before a run. A kernel that meets a bad index stores n > 0 there."""
     faults: tuple[str, ...] = ()
     """The message for status n is `faults[n - 1]`. The outputs of such a run mean nothing."""
+    sizes: str | None = None
+    """A `user` tensor that must hold the value of each of `symbols` as an int32.
+
+    Run kernels work out their own grids from it. So a launch may have more work-groups, and those leave at once.
+    """
+    symbols: tuple[str, ...] = ()
 
     @cached_property
     def placements(self) -> dict[str, Placement]:

@@ -35,6 +35,7 @@ class Emulator:
         sizes = (pair for port in ports for pair in zip(port.shape, inputs[port.name].shape, strict=True))
         dims = {size.value: number for size, number in sizes if size.op == "symbol"}
         memory = self.weights | {port: inputs[port.name].ravel() for port in ports}
+        memory[self.stage.sizes.tensor] = np.array([dims[name] for name in self.stage.sizes.symbols], np.int32)
         with np.errstate(all="ignore"):
             for kernel in self.stage.kernels:
                 for tensor in kernel.writes:
@@ -58,7 +59,7 @@ class _Launch(interpreter.Space):
         along = (2,) if spec.kind == "rows" else inner
         if 0 in self.shape[: 2 if spec.kind == "rows" else 3]:
             return
-        for step in spec.steps:
+        for step in spec.statements:
             self.live = self.evaluate(step.when) & (0 not in self.shape or (step.per_row and not step.reduction))
             value = self._root() if step.value is None else self.evaluate(step.value, self.results)
             if step.reduction:

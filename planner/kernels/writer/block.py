@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from planner.ir import polynomial
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, Expr, node, variable, walk
 from planner.kernels.writer.dialect import C_TYPES, CONVERSIONS, FLOAT_FUNCTIONS, INFIX, INTEGER_HELPERS, literal
-from planner.kernels.writer.source import Source
+
+if TYPE_CHECKING:
+    from planner.kernels.writer.source import Source
 
 _ALWAYS_NAMED = {"read", "checked", "floordiv", "mod"}
 _REPEATS_OPERANDS = {"min", "max", "abs"}
@@ -42,7 +44,7 @@ def bare(text: str) -> str:
 class Block:
     """A variable is printed as its name, so the skeleton must declare it. A named value is never recomputed."""
 
-    def __init__(self, source: Source, outer: "Block | None" = None) -> None:
+    def __init__(self, source: "Source", outer: "Block | None" = None) -> None:
         self.source = source
         self.lines: list[str] = []
         self.names: dict[Expr, str] = dict(outer.names) if outer else {}

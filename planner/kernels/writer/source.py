@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from planner.ir.expr import Expr, as_expr, const
 from planner.kernels.spec import Spec
+from planner.kernels.writer.block import Block, bare
 from planner.kernels.writer.dialect import STORED_TYPES
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.prelude import Prelude
@@ -39,6 +40,7 @@ class Source:
     def __init__(self, spec: Spec, target: Target, generic: bool = False) -> None:
         self.spec, self.target, self.generic = spec, target, generic
         self._scalars: dict[str, Expr] = {}
+        self._symbols: dict[str, int] = {}
         self._helpers: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
 
@@ -50,9 +52,10 @@ class Source:
         return f"{'out' if self.spec.parameters[parameter].writes else 'in'}{parameter}"
 
     def symbol(self, symbol: Expr) -> str:
-        name = next((name for name, value in self._scalars.items() if value is symbol), None) or self.fresh("dim")
-        self._scalars[name] = symbol
-        return name
+        """Its place among the sizes is an argument, so that kernels which differ only in that share a program."""
+        number = self._symbols.setdefault(symbol.value, len(self._symbols))
+        self._scalars[f"slot{number}"] = const(self.spec.symbols.index(symbol.value))
+        return f"dim{number}"
 
     def size(self, number: int) -> str | None:
         """A parameter that stands for a number, if this source is generic."""
@@ -75,6 +78,8 @@ class Source:
         """Fill a skeleton's template, and frame it as a kernel of so many work-groups."""
         spec, target = self.spec, self.target
         body, entry = holes.render(source=self, target=target), f"fuseline_{holes.name}"
+        if not self.generic:
+            body = self._opening(as_expr(groups)) + body
         pointers = tuple(map(self._declared, range(len(spec.parameters))))
         pointers += (Pointer("const uchar", "maps", "maps"),) * bool(holes.maps)
         bases = [pointer.base for pointer in pointers]
@@ -90,6 +95,15 @@ class Source:
         group = holes.threads, 1, 1
         program = Program(entry, indented(text), group, dynamic, holes.hopper, buffers, parts, holes.maps)
         return WrittenVariant(label, program, as_expr(groups), tuple(self._scalars.values()))
+
+    def _opening(self, groups: Expr) -> str:
+        """Reads the symbols. A launch may be made for a larger shape, so its spare work-groups leave here."""
+        block = Block(self)
+        block.add(f"const int groups = {bare(block.value(groups))};")
+        if groups.symbols:
+            block.add("if (GROUP >= groups) LEAVE();")
+        reads = (f"const int dim{n} = {self.pointer(self.spec.sizes)}[slot{n}];" for n in self._symbols.values())
+        return "\n".join([*reads, *block.lines, ""])
 
     def _declared(self, position: int) -> Pointer:
         parameter = self.spec.parameters[position]

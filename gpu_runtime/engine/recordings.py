@@ -1,0 +1,52 @@
+"""The recordings of one plan on one lane."""
+
+from collections.abc import Sequence
+
+from gpu_runtime.drivers.base import Queue, Recording
+from gpu_runtime.engine.binding import Binding
+from gpu_runtime.engine.dispatch import Dims, Dispatch
+from gpu_runtime.engine.ladder import Rung, middle
+from gpu_runtime.engine.model import Model
+
+
+class Recordings:
+    """Kernels read the true sizes from memory, so the recording of a rung serves every shape on it."""
+
+    def __init__(self, model: Model, index: int, binding: Binding, queue: Queue) -> None:
+        self._index, self._binding, self._queue = index, binding, queue
+        self._dispatcher, self._ladder = model.dispatchers[index], model.ladders[index]
+        self._bounds = {symbol.name: (symbol.low, symbol.high) for symbol in model.plan.symbols}
+        self._rungs: dict[Rung, Recording] = {}
+        self._distinct: dict[tuple[Dispatch, ...], Recording] = {}
+        """Small sizes often differ in no launch."""
+
+    def record_ladder(self) -> None:
+        for rung in self._ladder or ():
+            self._of_rung(rung)
+
+    def covering(self, dims: Dims) -> Recording:
+        """A recording that is right for the shape. After `record_ladder`, it is ready."""
+        return self.exact(dims) if self._ladder is None else self._of_rung(self._ladder.rung(dims))
+
+    def is_exact(self, dims: Dims) -> bool:
+        """Whether `covering` gives a recording that has no spare work-groups."""
+        ranges = self._ladder.ranges(self._ladder.rung(dims)) if self._ladder else {}
+        return all(low == high for low, high in ranges.values())
+
+    def exact(self, dims: Dims) -> Recording:
+        """A new recording of this shape alone. Any thread may ask for one."""
+        return self._record(self._dispatcher.dispatches(dims), dims)
+
+    def _of_rung(self, rung: Rung) -> Recording:
+        if rung not in self._rungs:
+            assert self._ladder is not None
+            ranges = {**self._bounds, **self._ladder.ranges(rung)}
+            dims = middle(ranges)
+            dispatches = tuple(self._dispatcher.dispatches(dims, ranges=ranges))
+            if dispatches not in self._distinct:
+                self._distinct[dispatches] = self._record(dispatches, dims)
+            self._rungs[rung] = self._distinct[dispatches]
+        return self._rungs[rung]
+
+    def _record(self, dispatches: Sequence[Dispatch], dims: Dims) -> Recording:
+        return self._queue.record(list(self._binding.launches(self._index, dispatches, dims)))
