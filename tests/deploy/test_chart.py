@@ -53,3 +53,18 @@ def test_replicas_that_could_not_share_their_store_are_refused():
     assert render()["Deployment"]["spec"]["strategy"] == {"type": "Recreate"}
     with pytest.raises(ValueError, match="replicas must share a store"):
         render(replicas=2)
+
+
+@pytest.mark.parametrize(
+    ("values", "stops_first"),
+    [
+        ({"gpu": {"count": 1}}, True),
+        ({"resources": {"limits": {"nvidia.com/gpu": 1}}}, True),
+        ({"gpu": {"count": 1, "spare": True}}, False),
+        ({}, False),
+    ],
+)
+def test_a_rolling_update_needs_no_spare_gpu(values, stops_first):
+    strategy = render(store={"s3": {"url": "s3://models/x"}}, **values)["Deployment"]["spec"]["strategy"]
+    assert strategy["type"] == "RollingUpdate"
+    assert strategy.get("rollingUpdate") == ({"maxSurge": 0, "maxUnavailable": 1} if stops_first else None)

@@ -13,6 +13,9 @@ gpu:
   count: 0
   resource: nvidia.com/gpu
   runtimeClassName: ""
+  # Whether the cluster has, or can add, GPUs for one more pod. If so, an update starts each new pod before it stops an
+  # old one. If not, it stops the old one first, so a single replica is down until the new one is ready.
+  spare: false
 
 # On a CPU, the default memory budget is half of the memory limit.
 resources:

@@ -18,6 +18,10 @@ spec:
   {{- end }}
   strategy:
     type: {{ if $shared }}RollingUpdate{{ else }}Recreate{{ end }}
+    {{- if and $shared (hasKey ($resources.limits | default dict) .Values.gpu.resource) (not .Values.gpu.spare) }}
+    # An old pod goes first, since the new one may need its GPUs.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "fuseline.selector" . | nindent 6 }}
