@@ -17,6 +17,10 @@ class BuildFailed(RuntimeFailure):
     """The device's compiler refused a kernel. The device itself is sound."""
 
 
+class GroupTooLarge(BuildFailed):
+    """The kernel builds, but the device cannot give it as many work-items as it is written for."""
+
+
 class DamagedPlan(RuntimeFailure):
     """A model's folder is missing, cut short or unreadable. Planning the model again fixes it."""
 

@@ -85,6 +85,7 @@ class WorkerStatus:
     evictions: int = 0
     restarts: int = 0
     models: dict[str, ModelStatus] = field(default_factory=dict)
+    pci_address: str | None = None
 
 
 @dataclass(frozen=True)

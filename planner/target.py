@@ -29,6 +29,8 @@ class Target:
     """Whether a launch takes the host longer than a short kernel takes the device."""
     tensor_maps: bool = False
     """Whether, at capability 90, the compiler has the instructions that write a tensor map."""
+    group_limit_varies: bool = False
+    """Whether a kernel that needs many registers may be allowed fewer work-items than `max_group_size`."""
 
     @property
     def tensor_cores(self) -> bool:

@@ -104,6 +104,7 @@ class Device(ABC):
     """Whether new buffers are host memory, used in place."""
     timing_noise = 0.0
     """Seconds by which two timings of a kernel may differ for no reason of its own."""
+    pci_address: str | None = None
 
     def __init__(
         self, spec: str, name: str, version: str, target: Target, memory_bytes: int, compiler: Compiler, cache: Path
@@ -159,8 +160,12 @@ class Device(ABC):
     def queue(self) -> Queue: ...
 
 
+def pci_address(domain: int, bus: int, device: int, function: int = 0) -> str:
+    return f"{domain:04x}:{bus:02x}:{device:02x}.{function:x}"
+
+
 @dataclass(frozen=True)
-class Candidate:
+class FoundDevice:
     """A device that a driver lists. It may not work."""
 
     spec: str
@@ -168,7 +173,7 @@ class Candidate:
     kind: str
     memory_bytes: int
     hardware: str | None
-    """Its PCI address, if known. Candidates that share one are the same card."""
+    """Its PCI address, if known. Two that share one are the same card."""
     integrated: bool
     remedy: str
     """What to try if it fails the test kernel."""

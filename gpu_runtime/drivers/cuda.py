@@ -14,13 +14,24 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu  # type: ignore[import-untyped]
 
-from gpu_runtime.drivers import nvrtc
-from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Candidate, Device, Launch, Queue
+from gpu_runtime.drivers import nvidia, nvrtc
+from gpu_runtime.drivers.base import (
+    OUT_OF_MEMORY,
+    Address,
+    Buffer,
+    Bytes,
+    Device,
+    FoundDevice,
+    Launch,
+    Queue,
+    pci_address,
+)
 from gpu_runtime.errors import BuildFailed, DeviceError, NoDevice, OverBudget
 from planner import Target
 from planner.plan import Program
 
-_REMEDY = "install NVIDIA's driver, version 580 or later; in a container, start it with --gpus all"
+_FIRST_NVRTC_WITH_MAPS = (12, 6)
+"""Earlier ones write a tensor map's strides wrongly."""
 _thread = threading.local()
 
 
@@ -41,25 +52,26 @@ def _name(handle: Any) -> str:
     return bytes(_ok(cu.cuDeviceGetName(256, handle))).partition(b"\0")[0].decode().strip()
 
 
-def candidates() -> list[Candidate]:
+def candidates() -> list[FoundDevice]:
     try:
         _ok(cu.cuInit(0))
-        return [_candidate(index) for index in range(_ok(cu.cuDeviceGetCount()))]
+        remedy = nvidia.cuda_remedy()
+        return [_candidate(index, remedy) for index in range(_ok(cu.cuDeviceGetCount()))]
     except (DeviceError, RuntimeError, OSError) as error:  # The bindings raise RuntimeError without NVIDIA's library.
         reason = error if isinstance(error, DeviceError) else "NVIDIA's driver was not found"
-        raise NoDevice(f"CUDA lists no device ({reason}); if there is an NVIDIA GPU, {_REMEDY}") from None
+        raise NoDevice(f"CUDA lists no device ({reason}); {nvidia.cuda_remedy()}") from None
 
 
-def _candidate(index: int) -> Candidate:
+def _candidate(index: int, remedy: str) -> FoundDevice:
     handle = _ok(cu.cuDeviceGet(index))
-    return Candidate(
+    return FoundDevice(
         spec=f"cuda:{index}",
         name=_name(handle),
         kind="gpu",
         memory_bytes=_ok(cu.cuDeviceTotalMem(handle)),
-        hardware=f"{_attribute(handle, 'PCI_DOMAIN_ID')}:{_attribute(handle, 'PCI_BUS_ID')}",
+        hardware=pci_address(*(_attribute(handle, f"PCI_{part}_ID") for part in ("DOMAIN", "BUS", "DEVICE"))),
         integrated=bool(_attribute(handle, "INTEGRATED")),
-        remedy=f"install the extra fuseline[cuda], and {_REMEDY}; older cards work through OpenCL",
+        remedy=remedy,
         open=functools.partial(CudaDevice, index),
     )
 
@@ -96,6 +108,10 @@ class CudaDevice(Device):
         attribute = functools.partial(_attribute, handle)
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         memory = int(_ok(cu.cuDeviceTotalMem(handle)))
+        try:
+            nvrtc_version = nvrtc.version()
+        except (RuntimeError, OSError):
+            raise BuildFailed("the NVRTC library was not found") from None
         target = Target(
             kind="gpu",
             dialect="cuda",
@@ -106,12 +122,9 @@ class CudaDevice(Device):
             max_argument_bytes=4096,
             max_buffer_bytes=1 << memory.bit_length(),
             capability=capability,
-            tensor_maps=capability == 90,
+            tensor_maps=capability == 90 and nvrtc_version >= _FIRST_NVRTC_WITH_MAPS,
         )
-        try:
-            version = f"{_ok(cu.cuDriverGetVersion())} {nvrtc.version()} {target.compute_units}"
-        except (RuntimeError, OSError):
-            raise BuildFailed("the NVRTC library was not found") from None
+        version = f"{_ok(cu.cuDriverGetVersion())} {nvrtc_version} {target.compute_units}"
         compiler = nvrtc.CudaCompiler(nvrtc.architecture_of(capability))
         super().__init__(f"cuda:{index}", _name(handle), version, target, memory, compiler, cache)
         self.enter()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpu_runtime.drivers.base import Address, Candidate, Device, Launch
+from gpu_runtime.drivers.base import Address, Device, FoundDevice, Launch
 from gpu_runtime.drivers.cache import default_folder
 from gpu_runtime.errors import DeviceError, NoDevice, RuntimeFailure
 from gpu_runtime.records import DeviceReport
@@ -17,11 +17,22 @@ log = logging.getLogger(__name__)
 _DRIVERS = ("cuda", "opencl")
 """The preferred first."""
 
+_TEST_GROUPS = {"opencl": 32, "cuda": 1}
+# A driver that passes must build real kernels, so OpenCL's has what those need: OpenCL C 1.2, 64-bit offsets, vectors,
+# 16-bit floats, byte stores, and local memory behind a barrier.
 _TEST_SOURCES = {
     "opencl": """
-__kernel __attribute__((reqd_work_group_size(1, 1, 1))) void test(__global char *base, long offset, int shift) {
+static inline __attribute__((always_inline)) float4 roots(float4 squares) { return sqrt(squares); }
+
+__kernel __attribute__((reqd_work_group_size(32, 1, 1))) void test(__global uchar *base, ulong offset, int shift) {
     __global float *x = (__global float *)(base + offset);
-    x[get_group_id(0)] = sqrt(x[get_group_id(0)]) + shift;
+    __local uint4 shared[8];
+    __local uchar *bytes = (__local uchar *)shared + 64;
+    const int item = get_local_id(0), mirrored = 31 - item;
+    vstore_half_rte(roots((float4)(x[mirrored])).w, mirrored, (__local half *)shared);
+    bytes[mirrored] = shift;
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    x[item] = vload_half(item, (const __local half *)shared) + bytes[item];
 }
 """,
     "cuda": """
@@ -68,7 +79,7 @@ def list_devices(cache: Path | None = None) -> list[DeviceReport]:
     """Every device, the best first, each tried with a test kernel; then the drivers that offer none."""
     everything, absent = _candidates(_DRIVERS)
     reports: list[DeviceReport] = []
-    working: list[Candidate] = []
+    working: list[FoundDevice] = []
     for candidate in everything:
         problem = None
         try:
@@ -94,9 +105,9 @@ def list_devices(cache: Path | None = None) -> list[DeviceReport]:
     return reports
 
 
-def _candidates(drivers: tuple[str, ...]) -> tuple[list[Candidate], dict[str, str]]:
+def _candidates(drivers: tuple[str, ...]) -> tuple[list[FoundDevice], dict[str, str]]:
     """The devices of these drivers, the best first; and for each driver without any, the problem and its remedy."""
-    found: list[Candidate] = []
+    found: list[FoundDevice] = []
     absent = {}
     for driver in drivers:
         try:
@@ -106,20 +117,22 @@ def _candidates(drivers: tuple[str, ...]) -> tuple[list[Candidate], dict[str, st
     return sorted(found, key=lambda candidate: (candidate.kind == "cpu", candidate.integrated)), absent
 
 
-def _candidates_of(driver: str) -> list[Candidate]:
+def _candidates_of(driver: str) -> list[FoundDevice]:
     """Drivers are imported only here, so that processes that touch no device load none."""
     if driver == "opencl":
         from gpu_runtime.drivers import opencl
 
         return opencl.candidates()
+    from gpu_runtime.drivers import nvidia
+
     try:
         from gpu_runtime.drivers import cuda
     except ImportError:
-        raise NoDevice("the CUDA driver is not installed; on an NVIDIA GPU, install the extra fuseline[cuda]") from None
+        raise NoDevice(f"the CUDA driver is not installed; {nvidia.cuda_remedy()}") from None
     return cuda.candidates()
 
 
-def _same_as(candidate: Candidate, others: list[Candidate]) -> str | None:
+def _same_as(candidate: FoundDevice, others: list[FoundDevice]) -> str | None:
     """The first of `others`, ahead of `candidate`, that is the same hardware."""
     for other in others:
         if other is candidate:
@@ -129,15 +142,18 @@ def _same_as(candidate: Candidate, others: list[Candidate]) -> str | None:
     return None
 
 
-def _tested(candidate: Candidate, cache: Path) -> Device:
+def _tested(candidate: FoundDevice, cache: Path) -> Device:
     device = candidate.open(cache)
-    program = Program("test", _TEST_SOURCES[device.target.dialect], (1, 1, 1))
+    device.pci_address = candidate.hardware
+    group = _TEST_GROUPS[device.target.dialect]
+    program = Program("test", _TEST_SOURCES[device.target.dialect], (group, 1, 1))
     executable = device.programs.build([program])[program]
     roots = np.arange(32, dtype=np.float32)
     values = roots * roots
     queue, buffer = device.queue(), device.allocate(256 + values.nbytes)
     try:
-        recording = queue.record([Launch(queue.bind(executable, [Address(buffer, 256)]), (len(values), 1, 1), (3,))])
+        call = queue.bind(executable, [Address(buffer, 256)])
+        recording = queue.record([Launch(call, (len(values) // group, 1, 1), (3,))])
         queue.write(buffer, 256, values.view(np.uint8))
         queue.play(recording)
         queue.read(buffer, 256, values.view(np.uint8))

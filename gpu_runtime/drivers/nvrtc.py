@@ -19,14 +19,14 @@ def architecture_of(capability: int) -> str:
     return "sm_90a" if capability == 90 else f"sm_{capability}"
 
 
-def version() -> str:
-    return ".".join(map(str, _values(nvrtc.nvrtcVersion())))
+def version() -> tuple[int, ...]:
+    return _values(nvrtc.nvrtcVersion())
 
 
 def compile_cuda(source: str, architecture: str) -> Cubin:
     """Compile for an architecture such as `sm_80` or `sm_90a`. Raises `BuildFailed`."""
     options = [f"--gpu-architecture={architecture}".encode(), b"-std=c++17", b"--ptxas-options=-v"]
-    if _values(nvrtc.nvrtcVersion()) >= (13, 0):
+    if version() >= (13, 0):
         options.append(b"--no-cache")  # Its cache would start the GPU's driver in every helper, and hide ptxas's log.
     (program,) = _values(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import math
 import mmap
 import struct
 from collections.abc import Callable, Sequence
@@ -17,9 +18,9 @@ from pyopencl import invoker
 
 from gpu_runtime import host
 from gpu_runtime.drivers import opencl_target
-from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Candidate, Device, Launch, Queue
+from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Device, FoundDevice, Launch, Queue
 from gpu_runtime.drivers.opencl_compiler import OpenCLCompiler, all_devices, context_of, from_binary
-from gpu_runtime.errors import DeviceError, NoDevice, OverBudget
+from gpu_runtime.errors import DeviceError, GroupTooLarge, NoDevice, OverBudget
 from planner.plan import Program
 
 P = ParamSpec("P")
@@ -36,18 +37,20 @@ if hasattr(invoker, _GENERATOR):
     setattr(invoker, _GENERATOR, functools.cache(getattr(invoker, _GENERATOR)))
 
 
-def candidates() -> list[Candidate]:
+def candidates() -> list[FoundDevice]:
     if not all_devices():
         raise NoDevice(f"OpenCL lists no device; install your GPU's OpenCL driver, or {_INSTALL_POCL}")
     return [_candidate(index, device) for index, device in enumerate(all_devices())]
 
 
-def _candidate(index: int, device: cl.Device) -> Candidate:
+def _candidate(index: int, device: cl.Device) -> FoundDevice:
     kind = opencl_target.kind_of(device)
     remedy = "update the GPU's driver, and check that this user may open the device (groups video and render)"
+    if device.platform.name == "Clover":
+        remedy = "Mesa's Clover is too old; use rusticl, from Mesa 23.1 on, with RUSTICL_ENABLE=radeonsi"
     if kind == "cpu":
         remedy = f"{_INSTALL_POCL}; the PoCL from PyPI (pocl-binary-distribution) fails on new processors: remove it"
-    return Candidate(
+    return FoundDevice(
         spec=f"opencl:{index}",
         name=device.name.strip(),
         kind=kind,
@@ -163,8 +166,15 @@ class OpenCLDevice(Device):
         memory: Bytes = cl.enqueue_map_buffer(self._mapping_queue, buffer, access, 0, (size,), np.dtype(np.uint8))[0]
         return memory
 
+    @_checked
     def load(self, program: Program, binary: bytes) -> _Executable:
-        return _Executable(from_binary(self._context, program, binary), program.entry, program.group, program.buffers)
+        built, items = from_binary(self._context, program, binary), math.prod(program.group)
+        # NVIDIA's compiler fits the registers to the group, and its answer to this query is lower than the truth.
+        if self.target.group_limit_varies:
+            kernel, query = cl.Kernel(built, program.entry), cl.kernel_work_group_info.WORK_GROUP_SIZE
+            if items > (most := kernel.get_work_group_info(query, self._context.devices[0])):
+                raise GroupTooLarge(f"kernel {program.entry} needs {items} work-items in a group, but can have {most}")
+        return _Executable(built, program.entry, program.group, program.buffers)
 
     @_checked
     def queue(self) -> Queue:

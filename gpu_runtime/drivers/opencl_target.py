@@ -1,11 +1,13 @@
 """What an OpenCL device says of itself, as the planner's `Target` and as a hardware identity."""
 
 import contextlib
+import ctypes
 import platform
 
 import numpy as np
 import pyopencl as cl
 
+from gpu_runtime.drivers.base import pci_address
 from planner import Target
 
 _NVIDIA_LOCAL_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
@@ -13,6 +15,10 @@ _NVIDIA_LOCAL_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227
 
 _FIRST_DRIVER_WITH_MAPS = 580
 """The earliest on which kernels have been seen to write tensor maps correctly."""
+
+_PCI_BUS_INFO_KHR = 0x410F
+_GET_DEVICE_INFO = ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
+"""pyopencl passes on only the queries that it knows."""
 
 _LOCAL_TEST = """
 __kernel __attribute__((reqd_work_group_size(64, 1, 1))) void mirror(__global int *out) {
@@ -50,6 +56,7 @@ def describe(device: cl.Device) -> Target:
         capability=capability,
         tensor_maps=capability == 90 and int(device.driver_version.partition(".")[0]) >= _FIRST_DRIVER_WITH_MAPS,
         slow_launches=capability > 0,
+        group_limit_varies=not is_cpu and not capability,
     )
 
 
@@ -78,12 +85,18 @@ def local_array_works(device: cl.Device, size: int) -> bool:
 
 
 def hardware_of(device: cl.Device) -> str | None:
-    """The PCI domain and bus, from the vendors whose cards can be listed twice. pyopencl cannot ask for a UUID."""
+    """The PCI address: by the standard query, or else by a vendor's older one."""
+    if "cl_khr_pci_bus_info" in device.extensions:
+        parts = (ctypes.c_uint32 * 4)()
+        handle, size = ctypes.c_void_p(device.int_ptr), ctypes.c_size_t(ctypes.sizeof(parts))
+        if _GET_DEVICE_INFO(handle, _PCI_BUS_INFO_KHR, size, parts, None) == cl.status_code.SUCCESS:
+            return pci_address(*parts)
     with contextlib.suppress(cl.Error):
         if "cl_nv_device_attribute_query" in device.extensions:
-            return f"{device.pci_domain_id_nv}:{device.pci_bus_id_nv}"
+            return pci_address(device.pci_domain_id_nv, device.pci_bus_id_nv, device.pci_slot_id_nv)
         if "cl_amd_device_attribute_query" in device.extensions and kind_of(device) == "gpu":
-            return f"0:{device.topology_amd.bus}"
+            topology = device.topology_amd  # Its bytes are signed.
+            return pci_address(0, topology.bus & 0xFF, topology.device & 0xFF, topology.function)
     return None
 
 

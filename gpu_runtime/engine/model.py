@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from gpu_runtime.drivers.base import Device, Executable, Queue
 from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.dispatch import Dispatcher
+from gpu_runtime.engine.fitting import fit_groups
 from gpu_runtime.engine.ladder import Ladder
 from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.weights import Weights, prepare
@@ -25,7 +26,7 @@ class Model:
         if plan.target.dialect != device.target.dialect:
             raise BuildFailed(f"the plan is written for {plan.target.dialect}, but the device is {device.spec}")
         self.device = device
-        self.plan = plan
+        self.plan = plan = fit_groups(plan, device)
         self.dispatchers = [Dispatcher(one, force) for one in plan.plans]
         self.ladders = [_ladder(plan, dispatcher) for dispatcher in self.dispatchers]
         self.executables: dict[str, Executable] = {}

@@ -110,6 +110,7 @@ class Worker:
             queued=sum(model.queued for model in models.values()),
             evictions=self._residency.evictions,
             models=models,
+            pci_address=device.pci_address,
         )
 
     def _register(self, assignment: Assignment) -> HostedModel:

@@ -107,8 +107,7 @@ class Residency:
 
     def _build(self, hosted: HostedModel) -> tuple[Model, Tuner | None]:
         plan = _read_plan(hosted.assignment)
-        model = Model(self._device, plan)
-        if (needed := self._peak([], model)) > self.budget:
+        if (needed := self._peak([], plan)) > self.budget:
             raise OverBudget(
                 f"the model needs {needed} bytes on {self._device.name} ({plan.persistent_bytes} of weights, and "
                 f"{len(self._scheduler.lanes)} lanes of {plan.workspace_bytes}), but {self.budget} are available; "
@@ -119,6 +118,7 @@ class Residency:
         hosted.assignment = dataclasses.replace(
             hosted.assignment, persistent_bytes=plan.persistent_bytes, workspace_bytes=plan.workspace_bytes
         )
+        model = Model(self._device, plan)
         tuner = Tuner(model, _TUNING_SECONDS) if self._tune else None
         model.build()
         if tuner is not None:
@@ -155,15 +155,15 @@ class Residency:
         hosted.model = self._resident[hosted] = model
         self._scheduler.open(hosted)
 
-    def _peak(self, others: Sequence[Model], model: Model) -> int:
-        """The most bytes in use while `model` loads beside `others`, and afterwards."""
+    def _peak(self, others: Sequence[Model], plan: ModelPlan) -> int:
+        """The most bytes in use while `plan` loads beside `others`, and afterwards."""
         lanes = len(self._scheduler.lanes)
         before = lanes * max((other.plan.workspace_bytes for other in others), default=0)
-        weights = sum(one.plan.persistent_bytes for one in (*others, model))
-        return weights + max(before + model.plan.plans[0].memory.prepare, lanes * model.plan.workspace_bytes)
+        weights = plan.persistent_bytes + sum(other.plan.persistent_bytes for other in others)
+        return weights + max(before + plan.plans[0].memory.prepare, lanes * plan.workspace_bytes)
 
     def _make_room(self, model: Model) -> None:
-        while self._peak(list(self._resident.values()), model) > self.budget:
+        while self._peak(list(self._resident.values()), model.plan) > self.budget:
             victim = self._drain_one()
             self._remove(victim)
             self.evictions += 1

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
-from gpu_runtime import Client, Pool
+from gpu_runtime import Client, Pool, WorkerStatus
+from gpu_runtime.drivers.nvidia import Readings, read_cards
 from gpu_runtime.ipc.control import Handler, Handlers
 from planner import Options
 from service.errors import as_api_error
@@ -49,7 +50,9 @@ async def serve(settings: Settings, paths: Sequence[Path], name: str | None, opt
             registry = Registry(store, loader, frontends.publish, scratch_root)
             stack.push_async_callback(registry.close)
             uploads = Uploads(registry)
-            handlers |= _handlers(pool, registry, uploads, frontends, Metrics(loader.planning_seconds))
+            metrics = Metrics(loader.planning_seconds)
+            metrics.note_cards(await _cards(await pool.status()))
+            handlers |= _handlers(pool, registry, uploads, frontends, metrics)
 
             await frontends.open(pool.address, scratch_root, lambda: registry.catalog)
             stack.push_async_callback(_drain, frontends, uploads, settings.drain_timeout)
@@ -70,6 +73,7 @@ def _handlers(pool: Pool, registry: Registry, uploads: Uploads, frontends: Front
 
     async def scrape() -> bytes:
         workers = await pool.status()
+        metrics.note_cards(await _cards(workers))
         return metrics.scrape(await frontends.ask("take_series"), registry.catalog, workers)
 
     return {
@@ -85,6 +89,10 @@ def _handlers(pool: Pool, registry: Registry, uploads: Uploads, frontends: Front
         "workers": pool.status,
         "ask_frontends": frontends.ask,
     }
+
+
+async def _cards(workers: Sequence[WorkerStatus]) -> list[Readings]:
+    return await asyncio.to_thread(read_cards, {worker.pci_address for worker in workers if worker.pci_address})
 
 
 async def _add_file(registry: Registry, name: str, path: Path, options: Options) -> None:

@@ -20,6 +20,7 @@ from prometheus_client.core import (
 from prometheus_client.utils import floatToGoString
 
 from gpu_runtime import WorkerStatus
+from gpu_runtime.drivers.nvidia import Readings
 from service.catalog import Entry, State
 from service.protocol.metadata import SERVER
 from service.telemetry.series import OUTCOMES, Histogram, Key, Series
@@ -46,6 +47,13 @@ _TRITON: dict[str, tuple[str, Callable[[Series], float]]] = {
     "compute_infer_duration_us": ("Total time in kernels.", lambda series: 1e6 * series.compute.total),
     "compute_output_duration_us": ("Total time copying outputs.", lambda series: 1e6 * series.output_seconds),
 }
+_TRITON_GPU = {
+    "utilization": ("nv_gpu_utilization", "The share of recent time in which the card ran kernels."),
+    "memory_total_bytes": ("nv_gpu_memory_total_bytes", "The card's memory."),
+    "memory_used_bytes": ("nv_gpu_memory_used_bytes", "What all programs use of it."),
+    "watts": ("nv_gpu_power_usage", "Watts."),
+    "watts_limit": ("nv_gpu_power_limit", "The most watts that the card may draw."),
+}
 _TRITON_REASONS = {
     "REJECTED": ("unavailable", "timeout"),
     "CANCELED": ("cancelled",),
@@ -61,6 +69,15 @@ class Metrics:
         self._queued: dict[Key, int] = {}
         self._entries: list[Entry] = []
         self._workers: Sequence[WorkerStatus] = ()
+        self._cards: Sequence[Readings] = ()
+        self._joules_at_start: dict[str, float] = {}
+
+    def note_cards(self, cards: Sequence[Readings]) -> None:
+        """The latest readings of the NVIDIA cards that workers use. Energy counts from the first."""
+        self._cards = cards
+        for card in cards:
+            if card.joules is not None:
+                self._joules_at_start.setdefault(card.uuid, card.joules)
 
     def scrape(
         self, news: Iterable[Mapping[Key, Series]], entries: Iterable[Entry], workers: Sequence[WorkerStatus]
@@ -91,6 +108,8 @@ class Metrics:
         yield from self._models()
         yield from self._devices()
         yield from self._triton()
+        if self._cards:
+            yield from self._triton_gpus()
 
     @property
     def _versions(self) -> dict[tuple[str, ...], Series]:
@@ -156,6 +175,13 @@ class Metrics:
         yield _family(
             GaugeMetricFamily, "nv_inference_pending_request_count", "Requests waiting.", _VERSION, self._queued
         )
+
+    def _triton_gpus(self) -> Iterator[Metric]:
+        for reading, (name, text) in _TRITON_GPU.items():
+            values = {(card.uuid,): value for card in self._cards if (value := getattr(card, reading)) is not None}
+            yield _family(GaugeMetricFamily, name, text, ["gpu_uuid"], values)
+        energy = {(c.uuid,): c.joules - self._joules_at_start[c.uuid] for c in self._cards if c.joules is not None}
+        yield _family(UnknownMetricFamily, "nv_energy_consumption", "Joules since the start.", ["gpu_uuid"], energy)
 
 
 def _family(

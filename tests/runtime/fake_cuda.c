@@ -1,6 +1,7 @@
 /* A stand-in for NVIDIA's driver library, so that the CUDA driver's calls pass through the real bindings without a GPU.
 
-It describes one H100 whose memory is the host's. It checks each call's arguments and logs launches to $FAKE_CUDA_LOG.
+It describes $FAKE_CARDS H100s, or one, on bus 0 from device 0x1b on, whose memory is the host's. It is NVML too.
+It checks each call's arguments and logs launches to $FAKE_CUDA_LOG.
 It cannot run a cubin, so the two kernels that the tests launch are written again here. */
 
 #include <dlfcn.h>
@@ -27,14 +28,17 @@ static void note(const char *event, const char *name, int number) {
     fclose(log);
 }
 
+static int setting(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+
 int cuInit(unsigned flags) { return 0; }
 int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
-int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+int cuDeviceGetCount(int *count) { *count = setting("FAKE_CARDS", 1); return 0; }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
 int cuDeviceGetName(char *name, int size, int device) { strncpy(name, "Fake H100", size); return 0; }
 int cuDeviceTotalMem(size_t *bytes, int device) { *bytes = 80ul << 30; return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) {
     *value = which == 1 ? 1024 : which == 16 ? 132 : which == 75 ? 9 : which == 97 ? 227 * 1024 : 0;
+    if (which == 34) *value = 0x1b + device;
     return 0;
 }
 int cuDevicePrimaryCtxRetain(void **context, int device) { *context = (void *)1; return 0; }
@@ -104,6 +108,27 @@ int cuGraphLaunch(Graph *graph, Stream *s) {
         for (unsigned i = 0; i < node->grid; i++)
             node->y[i] = (strcmp(node->function->name, "test") ? node->x[i] : sqrtf(node->x[i])) + node->n;
     }
+    return 0;
+}
+
+int nvmlInitWithFlags(unsigned flags) { return 0; }
+int nvmlSystemGetCudaDriverVersion(int *version) { *version = setting("FAKE_CUDA_VERSION", 13000); return 0; }
+int nvmlDeviceGetCount_v2(int *count) { return cuDeviceGetCount(count); }
+int nvmlDeviceGetHandleByIndex_v2(int index, long *card) { *card = 0x1b + index; return 0; }
+int nvmlDeviceGetHandleByPciBusId_v2(char *address, long *card) { return sscanf(address, "0000:00:%lx.0", card) ? 0 : 6; }
+int nvmlDeviceGetCudaComputeCapability(long card, int *major, int *minor) {
+    *major = setting("FAKE_CAPABILITY", 90) / 10;
+    *minor = setting("FAKE_CAPABILITY", 90) % 10;
+    return 0;
+}
+int nvmlDeviceGetUUID(long card, char *uuid, unsigned size) { sprintf(uuid, "GPU-%lx", card); return 0; }
+int nvmlDeviceGetUtilizationRates(long card, unsigned *rates) { rates[0] = 25; return 0; }
+int nvmlDeviceGetMemoryInfo(long card, uint64_t *bytes) { bytes[0] = 80ul << 30; bytes[2] = 1 << 30; return 0; }
+int nvmlDeviceGetPowerUsage(long card, unsigned *milliwatts) { *milliwatts = 120500; return 0; }
+int nvmlDeviceGetEnforcedPowerLimit(long card, unsigned *milliwatts) { return 3; /* not supported */ }
+int nvmlDeviceGetTotalEnergyConsumption(long card, uint64_t *millijoules) {
+    static uint64_t total = 1000000;
+    *millijoules = total += 2000;
     return 0;
 }
 

@@ -1,15 +1,21 @@
-import shutil
+import os
+import re
 import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from gpu_runtime import BuildFailed, NoDevice, host, open_device
+from gpu_runtime.drivers import nvidia, opencl
 from gpu_runtime.tuning import roofline
 from planner import Target
 from tests.runtime import cuda_scenario
+from tests.runtime.stand_in import nvidia_libraries
 
 nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
+PROJECT = Path(__file__).parents[2] / "pyproject.toml"
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -32,12 +38,55 @@ def test_nvrtc_reports_what_is_wrong():
         nvrtc.compile_cuda("__global__ void k() { no_such_name(); }", "sm_80")
 
 
-@pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
-def test_the_driver_through_the_real_bindings_and_a_stand_in_library(tmp_path):
-    source, library, log = Path(__file__).with_name("fake_cuda.c"), tmp_path / "libcuda.so.1", tmp_path / "log"
-    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source, "-lm", "-ldl"], check=True)
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    return nvidia_libraries(tmp_path_factory.mktemp("nvidia"))
+
+
+def printed(code, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+def test_cards_on_one_bus_are_told_apart(stand_in, cache):
+    code = "import gpu_runtime; device = gpu_runtime.open_device('gpu:3'); print(device.spec, device.pci_address)"
+    assert printed(code, **stand_in, FAKE_CARDS=4, FUSELINE_CACHE=cache) == ["cuda:3 0000:00:1e.0"]
+
+
+def test_tensor_maps_wait_for_nvrtc_12_6(stand_in, cache):
+    code = """if True:
+        import gpu_runtime
+        from cuda.bindings import nvrtc
+        for minor in (5, 6):
+            nvrtc.nvrtcVersion = lambda: (nvrtc.nvrtcResult.NVRTC_SUCCESS, 12, minor)
+            print(gpu_runtime.open_device("cuda").target.tensor_maps)
+    """
+    assert printed(code, **stand_in, FUSELINE_CACHE=cache) == ["False", "True"]
+
+
+def test_the_extra_that_suits_the_driver_and_the_card_is_named(stand_in):
+    code = """if True:
+        import os, sys, gpu_runtime
+        sys.modules["cuda"] = None
+        for machine in ("13000 75", "13000 70", "12080 90", "11080 80", "13000 52"):
+            os.environ["FAKE_CUDA_VERSION"], os.environ["FAKE_CAPABILITY"] = machine.split()
+            try:
+                gpu_runtime.open_device("cuda")
+            except gpu_runtime.NoDevice as error:
+                print(error)
+    """
+    advice = printed(code, **stand_in)
+    assert [re.findall(r"fuseline\[(\w+)]", line) for line in advice] == [["cuda"], ["cuda12"], ["cuda12"], [], []]
+    assert "through OpenCL" in advice[-1]
+    assert {"cuda", "cuda12"} <= tomllib.loads(PROJECT.read_text())["project"]["optional-dependencies"].keys()
+
+
+def test_the_driver_through_the_real_bindings_and_a_stand_in_library(stand_in, tmp_path):
+    log = tmp_path / "log"
     command, environment = host.python_command("tests.runtime.cuda_scenario", tmp_path)
-    environment |= {"LD_LIBRARY_PATH": str(tmp_path), "FAKE_CUDA_LOG": str(log)}
+    environment |= stand_in | {"FAKE_CUDA_LOG": str(log)}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.stdout.strip() == f"cuda:0 Fake H100 90 {227 * 1024} 132", result.stderr
     events = log.read_text().splitlines()
@@ -55,3 +104,16 @@ def test_the_driver_on_a_gpu(tmp_path):
         pytest.skip(str(error))
     cuda_scenario.exercise(device)
     assert roofline.measure_limits(device, "fp16").bytes_per_s > 0
+
+
+@pytest.mark.gpu
+def test_cuda_opencl_and_nvml_agree_on_the_card(tmp_path):
+    try:
+        device = open_device("cuda", tmp_path)
+    except NoDevice as error:
+        pytest.skip(str(error))
+    (card,) = nvidia.read_cards([device.pci_address])
+    assert card.uuid.startswith("GPU-") and 0 < card.memory_used_bytes < card.memory_total_bytes
+    assert nvidia.cuda_extra()
+    through_opencl = [found.hardware for found in opencl.candidates() if "NVIDIA" in found.name]
+    assert device.pci_address in through_opencl

@@ -1,6 +1,9 @@
 import dataclasses
 import math
+import os
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -60,9 +63,25 @@ def test_a_refusal_says_what_to_do(lineup, cache, spec, message):
 
 
 def test_a_device_that_computes_wrongly_is_refused(cpu, cache, monkeypatch):
-    monkeypatch.setitem(discovery._TEST_SOURCES, "opencl", discovery._TEST_SOURCES["opencl"].replace("+ sh", "- sh"))
+    monkeypatch.setitem(discovery._TEST_SOURCES, "opencl", discovery._TEST_SOURCES["opencl"].replace("+ by", "- by"))
     with pytest.raises(NoDevice, match="wrong numbers"):
         open_device(cpu.spec, cache)
+
+
+def test_a_compiler_of_opencl_c_1_1_fails_the_test_kernel(cpu, tmp_path, monkeypatch):
+    """Mesa's Clover is one. It builds no model."""
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-std=CL1.1")
+    command = [sys.executable, "-c", f"import gpu_runtime; gpu_runtime.open_device({cpu.spec!r})"]
+    result = subprocess.run(command, env=os.environ | {"FUSELINE_CACHE": str(tmp_path)}, capture_output=True, text=True)
+    assert "fails the test kernel" in result.stderr
+
+
+def test_opencl_tells_cards_on_one_bus_apart():
+    def card(slot):
+        extensions = "cl_nv_device_attribute_query"
+        return SimpleNamespace(extensions=extensions, pci_domain_id_nv=0, pci_bus_id_nv=0, pci_slot_id_nv=slot)
+
+    assert [opencl_target.hardware_of(card(slot)) for slot in (0x1B, 0x1E)] == ["0000:00:1b.0", "0000:00:1e.0"]
 
 
 def test_binaries_come_from_disk_and_a_damaged_one_is_rebuilt(cpu, cache):
