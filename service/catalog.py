@@ -20,12 +20,16 @@ class Entry:
     version: str
     state: State
     reason: str = ""
-    """Why it failed."""
+    """Why it failed. It stands while the version is tried again."""
     key: str = ""
     """The pool's name for it, while it is ready."""
     plan: ModelPlan | None = None
     options: tuple[tuple[str, str], ...] = ()
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    max_batch_size: int | None = None
+    """As its `config.pbtxt` gives it, if that does."""
+    default: bool = True
+    """Whether it may answer requests that name no version. Only a `version_policy` forbids that."""
 
 
 @dataclass
@@ -59,24 +63,36 @@ class Catalog:
             self._models[name] = {number: versions[number] for number in sorted(versions, key=int)}
         for ready in self.versions(name):
             if ready.state == "ready":
-                self._serving[name, ready.version] = self._serving[name, ""] = ready
+                self._serving[name, ready.version] = ready
+                if ready.default:
+                    self._serving[name, ""] = ready
 
     def serving(self, name: str, version: str) -> Entry | None:
-        """The version if it is ready. An empty `version` means the newest that is."""
+        """The version if it is ready. An empty `version` means the newest of the defaults that is."""
         return self._serving.get((name, version))
 
     def versions(self, name: str, version: str = "") -> list[Entry]:
         """From oldest to newest: all of them, or the one named."""
         return [entry for entry in self._models.get(name, {}).values() if version in ("", entry.version)]
 
+    def candidates(self, name: str, version: str) -> list[Entry]:
+        """From oldest to newest, those that may answer a request for this version."""
+        return [entry for entry in self.versions(name, version) if version or entry.default]
+
+    def has_failures(self) -> bool:
+        """Whether some model cannot serve the version that it should, even if an older one stands in for it."""
+        candidates = (self.candidates(name, "") for name in self._models)
+        return any(not entries or entries[-1].reason for entries in candidates)
+
     def refusal(self, name: str, version: str) -> ApiError:
         """Why `serving` found nothing."""
         if name not in self._models:
             return NotFound(f"there is no model {quote(name)}; GET /api/models lists the models, and PUT adds one")
-        entries = self.versions(name, version)
+        entries = self.candidates(name, version)
         if not entries:
+            wanted = quote(version) if version else "that its version_policy names"
             known = ", ".join(self._models[name])
-            return NotFound(f"model {quote(name)} has no version {quote(version)}; its versions are {known}")
+            return NotFound(f"model {quote(name)} has no version {wanted}; its versions are {known}")
         entry = entries[-1]
         if entry.state == "unloaded":
             return NotFound(f"model {quote(name)} is unloaded; POST /v2/repository/models/{name}/load brings it back")

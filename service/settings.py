@@ -30,6 +30,7 @@ class Settings(BaseSettings):
     port: Port = Field(8000, description="the HTTP port; 0 takes any free one")
     grpc_port: Port = Field(8001, description="the gRPC port; 0 is off")
     frontends: Count = Field(1, description="processes that speak HTTP and gRPC")
+    strict_readiness: bool = Field(False, description="be not ready while any model has failed to load")
 
     store: str = Field(
         default_factory=lambda: str(_user_folder("XDG_DATA_HOME", ".local/share")),

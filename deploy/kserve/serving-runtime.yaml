@@ -21,6 +21,7 @@ spec:
         - /mnt/models
         - --name={{.Name}}
         - --allow-anonymous
+        - --strict-readiness
         - --port=8080
         - --grpc-port=9000
       readinessProbe:

@@ -52,6 +52,8 @@ class Operations:
         """Why the server should get no traffic, or None if it is ready."""
         if self.phase != "serving":
             return f"the server is {self.phase}"
+        if self.settings.strict_readiness and self.catalog.has_failures():
+            return "a model could not be loaded; GET /api/models says which, and why"
         return None if self._client.ready else _NO_WORKER
 
     async def find(self, name: str, version: str, seconds: float = _LOADING_SECONDS) -> Entry:
@@ -69,7 +71,7 @@ class Operations:
 
     def label(self, record: RequestRecord, name: str, version: str) -> None:
         """Name the call's model before its body is read, so that a bad body counts against that model."""
-        entry = self.catalog.serving(name, version) or next(reversed(self.catalog.versions(name, version)), None)
+        entry = self.catalog.serving(name, version) or next(reversed(self.catalog.candidates(name, version)), None)
         if entry:
             record.model, record.version = entry.name, entry.version
 
@@ -109,7 +111,7 @@ class Operations:
         for output, wanted in request.outputs.items():
             tensor: Array = record.answer.outputs[output]
             if wanted.classes:
-                batched = tensor.ndim > 1 and plan.batching is not None and plan.batching.output_axes[output] == 0
+                batched = metadata.has_batch_axis(plan, entry.max_batch_size, output, tensor.ndim)
                 labels = entry.labels.get(output, ())
                 tensor = await asyncio.to_thread(classify, output, tensor, wanted.classes, batched, labels)
             outputs[output] = tensor
@@ -140,7 +142,7 @@ class Operations:
     async def model_config(self, name: str, version: str) -> dict[str, Any]:
         entry = await self.find(name, version)
         assert entry.plan
-        return metadata.model_config(name, entry.plan, self.settings.batching)
+        return metadata.model_config(name, entry.plan, self.settings.batching, entry.max_batch_size)
 
     async def statistics(self, name: str, version: str) -> dict[str, Any]:
         """Of one version, all versions of a model, or with no name all models."""

@@ -2,21 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from google.protobuf import json_format, text_format
+from google.protobuf import json_format
 
 from planner import Options
-from service.errors import BadRequest, Unsupported, quote
+from service.errors import BadRequest, quote
 from service.model_files.files import MAX_FILES, MODEL, Files, data_key, name_for
+from service.model_files.triton_config import FolderConfig, options_of, read_text
 from service.protocol.protobuf import MESSAGES
 
 _VERSION = re.compile("[1-9][0-9]{0,17}")
-_CONFIG = "config.pbtxt"
-_BARE_LIST = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*)|(?<=\w)\s*\[""")
-"""The `[` after a field's name, or in group 1 a string or comment, which must be left alone."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,7 @@ class FolderVersion:
     model: Path
     options: Options
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    max_batch_size: int | None = None
 
 
 def find_models(root: Path, name: str | None = None) -> dict[str, Path]:
@@ -40,22 +38,14 @@ def find_versions(folder: Path) -> dict[int, Path]:
 
 
 def read_version(folder: Path, version_folder: Path) -> FolderVersion:
-    config = MESSAGES["ModelConfig"]()
-    try:
-        if (folder / _CONFIG).exists():
-            # protobuf skips an unknown list only after a colon, which Triton's files leave out.
-            text = _BARE_LIST.sub(lambda found: found[1] or ": [", (folder / _CONFIG).read_text("utf-8-sig"))
-            text_format.Parse(text, config, allow_unknown_field=True)
-        labels = {
-            output.name: tuple((folder / output.label_filename).read_text("utf-8-sig").splitlines())
-            for output in config.output
-            if output.label_filename
-        }
-    except (text_format.ParseError, UnicodeDecodeError) as error:
-        raise BadRequest(f"{_CONFIG} or a label file cannot be read: {error}") from None
-    except OSError as error:
-        raise BadRequest(f"{quote(Path(error.filename).name)} cannot be read: {error.strerror}") from None
-    options = _options(config)
+    found_config = FolderConfig.read(folder)
+    config = found_config.message
+    labels = {
+        output.name: tuple(read_text(folder / output.label_filename).splitlines())
+        for output in config.output
+        if output.label_filename
+    }
+    options = options_of(config)
     model = version_folder / (config.default_model_filename or MODEL)
     if model.is_dir():
         model /= MODEL
@@ -64,7 +54,7 @@ def read_version(folder: Path, version_folder: Path) -> FolderVersion:
         if len(found) != 1 or not found[0].is_file():
             raise BadRequest(f"the folder {quote(version_folder.name)} has no {quote(model.name)}")
         model = found[0]
-    return FolderVersion(model, options, labels)
+    return FolderVersion(model, options, labels, found_config.max_batch_size)
 
 
 def read_load(parameters: Mapping[str, object], folder: Path) -> tuple[Files, Options | None]:
@@ -76,7 +66,7 @@ def read_load(parameters: Mapping[str, object], folder: Path) -> tuple[Files, Op
             json_format.Parse(str(text), config, ignore_unknown_fields=True)
         except (json_format.ParseError, RecursionError) as error:
             raise BadRequest(f"the parameter 'config' cannot be read: {quote(str(error))}") from None
-    options = None if text is None else _options(config)
+    options = None if text is None else options_of(config)
     sent = {key.removeprefix("file:"): value for key, value in parameters.items() if key.startswith("file:")}
     if not sent:
         return {}, options
@@ -97,22 +87,6 @@ def read_load(parameters: Mapping[str, object], folder: Path) -> tuple[Files, Op
             (folder / str(position)).write_bytes(content)
             files[MODEL if path == main else data_key(path.removeprefix(prefix))] = folder / str(position)
     return files, options
-
-
-def _options(config: Any) -> Options:
-    """`max_batch_size` bounds the first axis, and `parameters` may hold model options. The rest is not needed."""
-    kind = config.backend or config.platform
-    if kind and not kind.startswith(("onnx", "fuseline")):
-        raise Unsupported(
-            f"the configuration asks for {quote(kind)}, but only ONNX models are served; export it to ONNX"
-        )
-    pairs = []
-    if config.max_batch_size > 1:
-        pairs += [("max", f"{port.name}.0:{config.max_batch_size}") for port in config.input]
-    for option in fields(Options):
-        if option.name in config.parameters:
-            pairs += [(option.name, text) for text in config.parameters[option.name].string_value.split(";")]
-    return Options.parse(pairs)
 
 
 def _version_folders(folder: Path) -> dict[int, Path]:

@@ -39,22 +39,34 @@ def model_metadata(name: str, versions: list[str], plan: ModelPlan) -> dict[str,
     }
 
 
-def max_batch_size(plan: ModelPlan) -> int:
+def max_batch_size(plan: ModelPlan, configured: int | None) -> int:
     """Triton's notion: 0 unless rows are independent along the first axis of every tensor.
 
-    It is also 0 if that is an input's only axis, because perf_analyzer cannot use empty `dims`.
+    It is also 0 if that is an input's only axis, because perf_analyzer cannot use empty `dims`. What a
+    `config.pbtxt` has `configured` takes the place of the batch bound.
     """
     batching = plan.batching
     if batching is None or any(batching.input_axes.values()) or any(batching.output_axes.values()):
         return 0
     if any(len(port.shape) == 1 for port in plan.inputs):
         return 0
+    if configured is not None:
+        return configured
     return next(symbol.high for symbol in plan.symbols if symbol.name == batching.symbol)
 
 
-def model_config(name: str, plan: ModelPlan, batching: bool) -> dict[str, Any]:
+def has_batch_axis(plan: ModelPlan, configured: int | None, output: str, rank: int) -> bool:
+    """Whether the first axis of an output holds the request's rows, which `classification` then ranks one by one."""
+    if configured is not None:
+        return configured > 0 and rank > 0
+    if plan.batching is None or plan.batching.output_axes[output]:
+        return False
+    return rank > 1 or any(len(port.shape) > 1 for port in plan.inputs)  # Otherwise the model maps a list to a list.
+
+
+def model_config(name: str, plan: ModelPlan, batching: bool, configured: int | None) -> dict[str, Any]:
     """Keys that do not apply are absent, because perf_analyzer changes its mode even on a null."""
-    largest = max_batch_size(plan)
+    largest = max_batch_size(plan, configured)
 
     def describe(port: Port) -> dict[str, Any]:
         datatype = DATATYPES[np.dtype(port.dtype)]

@@ -15,9 +15,11 @@ import tritonclient.grpc
 import tritonclient.grpc.aio
 import tritonclient.http
 import tritonclient.http.aio
+from onnx import helper
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from bench import tiny_models
 from tests.service.support import EMBEDDING, LINEAR, stalled, with_external_data
 
 CLIENTS = {
@@ -240,3 +242,17 @@ def test_kserve_sdk(server):
     # In JSON, the SDK itself sends the infinities as null.
     answers = [["k1", "[1.5, nan, nan, nan]"], *[["k1", "[1.5, nan, inf, -inf]"]] * 2]
     assert json.loads(result.stdout) == [[True] * 6, answers]
+
+
+def test_classification_ranks_each_row_of_an_output_with_one_axis(server):
+    nodes = [helper.make_node("Einsum", ["x"], ["y"], equation="bc->b")]
+    server.upload("sums", tiny_models.build(nodes, {"x": (np.float32, ["batch", 2])}, {"y": (np.float32, ["batch"])}))
+    triton = Triton("http", server, None)
+    inputs = triton.inputs({"x": np.array([[1, 0], [0, 3]], np.float32)})
+    result = triton.infer("sums", inputs, outputs=[tritonclient.http.InferRequestedOutput("y", class_count=2)])
+    assert result.as_numpy("y").tolist() == [[b"1.000000:0"], [b"3.000000:0"]]
+    server.http.delete("/api/models/sums")
+
+
+def test_the_specifications_spelling_of_server_metadata(server):
+    assert server.get("/v2/") == server.get("/v2")

@@ -1,6 +1,8 @@
 """Where models come from besides uploads: another replica's store, files named at the start, and Triton's folders."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +81,7 @@ def test_a_triton_repository(start, tmp_path):
     states = [(row["name"], row["version"], row["state"]) for row in index]
     assert states == [("classifier", "3", "READY"), ("classifier", "10", "READY"), ("engine", "1", "UNAVAILABLE")]
     assert "only ONNX" in index[-1]["reason"]
+    assert server.get("/v2/health/ready")["ready"]
     assert serves(server, "classifier", OTHER_LINEAR)
     assert server.get("/v2/models/classifier/config")["max_batch_size"] == 8
 
@@ -93,6 +96,52 @@ def test_a_triton_repository(start, tmp_path):
     write(root, {"classifier/11/model.onnx": LINEAR.onnx})
     assert server.http.post("/v2/repository/models/classifier/load").status_code == 200
     assert serves(server, "classifier")
+
+
+def test_version_policy_chooses_the_default_and_other_fields_are_logged_once(start, tmp_path):
+    def pin(policy):
+        write(tmp_path, {"m/config.pbtxt": config.replace("all { }", policy)})
+        return server.http.post("/v2/repository/models/m/load")
+
+    config = CONFIG.replace('label_filename: "labels.txt"', "reshape { shape: [ 3 ] }")
+    files = {"m/1/model.onnx": LINEAR.onnx, "m/2/model.onnx": OTHER_LINEAR.onnx}
+    write(tmp_path, files | {"m/config.pbtxt": config.replace("all { }", "specific { versions: [ 1 ] }")})
+    server = start(tmp_path / "m")
+    assert [serves(server, "m"), serves(server, "m/versions/2", OTHER_LINEAR), serves(server, "m")] == [True] * 3
+    assert pin("latest { num_versions: 1 }").is_success and serves(server, "m", OTHER_LINEAR)
+    assert pin("specific { versions: [ 1, 7 ] }").is_success and serves(server, "m")
+    for response in (pin("specific { versions: 7 }"), server.post("m", LINEAR.inputs())):
+        assert "no version that its version_policy names" in refusal(response, 404)
+
+    assert re.findall("config.pbtxt of m sets (.*), which is ignored", server.log.read_text()) == [
+        "output.reshape",
+        "instance_group",
+        "optimization",
+        "model_warmup",
+        "dynamic_batching",
+        "the parameter 'intra_op_thread_count'",
+    ]
+
+
+def test_a_model_configured_without_a_batch_axis_is_described_and_ranked_whole(start, tmp_path):
+    write(tmp_path, {"m/1/model.onnx": LINEAR.onnx, "m/config.pbtxt": "max_batch_size: 0"})
+    server = start(tmp_path / "m", "--no-check")
+    config = server.get("/v2/models/m/config")
+    assert (config["max_batch_size"], config["input"][0]["dims"]) == (0, [-1, 4])
+    wanted = [{"name": "y", "parameters": {"classification": 2, "binary_data": False}}]
+    assert server.post("m", LINEAR.inputs(), outputs=wanted).json()["outputs"][0]["shape"] == [2]
+
+
+def test_strict_readiness_fails_while_a_model_does_not_load(start, tmp_path):
+    write(tmp_path, {"m/1/model.onnx": LINEAR.onnx, "m/2/model.onnx": b"not a model", "m/config.pbtxt": CONFIG})
+    write(tmp_path, {"m/labels.txt": "cat"})
+    server = start(tmp_path / "m", "--strict-readiness")
+    assert "could not be loaded" in refusal(server.http.get("/v2/health/ready"), 503)
+    assert server.get("/v2/health/live") and serves(server, "m")
+    write(tmp_path, {"m/2/model.onnx": LINEAR.onnx})
+    assert server.http.post("/v2/repository/models/m/load").is_success
+    assert server.get("/v2/health/ready")["ready"]
+    assert "- --strict-readiness" in Path("deploy/kserve/serving-runtime.yaml").read_text()
 
 
 @pytest.mark.parametrize("file", ["model.onnx", "resnet.onnx", "2/model.onnx"])

@@ -14,6 +14,7 @@ from service.catalog import Catalog, Entry, State, UploadStage
 from service.errors import BadRequest, NoRoom, Unavailable, as_api_error, quote
 from service.model_files import scratch, triton_layout
 from service.model_files.files import Files, check_model_name
+from service.model_files.triton_config import FolderConfig
 from service.store import Damaged, Record, Store, StoreError, digest_files
 from service.supervisor.models.loader import Fetch, Loaded, Loader
 from service.supervisor.models.storing import Storing
@@ -37,6 +38,8 @@ class _Version:
     """When to try again after a failure that was not the model's fault."""
     options: Options = field(default_factory=Options)
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    max_batch_size: int | None = None
+    default: bool = True
     loaded: Loaded | None = None
     starting: asyncio.Task[None] | None = None
 
@@ -52,6 +55,8 @@ class Registry:
         self._roots: dict[Path, str | None] = {}
         self._folders: dict[str, Path] = {}
         """The models that are served from folders in Triton's layout. They hide stored ones of the same name."""
+        self._remarks: set[str] = set()
+        """What has been logged about the folders' configurations."""
         self._changing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._listing = asyncio.Lock()
         self._listed_at = 0.0
@@ -141,7 +146,9 @@ class Registry:
         await self._scan_folders()
         await self.sync()
         versions = self._known(name)
-        newest = versions[-1]
+        if not (defaults := [version for version in versions if version.default]):
+            raise self.catalog.refusal(name, "")
+        newest = defaults[-1]
         if options is not None and name not in self._folders:
             record = await self._record(name, newest.number)
             if options not in (Options(), Options.parse(record.options)):
@@ -150,7 +157,7 @@ class Registry:
                 return
         for version in versions:
             if version.state in ("unloaded", "failed"):
-                await self._set(version, "standby")
+                await self._set(version, "standby", version.reason)
         if newest.loaded and name not in self._folders and self._loader.intact(newest.loaded):
             await self._loader.lift_isolation(newest.loaded)
         else:
@@ -182,7 +189,7 @@ class Registry:
                 await self.sync()
             except StoreError:
                 return
-        for entry in reversed(self.catalog.versions(name, number)):
+        for entry in reversed(self.catalog.candidates(name, number)):
             version = self._models.get(name, {}).get(int(entry.version))
             if version and version.state in ("standby", "loading"):
                 await asyncio.shield(self._begin(version))
@@ -229,17 +236,40 @@ class Registry:
         self._folders |= found
         for name in list(self._folders):
             async with self._lock(name):
-                await self._follow(name, set(triton_layout.find_versions(found[name])) if name in found else set())
+                numbers = set(triton_layout.find_versions(found[name])) if name in found else set()
+                await self._follow(name, numbers, self._read_policy(name, numbers))
 
-    async def _follow(self, name: str, numbers: set[int]) -> None:
-        """Make these the model's versions, with the newest on its way to serving before any other goes."""
+    def _read_policy(self, name: str, numbers: set[int]) -> set[int]:
+        """The versions of a folder model that may answer by default. What its configuration asks in vain is logged."""
+        try:
+            config = FolderConfig.read(self._folders[name])
+        except BadRequest:  # A load will give the reason. Until then, no version gains traffic.
+            known = self._models.get(name, {})
+            return {number for number in numbers if number not in known or known[number].default}
+        defaults = config.default_versions(numbers)
+        remarks = [f"config.pbtxt of {name} sets {field}, which is ignored" for field in config.ignored]
+        if numbers and not defaults:
+            remarks.append(f"the version_policy of {name} names none of its versions")
+        for remark in remarks:
+            if remark not in self._remarks:
+                self._remarks.add(remark)
+                log.warning("%s", remark)
+        return defaults
+
+    async def _follow(self, name: str, numbers: set[int], defaults: set[int] | None = None) -> None:
+        """Make these the model's versions, with the newest default on its way to serving before any other goes."""
+        defaults = numbers if defaults is None else defaults
         versions = self._models.setdefault(name, {})
         fresh, gone = numbers - versions.keys(), versions.keys() - numbers
         unloaded = bool(versions) and all(version.state == "unloaded" for version in versions.values())
         for number in sorted(fresh):
-            versions[number] = _Version(name, number)
+            versions[number] = _Version(name, number, default=number in defaults)
             await self._set(versions[number], "unloaded" if unloaded else "standby")
-        if numbers and (newest := versions[max(numbers)]).state == "standby":
+        changed = [versions[number] for number in numbers if versions[number].default != (number in defaults)]
+        for version in sorted(changed, key=lambda version: version.default):  # So that there is always a default.
+            version.default = not version.default
+            await self._set(version, version.state, version.reason)
+        if defaults and (newest := versions[max(defaults)]).state == "standby":
             self._begin(newest)
         for number in sorted(gone):
             await self._stop(versions.pop(number), None)
@@ -256,7 +286,7 @@ class Registry:
         attempt = asyncio.current_task()
         version.retry_at = None
         if version.starting is attempt and not version.loaded:
-            await self._set(version, "loading")
+            await self._set(version, "loading", version.reason)
         try:
             loaded = await self._load(version)
         except Exception as error:
@@ -282,7 +312,7 @@ class Registry:
         if folder := self._folders.get(version.name):
             check_model_name(version.name)
             found = triton_layout.read_version(folder, triton_layout.find_versions(folder).get(version.number, folder))
-            version.options, version.labels = found.options, found.labels
+            version.options, version.labels, version.max_batch_size = found.options, found.labels, found.max_batch_size
             files = await self._loader.planning.local_files(found.model)
             digest, fetch = await asyncio.to_thread(digest_files, files), _at_hand(files)
         else:
@@ -306,6 +336,7 @@ class Registry:
     async def _set(self, version: _Version, state: State, reason: str = "") -> Entry:
         version.state, version.reason = state, reason
         entry = Entry(version.name, str(version.number), state, reason, options=tuple(version.options.pairs()))
+        entry = replace(entry, max_batch_size=version.max_batch_size, default=version.default)
         if version.loaded:
             plan = replace(version.loaded.plan, programs={})
             entry = replace(entry, key=version.loaded.key, plan=plan, labels=version.labels)
