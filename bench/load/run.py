@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -40,8 +41,10 @@ class Run:
         """The port of one of the servers in `peers.py`, once all its processes listen."""
         (port,) = free_ports(1)
         command = [sys.executable, "-m", "bench.load.peers", kind, *map(str, (port, *arguments))]
+        # In a session of its own, as Fuseline is: Linux shares out the cores by session.
+        start = partial(subprocess.Popen, command, cwd=_ROOT, start_new_session=True)
         with ExitStack() as stack:
-            children = [stack.enter_context(subprocess.Popen(command, cwd=_ROOT)) for _ in range(processes)]
+            children = [stack.enter_context(start()) for _ in range(processes)]
             for child in children:
                 stack.callback(child.terminate)
             for child in children:

@@ -2,24 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
 
 from gpu_runtime.client import padding, splitting
 from gpu_runtime.client.blocklist import Blocklist
-from gpu_runtime.client.connection import Signature, WorkerConnection, WorkerLost
-from gpu_runtime.errors import TimedOut, Unavailable
+from gpu_runtime.client.connection import Inputs, Signature, WorkerConnection, WorkerLost
+from gpu_runtime.drivers.base import Bytes
+from gpu_runtime.errors import Overloaded, TimedOut, Unavailable
 from gpu_runtime.ipc.messages import socket_path
-from gpu_runtime.ipc.request_layout import layout_of
+from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout, layout_of
 from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.records import Answer
 from gpu_runtime.tensors.inputs import bind_inputs
 from planner import InvalidInput, ModelPlan
-
-Inputs = Mapping[str, NDArray[np.generic]]
 
 _KEPT_SIGNATURES = 4096
 _PATIENCE_SECONDS = 60.0
@@ -42,6 +38,20 @@ class Client:
     def ready(self) -> bool:
         """Whether some worker can take requests now. It costs a read of shared memory."""
         return any(entry.ready for entry in self._table.entries)
+
+    def shared_buffer(self, size: int) -> Bytes | None:
+        """Memory to receive large inputs in: `infer` does not copy an input that is a view of it.
+
+        It holds whatever was there before, and must not change while a request uses it, even one that was cancelled.
+        It is freed once all its views are dropped. None if there is no room, or no connection to a worker yet.
+        """
+        number = self._least_loaded()
+        if number is None or (connection := self._connections[number]) is None or not connection.open:
+            return None
+        try:
+            return connection.segment.as_array(connection.segment.allocate(size))[:size]
+        except Overloaded:
+            return None
 
     async def infer(
         self,
@@ -101,7 +111,7 @@ class Client:
         """A request that was running when its worker died is run once more, alone. One that only waited is resent."""
         alone, deadline = False, None
         while not self._closed:
-            number = self._least_loaded()
+            number = self._choose(signature.layout, inputs)
             if number is not None:
                 try:
                     connection = self._connections[number]
@@ -117,6 +127,14 @@ class Client:
                 break
             await asyncio.sleep(0.02)
         raise Unavailable("no worker is running at the moment; try again shortly")
+
+    def _choose(self, layout: RequestLayout, inputs: Inputs) -> int | None:
+        """The worker whose shared memory has the inputs already, or else the least loaded."""
+        if len(self._connections) > 1 and layout.size - layout.outputs_end >= LARGE_BYTES:
+            for number, connection in enumerate(self._connections):
+                if connection and connection.open and self._table.entries[number].ready and connection.holds(inputs):
+                    return number
+        return self._least_loaded()
 
     def _least_loaded(self) -> int | None:
         """A worker's own count lags behind what has been sent to it, so this client's is added."""

@@ -3,21 +3,22 @@
 import asyncio
 import itertools
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_runtime.client.segment import Segment
-from gpu_runtime.drivers.base import Bytes
+from gpu_runtime.client.segment import Block, Segment
 from gpu_runtime.ipc.messages import CANCEL, DONE, RUN, Message, MessageReader, encode, error_in
-from gpu_runtime.ipc.request_layout import RequestLayout
-from gpu_runtime.records import Answer
+from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout
+from gpu_runtime.records import Answer, Tensors
+
+Inputs = Mapping[str, NDArray[np.generic]]
 
 _THREADED_COPY_BYTES = 8 << 20
 """Larger inputs are copied on a thread, so that the event loop stays free."""
-_VIEW_BYTES = 256 << 10
+_VIEW_BYTES = LARGE_BYTES
 """Larger outputs are not copied: the caller gets views of the shared block."""
 
 
@@ -36,63 +37,103 @@ class WorkerLost(Exception):
         """Whether the request had begun to run."""
 
 
+_Pending = tuple[asyncio.Future[Answer], RequestLayout, Block, int, Inputs]
+"""With the time at which it was made. The inputs are held because the worker may read them where they lie."""
+
+
 class WorkerConnection(asyncio.Protocol):
-    def __init__(self, segment: Segment) -> None:
+    """The segment dies with the connection, so nothing that a dying worker's device still writes is ever read."""
+
+    def __init__(self, limit: int) -> None:
         self.open = True
-        self.pending: dict[int, tuple[asyncio.Future[Message | None], Bytes]] = {}
-        """A block stays here until the worker has replied, even if nobody waits for the reply."""
-        self._segment = segment
+        self.pending: dict[int, _Pending] = {}
+        """A request and its memory stay here until the worker has replied, even if nobody waits for the reply."""
+        self.segment = Segment(limit, self._send)
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
         self._reader = MessageReader()
+        self._unsent: list[bytes] = []
         self._transport: asyncio.Transport
 
     @classmethod
     async def connect(cls, path: str, limit: int) -> "WorkerConnection":
         """Raises `WorkerLost`."""
-        segment, sock = Segment(limit), socket.socket(socket.AF_UNIX)
+        connection, sock = cls(limit), socket.socket(socket.AF_UNIX)
         try:
             sock.setblocking(False)
             sock.connect(path)
-            socket.send_fds(sock, [b"\0"], [segment.descriptor])
+            socket.send_fds(sock, [b"\0"], [connection.segment.descriptor])
         except OSError:
             sock.close()
             raise WorkerLost(started=False) from None
-        return (await asyncio.get_running_loop().create_unix_connection(lambda: cls(segment), sock=sock))[1]
+        await asyncio.get_running_loop().create_unix_connection(lambda: connection, sock=sock)
+        return connection
 
-    async def run(
-        self, signature: Signature, inputs: Mapping[str, NDArray[np.generic]], priority: int, alone: bool, since: int
-    ) -> Answer:
+    def holds(self, inputs: Inputs) -> bool:
+        """Whether some input already lies in this connection's shared memory."""
+        return any(self.segment.offset_of(array) is not None for array in inputs.values())
+
+    async def run(self, signature: Signature, inputs: Inputs, priority: int, alone: bool, since: int) -> Answer:
         """Raises `WorkerLost`, or the worker's refusal."""
-        layout = signature.layout
-        offset, block = self._segment.allocate(layout.size)
-        if layout.input_bytes < _THREADED_COPY_BYTES:
-            _write(block, layout, inputs)
+        key, sizes, outputs, layout = signature
+        if layout.size - layout.outputs_end < LARGE_BYTES:
+            block = self.segment.allocate(layout.size)
+            memory, places = self.segment.memory, []
+            for name, _, _, start, size in layout.inputs:
+                start += block[0]
+                memory[start : start + size] = inputs[name].tobytes()
+                places.append(start)
         else:
-            await asyncio.to_thread(_write, block, layout, inputs)
+            block, places = await self._place_large(layout, inputs)
         if not self.open or self._transport.is_closing():
             raise WorkerLost(started=False)
+        self.segment.memory[block[0]] = 0
         request, future = next(self._ids), self._loop.create_future()
-        self.pending[request] = future, block
-        self._transport.write(encode((RUN, request, *signature[:3], offset, layout.size, priority, alone)))
+        self._send((RUN, request, key, sizes, outputs, block[0], places, layout.size, priority, alone))
+        self.pending[request] = future, layout, block, since, inputs
         try:
-            reply = await future
+            return await future
         except asyncio.CancelledError:
-            if request in self.pending and not self._transport.is_closing():
-                self._transport.write(encode((CANCEL, request)))
+            if request in self.pending:
+                self._send((CANCEL, request))
             raise
-        if reply is None:
-            raise WorkerLost(started=bool(block[0]))
-        if reply[0] != DONE:
-            raise error_in(reply)
-        outputs = {
-            shared.name: np.ndarray(shared.shape, shared.dtype, block, shared.offset) for shared in layout.outputs
-        }
-        if layout.size - layout.input_bytes < _VIEW_BYTES:
-            outputs = {name: output.copy() for name, output in outputs.items()}
-        _, ids, leader, start, input_ns, compute_ns, output_ns, rows = reply
-        executions = int(leader and ids[0] == request)
-        return Answer(outputs, start - since, input_ns, compute_ns, output_ns, layout.rows, rows, executions)
+
+    async def _place_large(self, layout: RequestLayout, inputs: Inputs) -> tuple[Block, list[int]]:
+        """A block for the request, and where each input lies. Those that are in shared memory already stay there."""
+        segment = self.segment
+        found = [segment.offset_of(inputs[shared.name]) for shared in layout.inputs]
+        if None not in found:
+            return segment.allocate(layout.outputs_end), cast(list[int], found)
+        block = segment.allocate(layout.size)
+        places, copies = [], []
+        for shared, place in zip(layout.inputs, found, strict=True):
+            if place is None:
+                place = block[0] + shared.offset
+                copies.append((np.ndarray(shared.shape, shared.dtype, segment.memory, place), inputs[shared.name]))
+            places.append(place)
+        if sum(source.nbytes for _, source in copies) < _THREADED_COPY_BYTES:
+            _copy(copies)
+            return block, places
+        copying = self._loop.run_in_executor(None, _copy, copies)
+        try:
+            await asyncio.shield(copying)
+        except BaseException:
+            copying.add_done_callback(lambda _: segment.free(block))
+            raise
+        return block, places
+
+    def _send(self, message: Message) -> None:
+        """While the worker has requests of ours, the messages of one turn of the event loop go in one write."""
+        self._unsent.append(encode(message))
+        if not self.pending and message[0] == RUN:
+            self._flush()
+        elif len(self._unsent) == 1:
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        if self._unsent and not self._transport.is_closing():
+            self._transport.write(b"".join(self._unsent))
+        self._unsent.clear()
 
     def close(self) -> None:
         self._transport.abort()
@@ -102,20 +143,45 @@ class WorkerConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         for message in self._reader.feed(data):
-            for request in message[1] if message[0] == DONE else (message[1],):
-                future, _ = self.pending.pop(request)
-                if not future.done():
-                    future.set_result(message)
+            if message[0] == DONE:
+                self._answer(*message[1:])
+                continue
+            future, _, block, _, _ = self.pending.pop(message[1])
+            self.segment.free(block)
+            if not future.done():
+                future.set_exception(error_in(message))
+
+    def _answer(
+        self, ids: list[int], leader: bool, start: int, input_ns: int, compute_ns: int, output_ns: int, rows: int
+    ) -> None:
+        executions = int(leader)
+        for request in ids:
+            future, layout, block, since, _ = self.pending.pop(request)
+            if future.done():
+                self.segment.free(block)
+                continue
+            outputs = self._take_outputs(layout, block)
+            future.set_result(
+                Answer(outputs, start - since, input_ns, compute_ns, output_ns, layout.rows, rows, executions)
+            )
+            executions = 0
+
+    def _take_outputs(self, layout: RequestLayout, block: Block) -> Tensors:
+        if layout.outputs_end < _VIEW_BYTES:
+            memory = np.frombuffer(self.segment.memory, np.uint8, layout.outputs_end, block[0]).copy()
+            self.segment.free(block)
+        else:
+            memory = self.segment.as_array(block)
+        return {name: np.ndarray(shape, dtype, memory, offset) for name, shape, dtype, offset, _ in layout.outputs}
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.open = False
-        while self.pending:
-            future, _ = self.pending.pop(next(iter(self.pending)))
+        pending, self.pending = self.pending, {}
+        for future, _, block, _, _ in pending.values():
             if not future.done():
-                future.set_result(None)
+                future.set_exception(WorkerLost(started=bool(self.segment.memory[block[0]])))
 
 
-def _write(block: Bytes, layout: RequestLayout, inputs: Mapping[str, NDArray[np.generic]]) -> None:
-    block[0] = 0
-    for shared in layout.inputs:
-        np.ndarray(shared.shape, shared.dtype, block, shared.offset)[...] = inputs[shared.name]
+def _copy(copies: Sequence[tuple[NDArray[np.generic], NDArray[np.generic]]]) -> None:
+    for destination, source in copies:
+        destination[...] = source

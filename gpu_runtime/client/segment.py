@@ -3,82 +3,124 @@
 import contextlib
 import mmap
 import os
-import tempfile
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpu_runtime.drivers.base import Bytes
 from gpu_runtime.errors import Overloaded
+from gpu_runtime.ipc.messages import PIN, UNPIN, Message
+from gpu_runtime.ipc.request_layout import LARGE_BYTES
 
 _ADDRESS_SPACE = 32 << 30
 """Only pages that are touched take memory."""
 _KEPT_BYTES = 256 << 20
-"""Free blocks beyond this give their pages back to the system."""
-_SMALLEST_BLOCK = mmap.PAGESIZE
+"""Beyond this, the blocks that have been free for longest give their pages back to the system."""
+
+Block = tuple[int, int]
+"""An offset and a span."""
 
 
 class Segment:
-    """It has no name, so nothing can be left behind, and a container's small /dev/shm does not limit it."""
+    """It has no name, so nothing can be left behind, and a container's small /dev/shm does not limit it.
 
-    def __init__(self, limit: int) -> None:
-        if hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("fuseline")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.descriptor = os.dup(file.fileno())
+    A large block is pinned when it is used a second time, and until it gives its pages back. `tell` carries that news
+    to the worker, ahead of any later request.
+    """
+
+    def __init__(self, limit: int, tell: Callable[[Message], None]) -> None:
+        self.descriptor = os.memfd_create("fuseline")
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, _ADDRESS_SPACE)
         self.memory = mmap.mmap(self.descriptor, _ADDRESS_SPACE)
         self.used_bytes = 0
+        self._address = np.frombuffer(self.memory, np.uint8).ctypes.data
         self._limit = limit
+        self._tell = tell
         self._top = 0
         self._kept_bytes = 0
-        self._kept: dict[int, list[int]] = defaultdict(list)
+        self._kept: dict[Block, None] = {}
+        """Free blocks that still have their pages, in the order in which they were freed."""
+        self._kept_by_span: dict[int, deque[int]] = defaultdict(deque)
         self._emptied: dict[int, list[int]] = defaultdict(list)
-        self._returned: deque[tuple[int, int]] = deque()
+        self._pinned: set[int] = set()
+        self._dropped: deque[Block] = deque()
 
-    def allocate(self, size: int) -> tuple[int, Bytes]:
-        """An offset, and the block there. It is free again once the array and all its views are dropped."""
-        self.collect()
-        span = max(_SMALLEST_BLOCK, 1 << (size - 1).bit_length())
+    def allocate(self, size: int) -> Block:
+        """A block of at least `size` bytes, which the caller hands to `free` or to `as_array`."""
+        while self._dropped:
+            self.free(self._dropped.pop())
+        span = _span_for(size)
         if self.used_bytes and self.used_bytes + span > self._limit:
             raise Overloaded("too many bytes are in flight; try again shortly")
-        if self._kept[span]:
-            offset = self._kept[span].pop()
+        if kept := self._kept_by_span[span]:
+            offset = kept.pop()
+            del self._kept[offset, span]
             self._kept_bytes -= span
+            if span >= LARGE_BYTES and offset not in self._pinned:
+                self._pinned.add(offset)
+                self._tell((PIN, offset, span))
         elif self._emptied[span]:
             offset = self._emptied[span].pop()
         else:
             offset = self._extend(span)
         self.used_bytes += span
-        block = np.frombuffer(self.memory, np.uint8, size, offset)
-        weakref.finalize(block, self._returned.append, (offset, span))  # Which may happen on any thread.
-        return offset, block
+        return offset, span
 
-    def collect(self) -> None:
-        while self._returned:
-            offset, span = self._returned.pop()
-            self.used_bytes -= span
-            if self._kept_bytes + span <= _KEPT_BYTES:
-                self._kept_bytes += span
-                self._kept[span].append(offset)
-            else:
-                self._empty(offset, span)
-                self._emptied[span].append(offset)
+    def free(self, block: Block) -> None:
+        offset, span = block
+        self.used_bytes -= span
+        if span > _KEPT_BYTES:
+            self._empty(offset, span)
+            return
+        self._kept[block] = None
+        self._kept_by_span[span].append(offset)
+        self._kept_bytes += span
+        while self._kept_bytes > _KEPT_BYTES:
+            self._empty_oldest()
+
+    def as_array(self, block: Block) -> Bytes:
+        """The block's bytes. It is freed once the array and all its views are dropped, on whichever thread."""
+        array = np.frombuffer(self.memory, np.uint8, block[1], block[0])
+        weakref.finalize(array, self._dropped.append, block)
+        return array
+
+    def offset_of(self, array: NDArray[np.generic]) -> int | None:
+        """Where an array lies, if that is here and in one piece."""
+        offset: int = array.ctypes.data - self._address
+        return offset if 0 <= offset < _ADDRESS_SPACE and array.flags.c_contiguous else None
 
     def _extend(self, span: int) -> int:
         if self._top + span > _ADDRESS_SPACE and not self.used_bytes:
-            self._empty(0, self._top)
-            self._top = self._kept_bytes = 0
-            self._kept.clear()
+            while self._kept:
+                self._empty_oldest()
             self._emptied.clear()
+            self._top = 0
         if self._top + span > _ADDRESS_SPACE:
             raise Overloaded("there is no shared memory for a request of this size; try again shortly")
         self._top += span
         return self._top - span
 
-    def _empty(self, offset: int, size: int) -> None:
-        with contextlib.suppress(AttributeError, OSError):
-            self.memory.madvise(mmap.MADV_REMOVE, offset, size)
+    def _empty_oldest(self) -> None:
+        offset, span = block = next(iter(self._kept))
+        del self._kept[block]
+        self._kept_by_span[span].popleft()
+        self._kept_bytes -= span
+        self._empty(offset, span)
+
+    def _empty(self, offset: int, span: int) -> None:
+        if offset in self._pinned:
+            self._pinned.remove(offset)
+            self._tell((UNPIN, offset, span))
+        with contextlib.suppress(OSError):
+            self.memory.madvise(mmap.MADV_REMOVE, offset, span)
+        self._emptied[span].append(offset)
+
+
+def _span_for(size: int) -> int:
+    """Whole pages, in four steps from each power of two to the next, so that blocks fit later requests too."""
+    step = max(mmap.PAGESIZE, 1 << size.bit_length() >> 3)
+    return (size + step - 1) // step * step

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import numpy as np
@@ -35,7 +36,7 @@ async def run(
     outputs: Sequence[str],
     infer: Callable[[Tensors], Awaitable[Answer]],
 ) -> Answer:
-    batching = plan.batching
+    batching, since = plan.batching, time.monotonic_ns()
     assert batching is not None
     rows, bound = dims[batching.symbol], _bound(plan)
     placed = layout_of(plan, {**dims, batching.symbol: bound}, outputs).outputs
@@ -56,7 +57,7 @@ async def run(
             answer = await infer({name: _rows(inputs[name], axis, part) for name, axis in batching.input_axes.items()})
             for name, output in answer.outputs.items():
                 _rows(joined[name], batching.output_axes[name], part)[...] = output
-            total.queue_ns += answer.queue_ns if start == 0 else 0
+            total.queue_ns += answer.queue_ns
             total.input_ns += answer.input_ns
             total.compute_ns += answer.compute_ns
             total.output_ns += answer.output_ns
@@ -68,7 +69,15 @@ async def run(
     finally:
         for task in tasks:
             task.cancel()
+    _fit_times(total, time.monotonic_ns() - since)
     return total
+
+
+def _fit_times(total: Answer, elapsed_ns: int) -> None:
+    """Parts wait and run side by side, so their times add up to more than has passed. Each step keeps its share."""
+    share = min(1, elapsed_ns / (total.queue_ns + total.input_ns + total.compute_ns + total.output_ns or 1))
+    for step in ("queue_ns", "input_ns", "compute_ns", "output_ns"):
+        setattr(total, step, int(share * getattr(total, step)))
 
 
 def _rows(array: NDArray[np.generic], axis: int, part: slice) -> NDArray[np.generic]:

@@ -152,6 +152,13 @@ class Device(ABC):
     def pinned(self, size: int) -> Bytes:
         """Host memory that copies reach at full speed. It is freed when its last view is dropped."""
 
+    def pin(self, memory: Bytes) -> object:
+        """Let copies reach whole pages of ordinary memory at full speed, until the result is dropped.
+
+        A driver that cannot do that copies them all the same.
+        """
+        return None
+
     @abstractmethod
     def load(self, program: Program, binary: bytes) -> Executable:
         """Make ready what this device's compiler produced."""

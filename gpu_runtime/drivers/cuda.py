@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import math
 import statistics
 import threading
@@ -29,6 +30,8 @@ from gpu_runtime.drivers.base import (
 from gpu_runtime.errors import BuildFailed, DeviceError, NoDevice, OverBudget
 from planner import Target
 from planner.plan import Program
+
+log = logging.getLogger(__name__)
 
 _FIRST_NVRTC_WITH_MAPS = (12, 6)
 """Earlier ones write a tensor map's strides wrongly."""
@@ -164,6 +167,17 @@ class CudaDevice(Device):
         memory = (ctypes.c_uint8 * size).from_address(pointer)
         self.release_with(memory, cu.cuMemFreeHost, pointer)
         return np.frombuffer(memoryview(memory), np.uint8)
+
+    def pin(self, memory: Bytes) -> object:
+        self.enter()
+        with self.capturing:
+            (status,) = cu.cuMemHostRegister(memory.ctypes.data, memory.size, 0)
+        if status != cu.CUresult.CUDA_SUCCESS:
+            log.debug("cannot pin %d bytes, so copies of them are slower: %s", memory.size, status.name)
+            return None
+        pin = memory.view()
+        self.release_with(pin, lambda pages: cu.cuMemHostUnregister(pages.ctypes.data), memory)
+        return pin
 
     def load(self, program: Program, binary: bytes) -> _Executable:
         self.enter()

@@ -2,8 +2,9 @@
 
 A client and a worker exchange tuples:
 
-    (RUN, id, key, sizes, outputs, offset, bytes, priority, alone)     `sizes` has a value for each symbol
+    (RUN, id, key, sizes, outputs, offset, places, bytes, priority, alone)     the fields of a worker's `Request`
     (CANCEL, id)
+    (PIN or UNPIN, offset, bytes)     a block of shared memory will keep its pages, or has given them back
     (DONE, ids, leader, start_ns, input_ns, compute_ns, output_ns, rows)     `leader`: the first id leads its batch
     (FAILED, id, error's name, message, retry_after)
 
@@ -21,7 +22,7 @@ from gpu_runtime.records import PoolSettings
 from planner import InvalidInput, Target
 from planner.plan.model_plan import PLAN_FILE, WEIGHTS_FILE
 
-RUN, CANCEL, DONE, FAILED = range(4)
+RUN, CANCEL, PIN, UNPIN, DONE, FAILED = range(6)
 LENGTH = struct.Struct("!i")
 """Precedes every message."""
 

@@ -12,6 +12,8 @@ from planner import ModelPlan
 from planner.plan import Port
 from planner.plan.formula import evaluate
 
+LARGE_BYTES = 64 << 10
+"""From this size on, it is quicker to hand a tensor over where it lies than to copy it."""
 _ALIGNMENT = 64
 
 
@@ -20,17 +22,22 @@ class SharedTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[np.generic]
     offset: int
+    bytes: int
 
 
 @dataclass(frozen=True)
 class RequestLayout:
-    """The block's first byte is set when the request starts to run, which a client can read after a worker's death."""
+    """The block's first byte is set when the request starts to run, which a client can read after a worker's death.
+
+    The outputs follow, and then the inputs. An input can also lie elsewhere in the client's shared memory, so a request
+    says where each is.
+    """
 
     dims: dict[str, int]
     rows: int
     inputs: tuple[SharedTensor, ...]
     outputs: tuple[SharedTensor, ...]
-    input_bytes: int
+    outputs_end: int
     size: int
 
 
@@ -38,8 +45,8 @@ def layout_of(model: ModelPlan, dims: dict[str, int], outputs: Sequence[str]) ->
     """Raises `InvalidInput` for a shape that the model cannot run."""
     plan = model.plans[model.select(dims)]
     ports = {port.name: port for port in plan.outputs}
-    inputs, middle = _place(plan.inputs, dims, _ALIGNMENT)
-    placed_outputs, end = _place([ports[name] for name in outputs], dims, middle)
+    placed_outputs, middle = _place([ports[name] for name in outputs], dims, _ALIGNMENT)
+    inputs, end = _place(plan.inputs, dims, middle)
     rows = dims[model.batching.symbol] if model.batching else 1
     return RequestLayout(dims, rows, inputs, placed_outputs, middle, end)
 
@@ -47,9 +54,8 @@ def layout_of(model: ModelPlan, dims: dict[str, int], outputs: Sequence[str]) ->
 def _place(ports: Sequence[Port], dims: dict[str, int], offset: int) -> tuple[tuple[SharedTensor, ...], int]:
     placed = []
     for port in ports:
-        shared = SharedTensor(
-            port.name, tuple(evaluate(size, dims) for size in port.shape), dtype_of(port.dtype), offset
-        )
-        placed.append(shared)
-        offset += -(-math.prod(shared.shape) * shared.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        shape, dtype = tuple([evaluate(size, dims) for size in port.shape]), dtype_of(port.dtype)
+        size = math.prod(shape) * dtype.itemsize
+        placed.append(SharedTensor(port.name, shape, dtype, offset, size))
+        offset += -(-size // _ALIGNMENT) * _ALIGNMENT
     return tuple(placed), offset

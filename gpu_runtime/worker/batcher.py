@@ -88,10 +88,10 @@ def _run_together(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tup
             staged_input.array.fill(0)
     firsts = list(itertools.accumulate((layout.rows for _, layout in batch), initial=0))
     for (request, layout), row in zip(batch, firsts, strict=False):
-        memory, base = request.sender.memory, request.offset
-        memory[base] = 1
-        for shared in layout.inputs:
-            tensor = np.ndarray(shared.shape, shared.dtype, memory, base + shared.offset)
+        memory = request.sender.memory
+        memory[request.offset] = 1
+        for shared, place in zip(layout.inputs, request.places, strict=True):
+            tensor = np.ndarray(shared.shape, shared.dtype, memory, place)
             shaped.inputs[shared.name].array[_part(shared, input_axes, row, ragged)] = tensor
     staged = time.monotonic_ns()
     lane.execute(shaped, {name for request, _ in batch for name in request.outputs})

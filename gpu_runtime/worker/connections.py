@@ -1,36 +1,57 @@
-"""A worker's connections to clients, with a thread that reads each."""
+"""A worker's connections to clients, and the loop in which a lane's thread reads them and runs what it finds.
+
+No thread hands a request to another. Idle threads all wait on the sockets, and a message wakes one of them. While every
+lane is busy, messages gather in the sockets, and the next thread to finish reads them all at once.
+"""
 
 import contextlib
 import mmap
 import os
+import select
 import socket
 import threading
 import time
 from collections.abc import Callable
 
-from gpu_runtime.ipc.messages import Message, MessageReader, encode
+from gpu_runtime.ipc.messages import CANCEL, PIN, RUN, Message, MessageReader, encode
+from gpu_runtime.worker.pins import Pins
 from gpu_runtime.worker.queues import HostedModel, Request
 from gpu_runtime.worker.scheduler import Scheduler
 
-_TAKEOVER_SECONDS = 0.01
+_PATIENCE_SECONDS = 0.01
+"""Sockets that no lane has read for this long are read anyway, so that refusals and cancellations stay prompt."""
 _AWAKE_SECONDS = 1.0
-"""The takeover thread stays awake this long, so that a request seldom has to wake it."""
+"""The thread that does that stays awake this long, so that a batch seldom has to wake it."""
+_READ_BYTES = 1 << 16
+_MOST_EVENTS = 256
+_HUNG_UP = select.EPOLLRDHUP | select.EPOLLHUP | select.EPOLLERR
 
 
 class ClientConnection:
     def __init__(self, connection: socket.socket, memory: mmap.mmap) -> None:
         self.memory = memory
+        self.pinned: dict[int, object] = {}
         self.waiting: dict[int, tuple[HostedModel, Request]] = {}
+        self.gone = False
         self._connection = connection
+        self._reader = MessageReader()
         self._backlog = bytearray()
         self._sending = threading.Lock()
 
-    def receive(self) -> bytes:
-        """Empty once the client has gone."""
+    def receive(self, hung_up: bool) -> list[Message]:
+        """All that has arrived. A short read has emptied the socket, though it does not show a hang-up behind it."""
+        messages: list[Message] = []
         try:
-            return self._connection.recv(1 << 16)
+            while data := self._connection.recv(_READ_BYTES, socket.MSG_DONTWAIT):
+                messages += self._reader.feed(data)
+                if len(data) < _READ_BYTES and not hung_up:
+                    return messages
+        except BlockingIOError:
+            return messages
         except OSError:
-            return b""
+            pass
+        self.gone = True
+        return messages
 
     def send(self, message: Message) -> None:
         """Never waits: a client that has stopped reading must not hold up a lane."""
@@ -62,19 +83,20 @@ class ClientConnection:
             self._connection.close()
 
 
-class Readers:
-    """A reader runs a quick batch itself. Should that take long after all, a new reader takes over its connection."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
+class Connections:
+    def __init__(self, scheduler: Scheduler, pins: Pins) -> None:
         self._scheduler = scheduler
-        self._away: dict[object, tuple[ClientConnection, MessageReader]] = {}
-        """Connections whose reader is running a batch. Whoever removes an entry reads on."""
-        self._busy = threading.Event()
-        spawn("takeover", self._take_over_forever)
+        self._pins = pins
+        self._clients: dict[int, ClientConnection] = {}
+        self._sockets = select.epoll()
+        # Edge-triggered, so that each event wakes only one of the threads that wait.
+        self._sockets.register(scheduler.doorbell, select.EPOLLIN | select.EPOLLET)
+        self._last_read = 0.0
+        self._all_busy = threading.Event()
 
     def accept_forever(self, listener: socket.socket) -> None:
         while True:
-            spawn("client", self._handshake, listener.accept()[0])
+            spawn("handshake", self._handshake, listener.accept()[0])
 
     def _handshake(self, connection: socket.socket) -> None:
         """A client's first byte carries the descriptor of its shared memory."""
@@ -85,33 +107,61 @@ class Readers:
             return
         client = ClientConnection(connection, mmap.mmap(descriptor, 0))
         os.close(descriptor)
-        self._read(client, MessageReader())
+        with self._scheduler.lock:
+            self._clients[connection.fileno()] = client
+            self._sockets.register(connection, select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET)
 
-    def _read(self, client: ClientConnection, messages: MessageReader) -> None:
-        while data := client.receive():
-            if (job := self._scheduler.receive(client, messages.feed(data))) is not None:
-                absence = object()
-                self._away[absence] = client, messages
-                if not self._busy.is_set():
-                    self._busy.set()
-                self._scheduler.perform(job)
-                if self._away.pop(absence, None) is None:
-                    return
-                del job  # Its model may be unloaded while this thread waits.
-        self._scheduler.abandon(client)
-        client.close()
+    def serve_forever(self) -> None:
+        """The body of a thread. There is one for each lane, though any of them takes any lane."""
+        scheduler, wait = self._scheduler, True
+        while True:
+            events = self._sockets.poll(-1 if wait else 0, _MOST_EVENTS)
+            with scheduler.lock:
+                self._read(events)
+                job = scheduler.next_job()
+                if scheduler.all_busy and not self._all_busy.is_set():
+                    self._all_busy.set()
+            self._pins.settle()
+            if job is not None:
+                scheduler.perform(job)
+            wait = job is None
+            del job  # Its model may be unloaded while this thread waits.
 
-    def _take_over_forever(self) -> None:
-        while self._busy.wait():
-            for _ in range(round(_AWAKE_SECONDS / _TAKEOVER_SECONDS)):
-                absences = list(self._away)
-                time.sleep(_TAKEOVER_SECONDS)
-                for absence in absences:
-                    if (connection := self._away.pop(absence, None)) is not None:
-                        spawn("client", self._read, *connection)
-            self._busy.clear()
-            if self._away:
-                self._busy.set()
+    def catch_up(self) -> None:
+        """Take in what clients have sent so far, from a thread that will not run it."""
+        with self._scheduler.lock:
+            self._read(self._sockets.poll(0))
+            self._scheduler.wake()
+
+    def watch_forever(self) -> None:
+        """The body of a thread, which reads the sockets while long batches keep every lane's thread away."""
+        while self._all_busy.wait():
+            for _ in range(round(_AWAKE_SECONDS / _PATIENCE_SECONDS)):
+                time.sleep(_PATIENCE_SECONDS)
+                if self._scheduler.all_busy and time.monotonic() - self._last_read > _PATIENCE_SECONDS:
+                    self.catch_up()
+            with self._scheduler.lock:
+                if not self._scheduler.all_busy:
+                    self._all_busy.clear()
+
+    def _read(self, events: list[tuple[int, int]]) -> None:
+        scheduler = self._scheduler
+        self._last_read = time.monotonic()
+        for descriptor, flags in events:
+            if (client := self._clients.get(descriptor)) is None:
+                continue
+            for message in client.receive(bool(flags & _HUNG_UP)):
+                if message[0] == RUN:
+                    scheduler.admit(Request(client, *message[1:]))
+                elif message[0] == CANCEL:
+                    scheduler.cancel(client, message[1])
+                else:
+                    self._pins.note(client, message[1], message[2], message[0] == PIN)
+            if client.gone:
+                del self._clients[descriptor]
+                self._sockets.unregister(descriptor)
+                scheduler.abandon(client)
+                client.close()
 
 
 def spawn(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:

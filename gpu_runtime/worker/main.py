@@ -21,7 +21,8 @@ from gpu_runtime.ipc.control import BlockingControlChannel
 from gpu_runtime.ipc.messages import Assignment, Identity, WorkerConfig, socket_path
 from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.records import ModelStatus, WorkerStatus
-from gpu_runtime.worker.connections import Readers, spawn
+from gpu_runtime.worker.connections import Connections, spawn
+from gpu_runtime.worker.pins import Pins
 from gpu_runtime.worker.queues import HostedModel
 from gpu_runtime.worker.residency import REFUSALS, Residency
 from gpu_runtime.worker.scheduler import Scheduler, isolation_of
@@ -42,8 +43,10 @@ class Worker:
         simulated_faults.install_if_asked(device)
         self._scheduler = Scheduler([Lane(device) for _ in range(config.settings.lanes)], config.settings, self._entry)
         self._residency = Residency(device, self._scheduler, config.settings, self._entry)
+        self._connections = Connections(self._scheduler, Pins(device))
         for _ in self._scheduler.lanes:
-            spawn("lane", self._scheduler.serve_forever)
+            spawn("lane", self._connections.serve_forever)
+        spawn("watch", self._connections.watch_forever)
         spawn("restore", self._residency.restore_forever)
 
     def identity(self) -> Identity:
@@ -55,7 +58,7 @@ class Worker:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(path)
         listener.listen(256)
-        spawn("accept", Readers(self._scheduler).accept_forever, listener)
+        spawn("accept", self._connections.accept_forever, listener)
         self._entry.ready = True
 
     def assign(self, assignment: Assignment) -> None:
@@ -73,6 +76,7 @@ class Worker:
         return hosted.assignment
 
     def unload(self, key: str) -> None:
+        self._connections.catch_up()
         if key in self._scheduler.models:
             self._residency.unload(self._scheduler.models[key])
 
@@ -85,6 +89,7 @@ class Worker:
 
     def drain(self) -> None:
         self._entry.ready = False
+        self._connections.catch_up()
         with self._scheduler.lock:
             self._scheduler.changed.wait_for(lambda: not self._entry.load)
 

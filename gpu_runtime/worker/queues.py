@@ -19,6 +19,8 @@ class Sender(Protocol):
     """The client that a request came from."""
 
     memory: mmap.mmap
+    pinned: dict[int, object]
+    """What keeps each block pinned, by its offset. A running request holds its sender, and so these."""
     waiting: dict[int, tuple["HostedModel", "Request"]]
 
     def send(self, message: Message) -> None: ...
@@ -28,9 +30,14 @@ class Sender(Protocol):
 class Request:
     sender: Sender
     id: int
+    key: str
     sizes: tuple[int, ...]
+    """A value for each of the model's symbols."""
     outputs: tuple[str, ...]
     offset: int
+    """Of its block in the sender's memory."""
+    places: list[int]
+    """The offset of each input there, in the plan's order."""
     bytes: int
     priority: int
     alone: bool
@@ -87,8 +94,6 @@ class HostedModel:
     last_used: float = 0.0
     stays_until: float = 0.0
     """While busy, it is not drained before this time, so that a return from eviction pays for itself."""
-    seconds: dict[tuple[int, ...], float] = field(default_factory=dict)
-    """How long a lone request of these sizes took, the last time."""
     loading: threading.Lock = field(default_factory=threading.Lock)
     """Held by the one thread that loads or unloads it."""
     _layouts: dict[object, RequestLayout] = field(default_factory=dict)
@@ -103,14 +108,6 @@ class HostedModel:
     @property
     def idle(self) -> bool:
         return not (self.running or self.queued)
-
-    def note(self, sizes: tuple[int, ...] | None, seconds: float) -> None:
-        """A batch has run. `sizes` are those of its request, if it had only one."""
-        self.last_seconds = seconds
-        if sizes is not None:
-            if len(self.seconds) >= _KEPT_LAYOUTS:
-                self.seconds.clear()
-            self.seconds[sizes] = seconds
 
     def layout(self, request: Request) -> RequestLayout:
         key = request.sizes, request.outputs

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -10,15 +11,12 @@ from typing import NamedTuple
 
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.errors import Overloaded, Unavailable, UnknownModel
-from gpu_runtime.ipc.messages import RUN, Message, failure
+from gpu_runtime.ipc.messages import failure
 from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
 from gpu_runtime.worker import batcher
 from gpu_runtime.worker.batcher import Member
 from gpu_runtime.worker.queues import HostedModel, Request, RequestQueue, Sender
-
-_QUICK_SECONDS = 0.0003
-"""A batch expected to take less runs on the thread that received it: waking another would cost a good part of that."""
 
 
 class Job(NamedTuple):
@@ -38,7 +36,8 @@ class Scheduler:
         """Notified when a batch ends or a request is dropped."""
         self.wanted = threading.Condition(self.lock)
         """Notified when an evicted model has requests."""
-        self._work = threading.Condition(self.lock)
+        self.doorbell = os.eventfd(0)
+        """Rung when there is work for an idle lane that no message has announced."""
         self._settings = settings
         self._entry = entry
         self._active: dict[HostedModel, None] = {}
@@ -49,64 +48,13 @@ class Scheduler:
         self._exclusive = False
         self._clock = 0.0
 
-    def receive(self, sender: Sender, messages: list[Message]) -> Job | None:
-        """Take in all that a client has sent so far. A job that is returned is the caller's to `perform`."""
-        job = None
-        with self.lock:
-            for message in messages:
-                if message[0] == RUN:
-                    self._admit(message[2], Request(sender, message[1], *message[3:]))
-                elif (waiting := sender.waiting.get(message[1])) is not None:
-                    self._drop(*waiting, Unavailable("the request was cancelled"))
-            if len(self._active) == 1 and len(messages) == 1 and self._is_quick(next(iter(self._active))):
-                job = self._next_job()
-            self._wake()
-        return job
+    @property
+    def all_busy(self) -> bool:
+        return not self._free
 
-    def abandon(self, sender: Sender) -> None:
-        with self.lock:
-            for hosted, request in list(sender.waiting.values()):
-                self._drop(hosted, request, Unavailable("the client has gone"))
-
-    def serve_forever(self) -> None:
-        """The body of a thread. There is one for each lane, though any of them takes any lane."""
-        while True:
-            with self.lock:
-                while (job := self._next_job()) is None:
-                    self._work.wait()
-                self._wake()
-            self.perform(job, again=True)
-            del job  # Its model may be unloaded while this thread waits.
-
-    @contextmanager
-    def borrow(self, lane_index: int) -> Iterator[Lane]:
-        """Take a lane out of service, once its batch ends. Only one is borrowed at a time."""
-        with self.lock:
-            self._reserved = lane_index
-            self.changed.wait_for(lambda: lane_index in self._free)
-        try:
-            yield self.lanes[lane_index]
-        finally:
-            with self.lock:
-                self._reserved = None
-                self._wake()
-
-    def open(self, hosted: HostedModel) -> None:
-        """The model has become resident."""
-        with self.lock:
-            hosted.state, hosted.accepting, hosted.last_used = "resident", True, time.monotonic()
-            held, hosted.held = hosted.held, RequestQueue()
-            for request in held:
-                self._make_runnable(hosted, request)
-            self._wake()
-
-    def fail_waiting(self, hosted: HostedModel, error: Exception) -> None:
-        with self.lock:
-            for request in [*hosted.runnable, *hosted.held]:
-                self._drop(hosted, request, error)
-
-    def _admit(self, key: str, request: Request) -> None:
-        hosted = self.models.get(key)
+    def admit(self, request: Request) -> None:
+        """Queue a request, or refuse it. The caller holds the lock, as for `cancel`, `abandon` and `next_job`."""
+        hosted = self.models.get(request.key)
         if hosted is None or not hosted.accepting:
             refusal: Exception | None = UnknownModel("the model is not loaded")
         elif (refusal := isolation_of(hosted) or self._overload(hosted, request)) is None:
@@ -120,8 +68,44 @@ class Scheduler:
         if refusal is not None:
             request.sender.send(failure(request.id, refusal))
 
+    def cancel(self, sender: Sender, request: int) -> None:
+        if (waiting := sender.waiting.get(request)) is not None:
+            self._drop(*waiting, Unavailable("the request was cancelled"))
+
+    def abandon(self, sender: Sender) -> None:
+        for hosted, request in list(sender.waiting.values()):
+            self._drop(hosted, request, Unavailable("the client has gone"))
+
+    @contextmanager
+    def borrow(self, lane_index: int) -> Iterator[Lane]:
+        """Take a lane out of service, once its batch ends. Only one is borrowed at a time."""
+        with self.lock:
+            self._reserved = lane_index
+            self.changed.wait_for(lambda: lane_index in self._free)
+        try:
+            yield self.lanes[lane_index]
+        finally:
+            with self.lock:
+                self._reserved = None
+                self.wake()
+
+    def open(self, hosted: HostedModel) -> None:
+        """The model has become resident."""
+        with self.lock:
+            hosted.state, hosted.accepting, hosted.last_used = "resident", True, time.monotonic()
+            held, hosted.held = hosted.held, RequestQueue()
+            for request in held:
+                self._make_runnable(hosted, request)
+            self.wake()
+
+    def fail_waiting(self, hosted: HostedModel, error: Exception) -> None:
+        with self.lock:
+            for request in [*hosted.runnable, *hosted.held]:
+                self._drop(hosted, request, error)
+
     def _overload(self, hosted: HostedModel, request: Request) -> Overloaded | None:
-        count, size = hosted.queued, hosted.runnable.bytes + hosted.held.bytes
+        runnable, held = hosted.runnable, hosted.held
+        count, size = runnable.count + held.count, runnable.bytes + held.bytes
         if count >= self._settings.queue_requests or (count and size + request.bytes > self._settings.queue_bytes):
             return Overloaded(f"the model's queue is full, with {count} requests of {size} bytes; try again shortly")
         return None
@@ -143,22 +127,17 @@ class Scheduler:
         self._entry.load -= 1
         request.sender.send(failure(request.id, error))
         self.changed.notify_all()
-        self._wake()
+        self.wake()
 
-    def _is_quick(self, hosted: HostedModel) -> bool:
-        if hosted.runnable.count != 1 or self._running:
-            return False
-        request = next(iter(hosted.runnable))
-        return hosted.seconds.get(request.sizes, math.inf) < _QUICK_SECONDS
-
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self._active and self._free:
-            self._work.notify()
+            os.eventfd_write(self.doorbell, 1)
 
-    def _next_job(self) -> Job | None:
+    def next_job(self) -> Job | None:
         """The model that has had the least of the device goes next. A free lane never waits for a fuller batch."""
-        usable = [lane_index for lane_index in self._free if lane_index != self._reserved]
-        if not (self._active and usable) or self._exclusive:
+        if not self._active or self._exclusive:
+            return None
+        if not (usable := [lane_index for lane_index in self._free if lane_index != self._reserved]):
             return None
         hosted = min(self._active, key=lambda hosted: hosted.device_seconds)
         assert hosted.model is not None
@@ -176,10 +155,11 @@ class Scheduler:
         hosted.running += 1
         self._clock = max(self._clock, hosted.device_seconds)
         hosted.device_seconds += hosted.last_seconds
+        self.wake()
         return Job(lane_index, hosted, batch, hosted.last_seconds)
 
-    def perform(self, job: Job, again: bool = False) -> None:
-        """`again` says that this thread will look for the next job itself."""
+    def perform(self, job: Job) -> None:
+        """Run a job and send its replies. The caller then looks for the next."""
         lane_index, hosted, batch, estimate = job
         assert hosted.model is not None
         start = time.monotonic()
@@ -190,7 +170,7 @@ class Scheduler:
         for sender, message in replies:
             sender.send(message)
         with self.lock:
-            hosted.note(batch[0].request.sizes if len(batch) == 1 else None, end - start)
+            hosted.last_seconds = end - start
             hosted.device_seconds += end - start - estimate
             hosted.last_used = end
             hosted.running -= 1
@@ -199,8 +179,6 @@ class Scheduler:
             self._entry.load -= len(batch)
             self._free.append(lane_index)
             self.changed.notify_all()
-            if not again:
-                self._wake()
 
 
 def isolation_of(hosted: HostedModel) -> Unavailable | None:

@@ -5,7 +5,7 @@ import pytest
 
 from gpu_runtime import Client, Overloaded, TimedOut
 from gpu_runtime.client import connection, segment
-from gpu_runtime.ipc.messages import MessageReader
+from gpu_runtime.ipc.messages import PIN, UNPIN, MessageReader
 from gpu_runtime.worker.connections import ClientConnection
 from tests.runtime.plans import check_lookup, some_ids
 from tests.runtime.rig import Rig, until
@@ -71,6 +71,7 @@ async def test_priorities_order_a_model_and_a_busy_model_does_not_starve_another
 
 async def test_large_tensors_are_copied_off_the_loop_and_come_back_as_views(rig, monkeypatch):
     monkeypatch.setattr(connection, "_THREADED_COPY_BYTES", 0)
+    monkeypatch.setattr(connection, "LARGE_BYTES", 0)
     monkeypatch.setattr(connection, "_VIEW_BYTES", 0)
     kept = (await rig.ask("a", seed=1)).outputs
     for seed in range(2, 6):
@@ -100,16 +101,28 @@ async def test_two_devices_share_the_load_and_one_carries_on_alone(runner, tmp_p
 
 
 def test_a_block_is_reused_only_after_its_last_view_goes():
-    memory = segment.Segment(limit=3 << 20)
-    offset, block = memory.allocate(1 << 20)
-    view = block[5:].view("int8")
-    del block
-    other, held = memory.allocate(2 << 20)
-    assert other != offset and held.size == 2 << 20
+    memory = segment.Segment(3 << 20, [].append)
+    block = memory.allocate(1 << 20)
+    view = memory.as_array(block)[5:].view("int8")
+    assert memory.offset_of(view) == block[0] + 5 and memory.offset_of(view[::2]) is None
+    assert memory.allocate(2 << 20)[0] != block[0]
     with pytest.raises(Overloaded):
         memory.allocate(1 << 20)
     del view
-    assert memory.allocate(1 << 20)[0] == offset
+    assert memory.allocate(1 << 20) == block
+
+
+def test_a_large_block_is_pinned_from_its_second_use_until_it_gives_its_pages_back(monkeypatch):
+    monkeypatch.setattr(segment, "_KEPT_BYTES", 2 << 20)
+    told = []
+    memory = segment.Segment(1 << 30, told.append)
+    for _ in range(3):
+        memory.free(memory.allocate(100))
+        memory.free(block := memory.allocate(1 << 20))
+    memory.memory[block[0]] = 7
+    assert told == [(PIN, *block)]
+    memory.free(memory.allocate(2 << 20))
+    assert told == [(PIN, *block), (UNPIN, *block)] and memory.memory[block[0]] == 0
 
 
 def test_a_client_that_does_not_read_never_blocks_the_sender_and_loses_nothing():
