@@ -97,6 +97,8 @@ class WorkerConnection(asyncio.Protocol):
             if request in self.pending:
                 self._send((CANCEL, request))
             raise
+        finally:
+            del future  # With its error's traceback it would form a cycle, and keep the inputs' memory from reuse.
 
     async def _place_large(self, layout: RequestLayout, inputs: Inputs) -> tuple[Block, list[int]]:
         """A block for the request, and where each input lies. Those that are in shared memory already stay there."""

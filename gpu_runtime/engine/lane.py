@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,6 +36,8 @@ _SMALL_GAP = 128 * 1024
 """Bytes that take less time to copy than another copy takes to start."""
 
 Copy = tuple[Buffer, int, Bytes]
+DirectCopies = Mapping[str, Sequence[Copy]]
+"""For some inputs or outputs, copies that take the place of their host tensors."""
 
 
 class HostTensor(NamedTuple):
@@ -169,13 +171,18 @@ class Lane:
             self._runs.popitem(last=False)
         return run
 
-    def send(self, run: Run) -> None:
+    def send(self, run: Run, writes: DirectCopies | None = None) -> None:
         """Queue the copies of the inputs, the sizes and a cleared status word."""
         if run.sizes is not None:
             run.sizes.array[:] = [run.dims[name] for name in run.plan.symbols]
         if run.status is not None:
             run.status.array.fill(0)
-        for copy in run.input_copies:
+        copies: Sequence[Copy] = run.input_copies
+        if writes:
+            staged = [run.sizes, run.status, *(tensor for name, tensor in run.inputs.items() if name not in writes)]
+            copies = [tensor.copy for tensor in staged if tensor and tensor.copy]
+            copies += [copy for direct in writes.values() for copy in direct]
+        for copy in copies:
             self.queue.write(*copy)
 
     def _joined(self, copies: Iterable[Copy], outputs: Sequence[int]) -> tuple[Copy, ...]:
@@ -197,13 +204,18 @@ class Lane:
         self.send(run)
         self.queue.finish()
 
-    def execute(self, run: Run, outputs: Iterable[str]) -> None:
+    def execute(
+        self, run: Run, outputs: Iterable[str], writes: DirectCopies | None = None, reads: DirectCopies | None = None
+    ) -> None:
         """Run on what the input host tensors hold, and bring back the outputs named. Raises `InvalidInput`."""
         queue = self.queue
-        self.send(run)
+        self.send(run, writes)
         queue.play(run.recording)
         for name in outputs:
-            if copy := run.outputs[name].copy:
+            if reads and name in reads:
+                for direct in reads[name]:
+                    queue.read(*direct)
+            elif copy := run.outputs[name].copy:
                 queue.read(*copy)
         if run.status is not None and run.status.copy:
             queue.read(*run.status.copy)

@@ -4,26 +4,21 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from gpu_runtime.engine.lane import Lane
+from gpu_runtime.engine.lane import Copy, Lane, Run
 from gpu_runtime.engine.model import Model
 from gpu_runtime.ipc.messages import DONE, Message, failure
-from gpu_runtime.ipc.request_layout import RequestLayout, SharedTensor
-from gpu_runtime.worker.queues import Request, Sender
+from gpu_runtime.ipc.request_layout import SharedTensor
+from gpu_runtime.worker import transfers
+from gpu_runtime.worker.queues import Member, Sender
 from planner import InvalidInput, ModelPlan
 
 _PASSED_OVER = 256
 """How many requests that do not fit a batch are looked past."""
 _FREE_PADDING = 512
 """A batch may hold as many padded positions as real ones, and this many more."""
-
-
-class Member(NamedTuple):
-    request: Request
-    layout: RequestLayout
 
 
 def gather(plan: ModelPlan, waiting: Iterable[Member]) -> list[Member]:
@@ -83,34 +78,61 @@ def _run_together(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tup
             dims[name], ragged = max(lengths), ragged or len(lengths) > 1
         dims[plan.batching.symbol] = rows
     shaped = lane.run_for(model, plan.select(dims), dims)
-    if ragged:
-        for staged_input in shaped.inputs.values():
-            staged_input.array.fill(0)
-    firsts = list(itertools.accumulate((layout.rows for _, layout in batch), initial=0))
-    for (request, layout), row in zip(batch, firsts, strict=False):
-        memory = request.sender.memory
-        memory[request.offset] = 1
-        for shared, place in zip(layout.inputs, request.places, strict=True):
-            tensor = np.ndarray(shared.shape, shared.dtype, memory, place)
-            shaped.inputs[shared.name].array[_part(shared, input_axes, row, ragged)] = tensor
-    staged = time.monotonic_ns()
-    lane.execute(shaped, {name for request, _ in batch for name in request.outputs})
-    computed = time.monotonic_ns()
+    firsts = list(itertools.accumulate([layout.rows for _, layout in batch], initial=0))
     answered: dict[Sender, list[int]] = {}
-    for (request, layout), row in zip(batch, firsts, strict=False):
-        for shared in layout.outputs:
-            tensor = np.ndarray(shared.shape, shared.dtype, request.sender.memory, request.offset + shared.offset)
-            tensor[...] = shaped.outputs[shared.name].array[_part(shared, output_axes, row, ragged)]
+    for request, _ in batch:
+        request.sender.memory[request.offset] = 1
         answered.setdefault(request.sender, []).append(request.id)
+    writes = _place_inputs(shaped, batch, firsts, input_axes, ragged)
+    names = {name for outputs in {request.outputs for request, _ in batch} for name in outputs}
+    dense = [name for name in names if _is_dense(name, output_axes, ragged)]
+    parts = {name: transfers.output_parts(batch, name, firsts, shaped.outputs[name]) for name in dense}
+    reads = {name: copies for name in dense if (copies := transfers.direct_copies(shaped.outputs[name], parts[name]))}
+    staged = time.monotonic_ns()
+    lane.execute(shaped, names, writes, reads)
+    computed = time.monotonic_ns()
+    for name in names - reads.keys():
+        if name in parts:
+            transfers.unstage(shaped.outputs[name], parts[name])
+            continue
+        for (request, layout), row in zip(batch, firsts, strict=False):
+            if name in request.outputs:
+                shared = layout.outputs[request.outputs.index(name)]
+                tensor = np.ndarray(shared.shape, shared.dtype, request.sender.memory, request.offset + shared.offset)
+                tensor[...] = shaped.outputs[name].array[_part(shared, output_axes, row)]
     figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, rows
     return [(sender, (DONE, ids, i == 0, *figures)) for i, (sender, ids) in enumerate(answered.items())]
 
 
-def _part(shared: SharedTensor, axes: dict[str, int] | None, row: int, ragged: bool) -> tuple[slice, ...]:
+def _place_inputs(
+    shaped: Run, batch: Sequence[Member], firsts: Sequence[int], axes: dict[str, int] | None, ragged: bool
+) -> dict[str, list[Copy]]:
+    """Stage the inputs, but for those that the device takes straight from the requests. Returns the copies of those."""
+    writes = {}
+    for position, (name, whole) in enumerate(shaped.inputs.items()):
+        if _is_dense(name, axes, ragged):
+            parts = transfers.input_parts(batch, position)
+            if copies := transfers.direct_copies(whole, parts):
+                writes[name] = copies
+            else:
+                transfers.stage(whole, parts)
+            continue
+        if ragged:
+            whole.array.fill(0)
+        for (request, layout), row in zip(batch, firsts, strict=False):
+            shared = layout.inputs[position]
+            tensor = np.ndarray(shared.shape, shared.dtype, request.sender.memory, request.places[position])
+            whole.array[_part(shared, axes, row)] = tensor
+    return writes
+
+
+def _is_dense(name: str, axes: dict[str, int] | None, ragged: bool) -> bool:
+    """Whether the requests' parts of a tensor lie end to end."""
+    return axes is None or (axes[name] == 0 and not ragged)
+
+
+def _part(shared: SharedTensor, axes: dict[str, int] | None, row: int) -> tuple[slice, ...]:
     """Where one request's tensor lies in the batch's: at its rows, and at the start of every padded axis."""
-    if axes is None:
-        return ()
+    assert axes is not None
     axis = axes[shared.name]
-    if axis == 0 and not ragged:
-        return (slice(row, row + shared.shape[0]),)
     return tuple(slice(row, row + size) if i == axis else slice(size) for i, size in enumerate(shared.shape))

@@ -28,7 +28,7 @@ _HUNG_UP = select.EPOLLRDHUP | select.EPOLLHUP | select.EPOLLERR
 
 
 class ClientConnection:
-    def __init__(self, connection: socket.socket, memory: mmap.mmap) -> None:
+    def __init__(self, connection: socket.socket, memory: memoryview) -> None:
         self.memory = memory
         self.pinned: dict[int, object] = {}
         self.waiting: dict[int, tuple[HostedModel, Request]] = {}
@@ -105,7 +105,7 @@ class Connections:
         except (OSError, ValueError):
             connection.close()
             return
-        client = ClientConnection(connection, mmap.mmap(descriptor, 0))
+        client = ClientConnection(connection, memoryview(mmap.mmap(descriptor, 0)))
         os.close(descriptor)
         with self._scheduler.lock:
             self._clients[connection.fileno()] = client

@@ -1,10 +1,9 @@
 """A model's waiting requests. The scheduler's lock guards everything here."""
 
-import mmap
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from gpu_runtime.engine.model import Model
 from gpu_runtime.ipc.messages import Assignment, Message
@@ -18,7 +17,7 @@ _LAST = float("inf")
 class Sender(Protocol):
     """The client that a request came from."""
 
-    memory: mmap.mmap
+    memory: memoryview
     pinned: dict[int, object]
     """What keeps each block pinned, by its offset. A running request holds its sender, and so these."""
     waiting: dict[int, tuple["HostedModel", "Request"]]
@@ -42,6 +41,13 @@ class Request:
     priority: int
     alone: bool
     """It was running when a worker died, so it gets the device to itself."""
+
+
+class Member(NamedTuple):
+    """A request in a batch."""
+
+    request: Request
+    layout: RequestLayout
 
 
 class RequestQueue:

@@ -15,8 +15,7 @@ from gpu_runtime.ipc.messages import failure
 from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
 from gpu_runtime.worker import batcher
-from gpu_runtime.worker.batcher import Member
-from gpu_runtime.worker.queues import HostedModel, Request, RequestQueue, Sender
+from gpu_runtime.worker.queues import HostedModel, Member, Request, RequestQueue, Sender
 
 
 class Job(NamedTuple):

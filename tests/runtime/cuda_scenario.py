@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import mmap
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -60,6 +61,7 @@ def exercise(device):
         assert all(kernel.seconds > 0 for kernel in session.profile())
         session.replay()
     assert device.allocated_bytes == 0
+    assert device.pin(np.frombuffer(mmap.mmap(-1, 1 << 20), np.uint8)) is not None
 
 
 if __name__ == "__main__":

@@ -50,6 +50,8 @@ int cuMemAlloc(void **pointer, size_t size) { IN_CONTEXT; REQUIRE(size); *pointe
 int cuMemFree(void *pointer) { IN_CONTEXT; free(pointer); return 0; }
 int cuMemHostAlloc(void **pointer, size_t size, unsigned flags) { note("pin", "-", 0); return cuMemAlloc(pointer, size); }
 int cuMemFreeHost(void *pointer) { note("unpin", "-", 0); return cuMemFree(pointer); }
+int cuMemHostRegister(void *pages, size_t size, unsigned flags) { IN_CONTEXT; REQUIRE(size % 4096 == 0); note("register", "-", 0); return 0; }
+int cuMemHostUnregister(void *pages) { IN_CONTEXT; note("unregister", "-", 0); return 0; }
 int cuMemcpyHtoDAsync(void *to, void *from, size_t size, Stream *s) { REQUIRE(s); memcpy(to, from, size); return 0; }
 int cuMemcpyDtoHAsync(void *to, void *from, size_t size, Stream *s) { REQUIRE(s); memcpy(to, from, size); return 0; }
 int cuMemsetD8Async(void *to, unsigned char byte, size_t size, Stream *s) { REQUIRE(s); memset(to, byte, size); return 0; }
