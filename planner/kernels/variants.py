@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from planner.fusion.group import Kind
 from planner.ir import index
@@ -18,6 +18,8 @@ from planner.target import Target
 
 SHORT_LIST = 6
 """About how many variants a kernel offers the tuner, over all its sizes."""
+_SMALL_GROUP = 32
+"""Work-items that any GPU allows any kernel."""
 _CANDIDATES: dict[Kind, Callable[[Spec, Target], Iterable[Candidate]]] = {
     "contraction": contraction.candidates,
     "attention": attention.candidates,
@@ -59,14 +61,20 @@ class KernelLibrary:
         sizes = list(by_size)
         limits = [math.isqrt(a * b) for a, b in zip(sizes, [*sizes[1:], sizes[-1]], strict=True)]
         choices = zip(limits, rankings, by_size.values(), strict=True)
+        variants = [self._variant(spec, candidate, once, self.target) for candidate in listed]
+        if self.target.group_limit_varies and all(self.programs[v.program].group[0] > _SMALL_GROUP for v in variants):
+            # The runtime falls back on this one where the device refuses the others their groups.
+            modest = replace(self.target, max_group_size=_SMALL_GROUP)
+            best = min(_CANDIDATES[spec.kind](spec, modest), key=lambda candidate: candidate.cost(samples[0]))
+            variants.append(self._variant(spec, best, once, modest))
         return KernelVariants(
-            tuple(self._variant(spec, candidate, once) for candidate in listed),
+            tuple(variants),
             tuple(Choice(limit, listed.index(ranking[0]), dict(dims)) for limit, ranking, dims in choices),
             size,
         )
 
-    def _variant(self, spec: Spec, candidate: Candidate, once: bool) -> Variant:
-        written = candidate.write(Source(spec, self.target, generic=once and spec.kind == "loop"))
+    def _variant(self, spec: Spec, candidate: Candidate, once: bool, target: Target) -> Variant:
+        written = candidate.write(Source(spec, target, generic=once and spec.kind == "loop"))
         key = written.key
         self.programs[key] = written.program
         return Variant(written.label, key, (formula(written.groups), 1, 1), tuple(map(formula, written.scalars)))
