@@ -10,6 +10,7 @@ from planner.ir.index import value_at
 from planner.ir.primitives import Constant, Input
 from planner.ir.tensor import Tensor
 from planner.kernels.lowering import Faults, Lowered, Sizes, lower
+from planner.kernels.overflow import with_overflow_check
 from planner.kernels.writer.source import MOST_SCALARS
 from planner.layout import choose_layout
 from planner.memory.lifetimes import Lifetimes
@@ -77,6 +78,9 @@ def plan_run(graph: Graph, target: Target, precision: str, shared: Shared, fused
     )
     sizes = Sizes([*graph.inputs, *graph.tensors()])
     kernels = [lower(group, target, precision, weights, faults, sizes) for group in groups]
+    if precision == "fp16":
+        kernels = [with_overflow_check(kernel, target, faults) for kernel in kernels]
+        weights |= dict.fromkeys(k.tensors[k.spec.overflow.code] for k in kernels if k.spec.overflow)
     elsewhere = {*graph.inputs, *graph.outputs.values(), *weights, faults.status, sizes.tensor}
     kernels, lifetimes = lowest_peak(kernels, lambda tensor: tensor not in elsewhere)
     read = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.reads if tensor in weights)

@@ -37,6 +37,8 @@ class Tensor:
     order: tuple[int, ...] | None = None
     """Its axes from outermost to innermost in memory, once a layout is chosen. Indices always stay logical."""
     stored_as: DType = field(init=False)
+    full_range: bool = field(default=False, init=False)
+    """Whether it, and a product's operands, keep float32's range whatever the precision."""
 
     def __post_init__(self) -> None:
         self.stored_as = self.dtype

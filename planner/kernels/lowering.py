@@ -22,7 +22,7 @@ _LONG_COLUMN = 512
 
 @dataclass
 class Faults:
-    """The messages of a plan's index checks, and the word through which kernels report them."""
+    """The messages of a plan's checks, and the word through which kernels report them."""
 
     status: Tensor = field(default_factory=lambda: Tensor((const(1),), DType.I32, Input(), "#status"))
     messages: list[str] = field(default_factory=list)

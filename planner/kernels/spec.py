@@ -50,6 +50,17 @@ class Statement:
 
 
 @dataclass(frozen=True)
+class OverflowReport:
+    """How a kernel reports that it has rounded a finite value to a half's infinity. All are positions of parameters."""
+
+    results: tuple[int, ...]
+    """Those whose stores are checked."""
+    status: int
+    code: int
+    """A weight that holds what to store in the status."""
+
+
+@dataclass(frozen=True)
 class Spec:
     kind: Kind
     parameters: tuple[Parameter, ...]
@@ -72,6 +83,7 @@ class Spec:
     winograd: tuple[Expr, ...] = ()
     """The image's height and width, if the contraction is in Winograd's form. Its points are `over[1]`."""
     zero_if_masked: bool = False
+    overflow: OverflowReport | None = None
     relaxed: bool = False
     """Whether every result is rounded to 11 bits, so that approximate instructions make no difference."""
     whole_regions: bool = False
@@ -87,3 +99,8 @@ class Spec:
         values = [statement.value for statement in self.statements if statement.value is not None]
         addresses = [store.address for statement in self.statements for store in statement.stores]
         return [*self.operands, *values, *addresses, *(statement.when for statement in self.statements)]
+
+    def may_exceed_half(self, operand: Expr) -> bool:
+        """False for halves, and for weights, which the planner has measured."""
+        stored = [self.parameters[read.value] for read in operand.loads if read.op == "read"]
+        return not (all(p.constant for p in stored) or (operand.op == "read" and stored[-1].dtype is DType.F16))

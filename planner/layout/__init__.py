@@ -1,6 +1,7 @@
 """Chooses how each tensor would lie in memory: the order of its axes, its stored type, and how weights are packed."""
 
 from planner.ir.graph import Graph
+from planner.layout.half_range import mark_full_range
 from planner.layout.operands import arrange_operands, put_weights_right
 from planner.layout.order import choose_orders
 from planner.layout.outputs import settle_outputs
@@ -11,6 +12,8 @@ from planner.target import Target
 def choose_layout(graph: Graph, target: Target, precision: str, winograd_tiles: dict[str, int]) -> None:
     """Afterwards, `graph.outputs` holds the tensors that own the outputs' memory."""
     put_weights_right(graph)
+    if precision == "fp16":
+        mark_full_range(graph)
     choose_orders(graph)
     settle_outputs(graph)
     arrange_operands(graph, target, precision, winograd_tiles)

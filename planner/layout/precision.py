@@ -1,15 +1,11 @@
 """The type in which each tensor is stored. Arithmetic is always float32, so sums, norms and softmax lose nothing."""
 
-import math
-
 from planner.ir.dtypes import DType
-from planner.ir.expr import Expr, walk
-from planner.ir.graph import Graph, operands_of, static_tensors
+from planner.ir.expr import Expr
+from planner.ir.graph import Graph, in_order, operands_of, static_tensors
 from planner.ir.primitives import Attention, Contract, Map, Primitive, Reduce, Sequential
 from planner.ir.tensor import Tensor
 from planner.target import Target
-
-_LARGEST_HALF = 65504
 
 
 def resolve_precision(requested: str, target: Target) -> str:
@@ -20,6 +16,8 @@ def resolve_precision(requested: str, target: Target) -> str:
 
 def operand_type(product: Tensor, target: Target, precision: str) -> DType:
     """The type in which a Contract or an Attention wants its operands."""
+    if product.full_range:
+        return DType.TF32 if target.tensor_cores else DType.F32
     if precision == "fp16" or (product.dtype is DType.F16 and target.tensor_cores):
         return DType.F16
     return DType.TF32 if precision == "tf32" else DType.F32
@@ -31,19 +29,34 @@ def choose_stored_types(graph: Graph, target: Target, precision: str) -> None:
     kept = {*graph.inputs, *graph.outputs.values(), *static_tensors(tensors)}
     kept.update(tensor for tensor in tensors if isinstance(tensor.op, Sequential))
     operands = set()
-    for tensor in tensors:
+    # Where two products share an operand, the one that needs the full range has the last word.
+    for tensor in sorted(tensors, key=lambda t: t.full_range):
         for operand in operands_of(tensor):
             if operand.op == "load" and operand.value not in kept and operand.value.dtype is DType.F32:
                 operand.value.stored_as = operand_type(tensor, target, precision)
                 operands.add(operand.value)
     if precision == "fp16":
-        for tensor in _activations(tensors, operands):
-            if tensor not in kept and tensor.dtype is DType.F32:
+        for tensor in _activations(tensors, operands) - operands - kept - _scores(tensors):
+            if tensor.dtype is DType.F32 and not tensor.full_range:
                 tensor.stored_as = DType.F16
 
 
+def _scores(tensors: list[Tensor]) -> set[Tensor]:
+    """The elementwise work before a softmax or a row's maximum, where a mask's huge numbers are harmless."""
+    tops = [tensor for tensor in tensors if _is_row_maximum(tensor.op)]
+    before = in_order((source for top in tops for source in top.sources), lambda t: isinstance(t.op, Map))
+    return {tensor for tensor in before if isinstance(tensor.op, Map)}
+
+
+def _is_row_maximum(op: Primitive) -> bool:
+    """Along whole axes, unlike pooling."""
+    if not isinstance(op, Reduce) or op.kind != "max" or op.body.op != "load":
+        return False
+    return set(op.over) <= set(op.body.args[1:])
+
+
 def _activations(tensors: list[Tensor], operands: set[Tensor]) -> set[Tensor]:
-    """What follows from products and stays in half's range: not masked scores, powers or sums along an axis."""
+    """What follows from products and stays in half's range: not powers or sums along an axis."""
     narrow: set[Tensor] = set()
     wide: set[Tensor] = set()
     for tensor in tensors:
@@ -65,7 +78,4 @@ def _keeps_scale(op: Primitive) -> bool:
 
 
 def _leaves_range(body: Expr) -> bool:
-    if body.op in ("exp", "pow") or (body.op == "mul" and body.args[0] is body.args[1]):
-        return True
-    numbers = (e.value for e in walk([body]) if e.op == "const" and e.dtype.is_float)
-    return any(math.isfinite(number) and abs(number) >= _LARGEST_HALF for number in numbers)
+    return body.op in ("exp", "pow") or (body.op == "mul" and body.args[0] is body.args[1])

@@ -1,7 +1,7 @@
 """Moves the operands of tensor-core kernels into shared memory, sixteen bytes at a time."""
 
 from planner.ir.dtypes import DType
-from planner.ir.expr import Expr
+from planner.ir.expr import TRUE, Expr
 from planner.kernels.common.operands import fetch_tile
 from planner.kernels.spec import Spec
 from planner.kernels.writer.block import bare
@@ -35,5 +35,8 @@ def stage(block: Lanes, to: str, value: Expr, reused: bool = False) -> None:
         )
     else:
         assert value.dtype is DType.F32
-        tile = fetch_tile(block, value, piece_lane(source.spec))
-        block.add(f"{source.helper('stash', source.spec.operand_type.value)}({to}, {tile});")
+        spec, lane = source.spec, piece_lane(source.spec)
+        tile = fetch_tile(block, value, lane)
+        if spec.overflow and spec.operand_type is DType.F16 and spec.may_exceed_half(value):
+            block.check_range(block.register(tile, DType.F32, lane), TRUE, lane)
+        block.add(f"{source.helper('stash', spec.operand_type.value)}({to}, {tile});")

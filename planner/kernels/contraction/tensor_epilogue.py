@@ -78,8 +78,9 @@ def write_epilogue(early_weights: Lanes, places: list[Place], spare_registers: i
     for first in range(0, len(places), _LATE_BATCH):
         for elements, _ in places[first : first + _LATE_BATCH]:
             elements.fetch(rest, spec.statements, "inputs")
-        for elements, sums in places[first : first + _LATE_BATCH]:
-            finish_elements(rest, elements, sums)
+        with rest.range_checks():
+            for elements, sums in places[first : first + _LATE_BATCH]:
+                finish_elements(rest, elements, sums)
     held = max((words for words in (inputs, inputs + weights) if words <= spare_registers), default=0)
     return Epilogue(early_weights, early_inputs, rest, held)
 

@@ -4,6 +4,9 @@ Whatever does not depend on the lane is computed once. Lanes that lie side by si
 computes lane by lane in an unrolled loop; a CPU computes on whole vector registers.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
 from typing import Literal
 
 from planner.ir.dtypes import DType
@@ -31,6 +34,8 @@ class Lanes(Block):
         """How to spell lane `l` of each read that was fetched as a vector."""
         self.vectors: dict[Expr, str] = dict(outer.vectors) if isinstance(outer, Lanes) else {}
         self.on_cpu = source.target.kind == "cpu"
+        self._suspects: list[tuple[str, str]] | None = None
+        """Within `range_checks`: the name of each tile's largest half, and the statement that checks it exactly."""
 
     def tile(self, name: str, dtype: DType, lane: Expr) -> None:
         size = "" if lane is ZERO else f"[{lane.extent}]"
@@ -65,6 +70,8 @@ class Lanes(Block):
         """Write a register to memory."""
         pointer, stored = self.source.pointer(parameter), self.source.spec.parameters[parameter].dtype
         start = self.vector_start(address, guard, stored, lane) if stored.is_float and tile.args else None
+        if (report := self.source.spec.overflow) and parameter in report.results:
+            self.check_range(tile, guard, lane)
         condition = "" if guard is TRUE else "if ({2}) "
         if start is None:
             self.each_lane(lane, f"{condition}{pointer}[{{0}}] = {self.rounded('{1}', stored)};", address, tile, guard)
@@ -73,6 +80,43 @@ class Lanes(Block):
             self.each_lane(
                 ZERO, f"{condition}{helper}({pointer} + {{1}}, {tile.value[0]});", ZERO, start, guard, whole=True
             )
+
+    def check_range(self, tile: Expr, guard: Expr, lane: Expr) -> None:
+        """Fail the request if a register holds a finite value that is infinite as a half."""
+        source, report, count = self.source, self.source.spec.overflow, int(lane.extent)
+        assert report is not None
+        fault = f"*{source.pointer(report.status)} = *{source.pointer(report.code)};"
+        if not tile.args or lane in guard.variables:
+            self.each_lane(lane, f"if (({{0}}) && {source.helper('overflows')}({{1}})) {fault}", guard, tile)
+            return
+        condition = "" if guard is TRUE else f"{self.value(guard)} && "
+        exact, name = f"if ({condition}{source.helper('any_overflows', count)}({{0}})) {fault}", tile.value[0]
+        if not source.target.tensor_cores or count % 2:
+            self.add(exact.format(name))
+            return
+        with self.range_checks() as suspects:
+            held, peak = source.fresh("held"), source.fresh("peak")
+            self.add(f"float {held}[{count}]; EACH(l, {count}) {held}[l] = {name}[l];")
+            self.add(f"const uint {peak} = {source.helper('largest_halves', count)}({held});")
+            suspects.append((peak, exact.format(held)))
+
+    @contextmanager
+    def range_checks(self) -> Iterator[list[tuple[str, str]]]:
+        """The checks within share one branch, which is taken only if some half is infinite, for whatever reason.
+
+        Finding the largest half costs at most one instruction for two values, a third of the exact check.
+        """
+        if self._suspects is not None:
+            yield self._suspects
+            return
+        suspects = self._suspects = []
+        yield suspects
+        self._suspects = None
+        if suspects:
+            peaks, checks = zip(*suspects, strict=True)
+            peak = reduce(lambda a, b: f"{self.source.helper('larger_halves')}({a}, {b})", peaks)
+            self.add(f"if ({self.source.helper('has_infinite_half')}({peak})) {{")
+            self.lines += [*checks, "}"]
 
     def each_lane(self, lane: Expr, statement: str, *exprs: Expr, whole: bool = False) -> None:
         """A statement for every lane, with the expressions' texts in its numbered fields."""

@@ -1,0 +1,143 @@
+"""`precision=fp16` on numbers that a half cannot hold: the right answer or a refusal, never a wrong one."""
+
+import numpy as np
+import pytest
+
+from gpu_runtime import Session
+from planner import InvalidInput
+from tests.kernels.compare import assert_close, check, reference, target_like
+from tests.kernels.nvidia import AMPERE, HOPPER, choosers, open_card
+from tests.planner import layers
+from tests.planner.graphs import Graph, compiled, planned, run_kernels, stored
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "cpu native",
+        "cpu gpu",
+        *(pytest.param(card, marks=pytest.mark.gpu) for card in ("cuda native", "cuda ampere", "opencl native")),
+    ],
+)
+def place(request):
+    """A device, and the target to plan for."""
+    driver, target = request.param.split()
+    if driver != "cpu":
+        return open_card(driver, target)
+    cpu = request.getfixturevalue("cpu")
+    return cpu, target_like(cpu, target)
+
+
+def sessions(place, model, **options):
+    """On a card, one for each variant."""
+    device, target = place
+    built = compiled(model, target, precision="fp16", **options)
+    for choose in choosers(built.plan) if target.tensor_cores else [None]:
+        with Session(built, device, variant=choose) as session:
+            session.poison()
+            yield session
+
+
+def classifier(width):
+    g = Graph()
+    hidden = g.Relu(g.MatMul(g.input("x", "rows", 64), g.weight(64, width, fan_in=32)), name="hidden")
+    logits = g.linear(hidden, width, 10, name="logits")
+    return g.model(logits, g.ArgMax(logits, axis=1, name="label"))
+
+
+def test_an_activation_that_overflows_fails_its_request_and_no_later_one(place):
+    model, x = classifier(128), np.random.default_rng(0).uniform(-1, 1, (150, 64)).astype(np.float32)
+    for session in sessions(place, model, max={"rows": 150}):
+        for row in (0, 77, 149):
+            with pytest.raises(InvalidInput, match=r"node 'hidden'.* over 65,504.*precision=fp16.*precision=fp32"):
+                session.run({"x": np.where(np.arange(150)[:, None] == row, np.sign(x) * 3e4, x)})
+        # The rows that overflowed are still in the workspace, past this request's own.
+        smaller = {"x": x[:149] * 3e3}
+        assert_close({"logits": session.run(smaller)["logits"]}, {"logits": reference(model)(smaller)["logits"]}, 1e-2)
+
+
+def test_only_a_finite_value_that_rounds_to_infinity_is_an_overflow(place):
+    """The sum is stored as halves, in vectors and in a tail, and each row of the result is one of its rows' totals."""
+    g = Graph()
+    shifted = g.Add(g.MatMul(g.input("x", 3, 8), g.weight(8, 43)), g.input("shift", 3, 43), name="shifted")
+    model = g.model(g.MatMul(shifted, g.random.uniform(1, 2, (43, 8)).astype(np.float32), name="y"))
+    for session in sessions(place, model):
+
+        def run(changes, session=session):
+            shift = np.zeros((3, 43), np.float32)
+            shift[1, list(changes)] = list(changes.values())
+            return session.run({"x": np.zeros((3, 8), np.float32), "shift": shift})["y"][1]
+
+        for column in (0, 13, 42):
+            assert np.isfinite(run({column: 65519})).all()
+            assert (run({column: -np.inf}) == -np.inf).all()
+            assert np.isnan(run({column: np.nan})).all()
+            for changes in ({column: 65520}, {column: -3.4e38}, {column: 1e5, 1: np.inf, 12: np.nan}):
+                with pytest.raises(InvalidInput, match="'shifted'"):
+                    run(changes)
+
+
+def test_an_input_that_a_product_rounds_is_right_or_refused(place):
+    g = Graph()
+    model = g.model(g.MatMul(g.input("x", 5, 16), g.weight(16, 8, fan_in=1e6), name="y"))
+    inputs = {"x": g.random.uniform(1e5, 1e6, (5, 16)).astype(np.float32)}
+    for session in sessions(place, model):
+        if place[1].tensor_cores:
+            with pytest.raises(InvalidInput, match="node 'y'"):
+                session.run(inputs)
+        else:
+            assert_close(session.run(inputs), reference(model)(inputs), 1e-2)
+
+
+def oversized(how):
+    """The hidden layer is near a million, because of the model's own numbers. The layers after it are ordinary."""
+    g = Graph()
+    x, weights = g.input("x", 6, 32), g.random.standard_normal((32, 32), np.float32)
+    hidden = {
+        "weights": lambda: g.MatMul(x, weights * 1e5),
+        "transposed": lambda: g.Gemm(x, weights * 1e5, transB=1),
+        "folded": lambda: g.Mul(g.MatMul(x, weights * 100), 1e3),
+        "bytes": lambda: g.MatMul(x, g.DequantizeLinear((weights * 30).astype(np.int8), 3e3)),
+        "bias": lambda: g.Add(g.MatMul(x, weights), weights[0] * 1e6),
+        "constant": lambda: g.Add(g.MatMul(x, weights), 1e6),
+    }[how]()
+    scaled = g.Relu(g.MatMul(g.Relu(hidden), weights * 1e-7))
+    return g.model(g.linear(g.Relu(g.linear(scaled, 32, 32), name="ordinary"), 32, 8))
+
+
+@pytest.mark.parametrize("how", ["weights", "transposed", "folded", "bytes", "bias", "constant"])
+@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=["hopper", "ampere"])
+def test_only_what_an_oversized_weight_reaches_keeps_its_range(target, how):
+    plan = planned(oversized(how), target, precision="fp16")
+    assert [tensor.name for tensor in stored(plan, "aux") if tensor.dtype == "float16"][-1:] == ["ordinary"]
+    assert [tensor.dtype for tensor in stored(plan, "aux")][0] == "tfloat32"
+
+
+def test_an_oversized_weight_gives_the_right_answer(place):
+    model, inputs = oversized("folded"), {"x": np.random.default_rng(0).standard_normal((6, 32), np.float32)}
+    plan = check(*place, model, [(inputs, reference(model)(inputs))], precision="fp16")
+    assert any("65,504" in note and "'mul1'" in note for note in plan.notes)
+
+
+def test_a_mask_that_a_request_brings_is_no_overflow(place):
+    g = Graph()
+    scores = g.Add(g.MatMul(g.input("x", 4, 16), g.weight(16, 24)), g.input("mask", 4, 24))
+    model = g.model(g.Softmax(scores))
+    mask = np.where(np.tril(np.ones((4, 24)), -1), 0, np.finfo(np.float32).min).astype(np.float32)
+    inputs = {"x": g.random.standard_normal((4, 16), np.float32) / 4, "mask": mask}
+    check(*place, model, [(inputs, reference(model)(inputs))], precision="fp16")
+
+
+def test_repeated_layers_share_programs_but_not_messages():
+    g = Graph()
+    x = g.input("x", "rows", 64)
+    for number in range(5):
+        x = g.Relu(g.linear(x, 64, 64), name=f"layer{number}")
+    plan = planned(g.model(x), HOPPER, precision="fp16")
+    assert len({kernel.variants for kernel in run_kernels(plan)[1:4]}) == 1
+    assert all(f"'layer{number}'" in plan.faults[number] for number in range(4))
+
+
+def test_an_encoders_mask_leaves_its_products_in_halves():
+    model = compiled(layers.encoder(positions=77), HOPPER, precision="fp16", max={"batch": 2, "length": 77}).plan
+    assert not any("tf32" in program.source for program in model.programs.values())
