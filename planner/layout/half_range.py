@@ -62,7 +62,7 @@ class _Weights:
     """Measures static values. A loose bound settles nearly all of them, and reads each original once."""
 
     def __init__(self) -> None:
-        self._bounds: dict[Tensor, float] = {}
+        self._bounds: dict[Tensor | Expr, float] = {}
 
     def exceed_half(self, value: Expr | Tensor) -> bool:
         if isinstance(value, Tensor):
@@ -80,6 +80,11 @@ class _Weights:
         return self._bounds[tensor]
 
     def _of_expr(self, e: Expr) -> float:
+        if e not in self._bounds:
+            self._bounds[e] = self._from_arguments(e)
+        return self._bounds[e]
+
+    def _from_arguments(self, e: Expr) -> float:
         if e.dtype is DType.INDEX:
             return max(-e.low, e.high)
         if e.dtype.size == 1:

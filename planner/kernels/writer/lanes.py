@@ -6,8 +6,7 @@ computes lane by lane in an unrolled loop; a CPU computes on whole vector regist
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr, node, variable, walk
@@ -23,6 +22,12 @@ _NOT_ARITHMETIC = {"read", "register", "cast", "narrow", "reinterpret", "select"
 Fetched = Literal["all", "weights", "inputs"]
 
 
+class _RangeChecks(NamedTuple):
+    probe: str
+    """The name of a word that stays 0 while all halves are finite."""
+    exact_checks: list[str]
+
+
 def lane_of(count: int) -> Expr:
     return variable("l", count)
 
@@ -34,8 +39,7 @@ class Lanes(Block):
         """How to spell lane `l` of each read that was fetched as a vector."""
         self.vectors: dict[Expr, str] = dict(outer.vectors) if isinstance(outer, Lanes) else {}
         self.on_cpu = source.target.kind == "cpu"
-        self._suspects: list[tuple[str, str]] | None = None
-        """Within `range_checks`: the name of each tile's largest half, and the statement that checks it exactly."""
+        self._range_checks: _RangeChecks | None = None
 
     def tile(self, name: str, dtype: DType, lane: Expr) -> None:
         size = "" if lane is ZERO else f"[{lane.extent}]"
@@ -94,29 +98,28 @@ class Lanes(Block):
         if not source.target.tensor_cores or count % 2:
             self.add(exact.format(name))
             return
-        with self.range_checks() as suspects:
-            held, peak = source.fresh("held"), source.fresh("peak")
+        with self.range_checks() as batch:
+            held = source.fresh("held")
+            if not batch.exact_checks:
+                self.add(f"uint {batch.probe} = 0;")
             self.add(f"float {held}[{count}]; EACH(l, {count}) {held}[l] = {name}[l];")
-            self.add(f"const uint {peak} = {source.helper('largest_halves', count)}({held});")
-            suspects.append((peak, exact.format(held)))
+            self.add(f"{batch.probe} = {source.helper('probe_halves', count)}({batch.probe}, {held});")
+            batch.exact_checks.append(exact.format(held))
 
     @contextmanager
-    def range_checks(self) -> Iterator[list[tuple[str, str]]]:
-        """The checks within share one branch, which is taken only if some half is infinite, for whatever reason.
+    def range_checks(self) -> Iterator[_RangeChecks]:
+        """The checks within share one branch, which is taken only if some half is not finite, for whatever reason.
 
-        Finding the largest half costs at most one instruction for two values, a third of the exact check.
+        Probing for that costs one instruction for two values, a quarter of the exact check.
         """
-        if self._suspects is not None:
-            yield self._suspects
+        if self._range_checks is not None:
+            yield self._range_checks
             return
-        suspects = self._suspects = []
-        yield suspects
-        self._suspects = None
-        if suspects:
-            peaks, checks = zip(*suspects, strict=True)
-            peak = reduce(lambda a, b: f"{self.source.helper('larger_halves')}({a}, {b})", peaks)
-            self.add(f"if ({self.source.helper('has_infinite_half')}({peak})) {{")
-            self.lines += [*checks, "}"]
+        batch = self._range_checks = _RangeChecks(self.source.fresh("probe"), [])
+        yield batch
+        self._range_checks = None
+        if batch.exact_checks:
+            self.lines += [f"if ({batch.probe}) {{", *batch.exact_checks, "}"]
 
     def each_lane(self, lane: Expr, statement: str, *exprs: Expr, whole: bool = False) -> None:
         """A statement for every lane, with the expressions' texts in its numbered fields."""
