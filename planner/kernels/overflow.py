@@ -41,7 +41,7 @@ def with_overflow_check(kernel: Lowered, target: Target, faults: Faults) -> Lowe
 
 @cache
 def _code(number: int) -> Tensor:
-    """A fault's number as a weight. In the source it would keep repeated layers from sharing a program."""
+    """A fault's number as a weight. As text or as a scalar, it would keep repeated layers from being tuned as one."""
     return Tensor((ONE,), DType.I32, Constant(np.array([number], np.int32)), f"#fault{number}")
 
 

@@ -110,13 +110,12 @@ def oversized(how):
 def test_only_what_an_oversized_weight_reaches_keeps_its_range(target, how):
     plan = planned(oversized(how), target, precision="fp16")
     assert [tensor.name for tensor in stored(plan, "aux") if tensor.dtype == "float16"][-1:] == ["ordinary"]
-    assert [tensor.dtype for tensor in stored(plan, "aux")][0] == "tfloat32"
+    assert stored(plan, "aux")[0].dtype == "tfloat32"
 
 
 def test_an_oversized_weight_gives_the_right_answer(place):
     model, inputs = oversized("folded"), {"x": np.random.default_rng(0).standard_normal((6, 32), np.float32)}
-    plan = check(*place, model, [(inputs, reference(model)(inputs))], precision="fp16")
-    assert any("65,504" in note and "'mul1'" in note for note in plan.notes)
+    check(*place, model, [(inputs, reference(model)(inputs))], precision="fp16")
 
 
 def test_a_mask_that_a_request_brings_is_no_overflow(place):

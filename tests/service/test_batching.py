@@ -8,6 +8,8 @@ import pytest
 
 from bench import tiny_models
 from bench.server import Server, binary_outputs, binary_request
+from tests.kernels.compare import assert_close, reference
+from tests.planner.graphs import Graph
 from tests.service.support import (
     EIGHT_ROWS,
     EMBEDDING,
@@ -73,6 +75,21 @@ def test_a_bad_request_does_not_fail_its_batch_mates(server):
     responses, _ = behind_a_stall(server, "embedding", requests)
     refusal(responses[0], 400)
     assert all_right(EMBEDDING, requests[1:], responses[1:])
+
+
+def test_an_overflow_in_fp16_does_not_fail_its_batch_mates(server):
+    g = Graph()
+    hidden = g.Relu(
+        g.MatMul(g.input("x", "batch", 4), g.random.uniform(1, 2, (4, 8)).astype(np.float32)), name="hidden"
+    )
+    model = g.model(g.MatMul(hidden, g.weight(8, 3), name="y"))
+    server.upload("halves", model.SerializeToString(), f"{EIGHT_ROWS}&precision=fp16")
+    requests = [{"x": np.full((1, 4), size, np.float32)} for size in (1, 2, 3e4, 3, 4, 5)]
+    responses, batches = behind_a_stall(server, "halves", requests)
+    assert "node 'hidden' has a value over 65,504" in refusal(responses.pop(2), 400)
+    assert batches < 5
+    for inputs, response in zip(requests[:2] + requests[3:], responses, strict=True):
+        assert_close(binary_outputs(response.content, response.headers), reference(model)(inputs), 1e-2)
 
 
 def test_a_timeout_fires_while_the_long_batch_still_runs(server):

@@ -207,10 +207,10 @@ def test_pad_is_refused_where_it_changes_answers(server):
 
 
 def test_a_version_that_differs_from_the_interpreter_is_refused(server):
-    """Its weights overflow in fp16."""
-    nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
+    """Its weights vanish in fp16."""
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node("Sign", ["h"], ["y"])]
     model = tiny_models.build(
-        nodes, {"x": ROWS}, {"y": ROWS}, {"w": np.arange(16, dtype=np.float32).reshape(4, 4) * 1e6}
+        nodes, {"x": ROWS}, {"y": ROWS}, {"w": np.arange(16, dtype=np.float32).reshape(4, 4) * 1e-10}
     )
     assert "precision=fp32" in refusal(server.put("bad", model, f"{EIGHT_ROWS}&precision=fp16"), 422)
 
@@ -255,9 +255,9 @@ def test_the_trial_input_of_a_decoder_fits_its_mask(tmp_path, bounds, prefix):
 
 
 def test_a_decoder_is_checked_too(server):
-    """With no trial input or an empty one, the weights that overflow in fp16 would be served."""
+    """With no trial input or an empty one, a model whose values overflow in fp16 would be served."""
     query = "max=batch:2,length:64,past:64,total:64&precision=fp16"
-    assert "precision=fp32" in refusal(server.put("decoder", decoder(1e6), query), 422)
+    assert "precision=fp32" in refusal(server.put("decoder", decoder(4e3), query), 422)
     assert server.upload("decoder", decoder(0.1), query)["state"] == "ready"
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from gpu_runtime import Client, DamagedPlan, Pool
-from planner import ModelPlan, Options, Target
+from planner import InvalidInput, ModelPlan, Options, Target
 from service.catalog import UploadStage
-from service.errors import BadRequest, Unavailable
+from service.errors import BadRequest, Unavailable, Unsupported
 from service.model_files import scratch
 from service.model_files.files import Files
 from service.settings import Settings
@@ -121,7 +121,10 @@ class Loader:
                 raise BadRequest("pad cannot be checked, as the model takes none of the trial inputs; leave pad out")
             return
         if self._settings.check:
-            answer = await self._client.infer(loaded.key, plan, sample.inputs)
+            try:
+                answer = await self._client.infer(loaded.key, plan, sample.inputs)
+            except InvalidInput as error:
+                raise Unsupported(f"the device refused a trial input that the interpreter takes: {error}") from None
             await asyncio.to_thread(compare, answer.outputs, sample, plan.precision)
         if plan.pad:
             for inputs in sample.signed_inputs():
