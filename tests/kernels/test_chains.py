@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from gpu_runtime.engine.dispatch import Dispatcher
 from gpu_runtime.engine.model import Model
 from gpu_runtime.tuning.tuner import Tuner
 from planner import InvalidInput
+from planner.kernels import variants
 from planner.kernels.chain import ChainStep, build_chain, fit_one_chain
 from tests.kernels.cases import CASES, SEQUENCES, Case, integers
 from tests.kernels.compare import assert_close, check
@@ -126,6 +128,26 @@ def test_chains_compile_with_nvrtc(capability, precision, name):
     chain = build_chain({key: model.programs[key] for key in keys}, target)
     log = nvrtc.compile_cuda(chain.program.source, nvrtc.architecture_of(capability)).log
     assert "Potential Performance Loss" not in log
+
+
+def test_the_copy_engine_reads_only_after_its_fences(monkeypatch):
+    nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
+    case = CASES["products_of_whole_lines"]()
+    monkeypatch.setattr(variants, "SHORT_LIST", 20)
+    programs = compiled(case.model, CHAINED, precision="fp16", **case.options).plan.programs
+    key = next(key for key, p in programs.items() if len(p.maps) == 2 and fit_one_chain([p], CHAINED))
+    source = build_chain({key: programs[key]}, CHAINED).program.source
+    nvrtc.compile_cuda(source, "sm_90a")
+    assert re.search(r'#define ORDER_BULK_READS\(\) asm volatile\("fence\.proxy\.async\.global;', source)
+    order = (
+        r"fence\.proxy\.tensormap::generic\.acquire",
+        r"cp\.async\.bulk\.commit_group; cp\.async\.bulk\.wait_group\.read 0",
+        r"copy_box_5\(",
+        r"AWAIT_INPUTS\(\);",
+        r"ORDER_BULK_READS\(\);",
+        r"copy_box_2\(",
+    )
+    assert re.search(".*?".join(order), programs[key].parts.body, re.DOTALL)
 
 
 def test_kernels_run_one_by_one_where_their_chain_does_not_build(cpu, caplog):
