@@ -58,6 +58,7 @@ class Settings(BaseSettings):
     hang_timeout: Seconds = Field(PoolSettings.hang_seconds, description="seconds until a stuck worker is replaced")
 
     max_request_bytes: Size = Field(ByteSize(256 * MiB), description="the largest request, once decompressed")
+    max_unsent_bytes: Size = Field(ByteSize(GiB), description="answers that one frontend holds for slow readers")
     max_upload_bytes: Size = Field(ByteSize(32 * GiB), description="the largest model, with its data files")
     max_connections: Count = Field(4096, description="open connections for each frontend and transport")
     read_timeout: Seconds = Field(30, description="seconds that a client may stall while it sends or receives")

@@ -15,6 +15,7 @@ from planner import ModelPlan, Options
 from service.catalog import Catalog, Entry
 from service.errors import BadRequest, TimedOut, Unavailable, quote
 from service.frontend.access import Access
+from service.frontend.held_bytes import HeldBytes
 from service.frontend.helpers import HelperPool
 from service.frontend.telemetry import stats
 from service.frontend.telemetry.record import Recorder, RequestRecord
@@ -41,6 +42,7 @@ class Operations:
         self.access = Access(settings)
         self.catalog = Catalog()
         self.helpers = HelperPool()
+        self.unsent = HeldBytes.of_answers(settings.max_unsent_bytes)
         self.stats = stats.Stats()
         self.recorder = Recorder()
         self.recorder.observers.append(self.stats.observe)

@@ -6,11 +6,10 @@ from collections.abc import AsyncIterator, Mapping
 
 from starlette.types import Receive
 
-from service.errors import BadRequest, ClientGone, TooLarge, Unavailable, quote
+from service.errors import BadRequest, ClientGone, TooLarge, quote
+from service.frontend.held_bytes import HeldBytes
 
 _PIECE = 1 << 20
-_BODIES_AT_ONCE = 8
-_ALWAYS_ADMITTED = 64 << 10
 
 
 class Buffers:
@@ -18,7 +17,7 @@ class Buffers:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._held = 0
+        self._held = HeldBytes.of_requests(limit)
 
     async def read(self, headers: Mapping[bytes, bytes], receive: Receive) -> bytes:
         """The whole body. The caller hands it to `release` when it is done with it."""
@@ -26,18 +25,16 @@ class Buffers:
         size = 0
         try:
             async for piece in stream(headers, receive, self._limit, "--max-request-bytes"):
+                self._held.take(len(piece), size)
                 pieces.append(piece)
                 size += len(piece)
-                self._held += len(piece)
-                if size > _ALWAYS_ADMITTED and self._held > _BODIES_AT_ONCE * self._limit:
-                    raise Unavailable("the server holds too many large requests; try again")
             return b"".join(pieces)
         except BaseException:
-            self._held -= size
+            self._held.release(size)
             raise
 
     def release(self, body: bytes) -> None:
-        self._held -= len(body)
+        self._held.release(len(body))
 
 
 async def stream(headers: Mapping[bytes, bytes], receive: Receive, limit: int, flag: str) -> AsyncIterator[bytes]:

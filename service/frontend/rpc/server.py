@@ -1,22 +1,25 @@
 """`inference.GRPCInferenceService`, on the same operations as HTTP."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 
-from service.errors import ApiError, ClientGone, TimedOut, Unavailable, as_api_error
+from service.errors import ApiError, ClientGone, TimedOut, as_api_error
 from service.frontend.access import Role
+from service.frontend.held_bytes import ALWAYS_ADMITTED, HeldBytes
 from service.frontend.helpers import MANY_VALUES
 from service.frontend.operations import Operations
 from service.frontend.rpc import codec
+from service.frontend.rpc.calls import Context, abort, disconnect, is_worth_logging
+from service.frontend.rpc.stream import Answer, Stream
 from service.frontend.telemetry.record import RequestRecord
 from service.protocol import metadata
 from service.protocol.protobuf import MESSAGES, SERVICE
 from service.protocol.request import MAX_ID_LENGTH
 
-Context = grpc.aio.ServicerContext[bytes, bytes]
 Method = Callable[[Any], Awaitable[Any]]
 
 _LEFT_OUT = [
@@ -24,12 +27,9 @@ _LEFT_OUT = [
     "TraceSetting",
     "LogSettings",
 ]
-_STREAM_WINDOW = 64
-"""Requests of one stream that run at once. The stream is not read further until one finishes."""
 _SLOW_LINK = 10
 """gRPC shows no progress within a message, so a whole one gets this many read timeouts."""
-_LONGEST_DETAILS = 2000
-"""Clients drop a status whose text is over 8 KiB once escaped."""
+_IDLE_SECONDS = 75
 
 
 class GrpcServer:
@@ -39,6 +39,7 @@ class GrpcServer:
     @classmethod
     async def start(cls, operations: Operations, address: str) -> "GrpcServer":
         settings = operations.settings
+        logging.getLogger("grpc._cython.cygrpc").addFilter(is_worth_logging)
         server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(SERVICE, _Service(operations).handlers())],
             options=[
@@ -46,6 +47,7 @@ class GrpcServer:
                 ("grpc.max_send_message_length", -1),
                 ("grpc.max_allowed_incoming_connections", settings.max_connections),
                 ("grpc.server_handshake_timeout_ms", int(settings.read_timeout * 1000)),
+                ("grpc.max_connection_idle_ms", _IDLE_SECONDS * 1000),
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.min_ping_interval_without_data_ms", 1000),
                 ("grpc.so_reuseport", int(settings.frontends > 1)),
@@ -69,6 +71,9 @@ class _Service:
 
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
+        self._requests = HeldBytes.of_requests(operations.settings.max_request_bytes)
+        self._unsent = operations.unsent
+        self._patience = _SLOW_LINK * operations.settings.read_timeout
 
     def handlers(self) -> dict[str, Any]:
         operations = self._operations
@@ -97,7 +102,7 @@ class _Service:
                 answer: bytes = MESSAGES[f"{name}Response"](**fields or {}).SerializeToString()
                 return answer
             except Exception as error:
-                await _abort(context, as_api_error(error))
+                await abort(context, as_api_error(error))
 
         return handle
 
@@ -108,12 +113,11 @@ class _Service:
         return headers
 
     async def _read(self, context: Context) -> bytes:
-        seconds = _SLOW_LINK * self._operations.settings.read_timeout
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(self._patience):
                 data = await context.read()
         except TimeoutError:
-            raise TimedOut(f"the request did not arrive within {seconds:g} s") from None
+            raise TimedOut(f"the request did not arrive within {self._patience:g} s") from None
         if not isinstance(data, bytes):
             raise ClientGone("the call ended without a request")
         return data
@@ -121,47 +125,57 @@ class _Service:
     async def _model_infer(self, _: Any, context: Context) -> bytes:
         try:
             record = RequestRecord("grpc", self._admit(Role.USER, context))
-            answer: bytes = (await self._infer(record, await self._read(context))).SerializeToString()
-            return answer
+            answer = await self._infer(record, await self._read(context), in_stream=False)
         except Exception as error:
-            await _abort(context, as_api_error(error))
+            await abort(context, as_api_error(error))
+        if answer.held <= ALWAYS_ADMITTED:
+            self._unsent.release(answer.held)
+        else:
+            self._hold_until_sent(answer.held, context)
+        return answer.message
+
+    def _hold_until_sent(self, size: int, context: Context) -> None:
+        """gRPC sends a handler's result in the handler's own task, which ends when the client has taken it all."""
+        timer = asyncio.get_running_loop().call_later(self._patience, disconnect, context)
+
+        def sent(task: asyncio.Task[Any]) -> None:
+            timer.cancel()
+            self._unsent.release(size)
+
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(sent)
 
     async def _model_stream_infer(self, _: Any, context: Context) -> None:
-        """Requests run side by side and are answered in order. One that fails does not end the stream."""
-        try:
-            headers = self._admit(Role.USER, context)
-        except ApiError as error:
-            await _abort(context, error)
-        running: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(_STREAM_WINDOW)
-
-        async def answer(data: bytes) -> bytes:
+        async def answer(data: bytes) -> Answer:
             record = RequestRecord("grpc", headers)
             try:
-                fields = {"infer_response": await self._infer(record, data)}
+                return await self._infer(record, data, in_stream=True)
             except ApiError as error:
                 fields = {"error_message": error.message, "infer_response": {"id": record.request_id}}
-            return bytes(MESSAGES["ModelStreamInferResponse"](**fields).SerializeToString())
+                return Answer(MESSAGES["ModelStreamInferResponse"](**fields).SerializeToString())
 
-        async def write() -> None:
-            while task := await running.get():
-                await context.write(await task)
+        try:
+            headers = self._admit(Role.USER, context)
+            await Stream(context, answer, self._unsent, self._patience).run()
+        except ApiError as error:
+            await abort(context, error)
 
-        async with asyncio.TaskGroup() as group:
-            group.create_task(write())
-            while isinstance(data := await context.read(), bytes):
-                await running.put(group.create_task(answer(data)))
-            await running.put(None)
-
-    async def _infer(self, record: RequestRecord, data: bytes) -> Any:
-        operations = self._operations
+    async def _infer(self, record: RequestRecord, data: bytes, in_stream: bool) -> Answer:
+        """The caller releases what the answer holds."""
+        operations, taken = self._operations, 0
         try:
             message = codec.parse("ModelInferRequest", data)
             record.request_id = message.id[:MAX_ID_LENGTH]
             operations.label(record, message.model_name, message.model_version)
+            self._requests.take(len(data))
+            taken = len(data)
             large = not message.raw_input_contents and codec.typed_values(message) > MANY_VALUES
             request = await operations.helpers.run(codec.parse_and_decode, data) if large else codec.decode(message)
             outputs = await operations.infer(record, message.model_name, message.model_version, request)
-            return codec.encode(record.model, record.version, request, outputs)
+            encoded = codec.encode(record.model, record.version, request, outputs, in_stream)
+            self._unsent.take(len(encoded))
+            return Answer(encoded, len(encoded))
         except asyncio.CancelledError:
             record.error = ClientGone("the client cancelled the call, or its deadline passed")
             raise
@@ -169,6 +183,7 @@ class _Service:
             record.error = as_api_error(error)
             raise record.error from None
         finally:
+            self._requests.release(taken)
             operations.recorder.finish(record)
 
     async def _live(self, _: Any) -> dict[str, bool]:
@@ -196,9 +211,3 @@ class _Service:
 
 async def _left_out(_: Any, context: Context) -> bytes:
     await context.abort(grpc.StatusCode.UNIMPLEMENTED, metadata.LEFT_OUT)
-
-
-async def _abort(context: Context, error: ApiError) -> NoReturn:
-    trailers = (("retry-after", str(error.retry_after)),) if isinstance(error, Unavailable) else ()
-    details = error.message.encode()[:_LONGEST_DETAILS].decode(errors="ignore")
-    await context.abort(grpc.StatusCode[error.grpc_code], details, trailers)
