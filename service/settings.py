@@ -29,6 +29,7 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: Port = Field(8000, description="the HTTP port; 0 takes any free one")
     grpc_port: Port = Field(8001, description="the gRPC port; 0 is off")
+    metrics_port: Port = Field(0, description="a further port that serves only /metrics; 0 is off")
     frontends: Count = Field(1, description="processes that speak HTTP and gRPC")
     strict_readiness: bool = Field(False, description="be not ready while any model has failed to load")
 
@@ -69,7 +70,7 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = None
     admin_key: SecretStr | None = None
     allow_anonymous: bool = Field(False, description="serve without keys at any address and under any host name")
-    tls_cert: FilePath | None = Field(None, description="a PEM certificate chain, which turns TLS on for both ports")
+    tls_cert: FilePath | None = Field(None, description="a PEM certificate chain, which turns TLS on for all ports")
     tls_key: FilePath | None = Field(None, description="its private key")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="the least level that is logged"
@@ -77,7 +78,7 @@ class Settings(BaseSettings):
     log_format: Literal["text", "json"] = Field("text", description="text, or one JSON object on each line")
     log_requests: bool = Field(False, description="log every inference request, and not only the server's failures")
 
-    @field_validator("port", "grpc_port", mode="before")
+    @field_validator("port", "grpc_port", "metrics_port", mode="before")
     @classmethod
     def _ignore_service_links(cls, value: object, info: ValidationInfo) -> object:
         """Kubernetes sets FUSELINE_PORT to `tcp://...` in every pod that runs beside a Service named fuseline."""

@@ -57,12 +57,13 @@ class Frontend:
                 self.operations.stats.counts.pop((name, version), None)
                 self._observers.counters.forget((name, version))
 
-    async def listen(self, descriptor: int, grpc_address: str | None) -> None:
-        listener = socket.socket(fileno=descriptor)
-        listener.set_inheritable(False)
+    async def listen(self, descriptors: list[int], grpc_address: str | None) -> None:
+        listeners = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+        for listener in listeners:
+            listener.set_inheritable(False)
         if grpc_address:
             self._servers.append(await GrpcServer.start(self.operations, grpc_address))
-        self._servers.append(await HttpServer.start(self.operations, listener))
+        self._servers.append(await HttpServer.start(self.operations, listeners))
         # What exists now lives for ever, and a full collection that walked it would stall requests for tens of ms.
         gc.freeze()
 

@@ -5,8 +5,10 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +28,11 @@ _SILENT_SECONDS = 30
 class _Process:
     process: asyncio.subprocess.Process
     channel: ControlChannel
-    listener: socket.socket
+    listeners: list[socket.socket]
 
 
 class Frontends:
-    """Each has a listening socket of its own on the one port, so the kernel spreads connections evenly among them.
+    """Each has a listening socket of its own on each HTTP port, so the kernel spreads connections evenly among them.
 
     The supervisor keeps the sockets open, so connections wait in the backlog while a frontend is being replaced.
     """
@@ -44,16 +46,14 @@ class Frontends:
         self._keepers: list[asyncio.Task[None]] = []
         with _claim(settings.host, settings.port, "--port") as probe:
             address, family = probe.getsockname(), probe.family
-            if settings.grpc_port:
-                _claim(address[0], settings.grpc_port, "--grpc-port").close()
+            with ExitStack() as claims:
+                for flag, port in (("--grpc-port", settings.grpc_port), ("--metrics-port", settings.metrics_port)):
+                    if port:
+                        claims.enter_context(_claim(address[0], port, flag))
+        ports = [address[1], *filter(None, [settings.metrics_port])]
+        listen = partial(socket.create_server, family=family, backlog=_BACKLOG, dualstack_ipv6=address[0] == "::")
         self._listeners = [
-            socket.create_server(
-                address[:2],
-                family=family,
-                backlog=_BACKLOG,
-                reuse_port=settings.frontends > 1,
-                dualstack_ipv6=address[0] == "::",
-            )
+            [listen((address[0], port), reuse_port=settings.frontends > 1) for port in ports]
             for _ in range(settings.frontends)
         ]
         host = f"[{address[0]}]" if family == socket.AF_INET6 else address[0]
@@ -62,7 +62,7 @@ class Frontends:
 
     async def spawn(self) -> None:
         """Start the processes, which can then import their code while the workers start."""
-        self._spawned = [await self._spawn(listener) for listener in self._listeners]
+        self._spawned = [await self._spawn(own) for own in self._listeners]
 
     async def open(self, pool_address: str, scratch_root: Path, entries: Callable[[], Iterable[Entry]]) -> None:
         """Take connections from now on, and replace any frontend that dies."""
@@ -72,7 +72,7 @@ class Frontends:
             self._joined.add(frontend)
             await frontend.channel.call("update", [(entry.name, entry.version, entry) for entry in entries()])
             await frontend.channel.call("set_phase", self._phase)
-            await frontend.channel.call("listen", frontend.listener.fileno(), self.grpc_address)
+            await frontend.channel.call("listen", _descriptors(frontend.listeners), self.grpc_address)
 
         async def keep(position: int) -> None:
             while True:
@@ -81,7 +81,7 @@ class Frontends:
                 self._joined.discard(frontend)
                 log.error("frontend %d stopped with status %d; starting another", frontend.process.pid, status)
                 try:
-                    self._spawned[position] = await self._spawn(frontend.listener)
+                    self._spawned[position] = await self._spawn(frontend.listeners)
                     await join(self._spawned[position])
                 except (ApiError, OSError):
                     _kill(self._spawned[position])
@@ -116,7 +116,7 @@ class Frontends:
     async def drain(self, seconds: float) -> None:
         for keeper in self._keepers:
             keeper.cancel()
-        for listener in self._listeners:
+        for listener in chain(*self._listeners):
             listener.close()
         await self.ask("drain", seconds, seconds=seconds + 2)
 
@@ -126,13 +126,19 @@ class Frontends:
         for frontend in self._spawned:
             _kill(frontend)
             await frontend.process.wait()
-            frontend.listener.close()
+        for listener in chain(*self._listeners):
+            listener.close()
 
-    async def _spawn(self, listener: socket.socket) -> _Process:
+    async def _spawn(self, listeners: list[socket.socket]) -> _Process:
         # Frontends start helpers by exec, for which gRPC's handling of a bare fork is only in the way.
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-        return _Process(*await children.spawn("service.frontend.main", self._handlers, [listener.fileno()]), listener)
+        process, channel = await children.spawn("service.frontend.main", self._handlers, _descriptors(listeners))
+        return _Process(process, channel, listeners)
+
+
+def _descriptors(listeners: list[socket.socket]) -> list[int]:
+    return [listener.fileno() for listener in listeners]
 
 
 def _claim(host: str, port: int, flag: str) -> socket.socket:

@@ -11,7 +11,10 @@ import tritonclient.grpc as triton
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.server import Server, binary_request
+from bench.server import Server, binary_request, free_ports
+from gpu_runtime.drivers.nvidia import Readings
+from service.supervisor.metrics import Metrics
+from service.telemetry.series import Histogram
 from tests.service.support import EIGHT_ROWS, LINEAR, descendants, eventually, marked, serves, stalled, together
 
 
@@ -39,6 +42,7 @@ def collector():
 def watched(tmp_path_factory, server_env, collector):
     flags = ("--frontends=2", "--lanes=1", "--log-format=json", "--log-requests")
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}", "OTEL_BSP_SCHEDULE_DELAY": "50"}
+    env["FUSELINE_METRICS_PORT"] = str(*free_ports(1))
     with Server(tmp_path_factory.mktemp("watched"), *flags, env=server_env | env) as running:
         running.upload("linear", LINEAR.onnx, EIGHT_ROWS)
         yield running
@@ -171,3 +175,25 @@ def test_the_text_log_keeps_a_failure_on_one_line(server):
     (line,) = [line for line in server.log.read_text().splitlines() if "forged" in line]
     assert f"WARNING inference request_id={answer.headers['x-request-id']} " in line
     assert " outcome=timeout " in line
+
+
+def test_the_metrics_port_serves_nothing_else(watched):
+    with httpx.Client(base_url=f"http://127.0.0.1:{watched.env['FUSELINE_METRICS_PORT']}", trust_env=False) as port:
+        assert 'fuseline_requests_total{model="linear"' in port.get("/metrics").text
+        others = port.get("/api/models"), port.delete("/api/models/linear"), port.post("/v2/models/linear/infer")
+    assert [answer.status_code for answer in others] == [404] * 3
+    assert others[0].json() == {"error": "this is the metrics port, which serves only /metrics"}
+
+
+def test_cards_are_reported_under_tritons_names():
+    metrics = Metrics(Histogram((1,)))
+    for joules in (500.0, 530.0):
+        metrics.note_cards([Readings("GPU-a", 0.25, 80, 20, None, 700, joules)])
+    families = text_string_to_metric_families(metrics.scrape([], [], []).decode())
+    assert {s.name: s.value for family in families for s in family.samples if s.labels == {"gpu_uuid": "GPU-a"}} == {
+        "nv_gpu_utilization": 0.25,
+        "nv_gpu_memory_total_bytes": 80,
+        "nv_gpu_memory_used_bytes": 20,
+        "nv_gpu_power_limit": 700,
+        "nv_energy_consumption": 30,
+    }

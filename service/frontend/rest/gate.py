@@ -4,7 +4,7 @@ import re
 
 from starlette.types import Receive, Scope, Send
 
-from service.errors import WrongMethod, as_api_error
+from service.errors import NotFound, WrongMethod, as_api_error
 from service.frontend.access import Role
 from service.frontend.operations import Operations
 from service.frontend.rest import swagger
@@ -22,6 +22,7 @@ _PAGES = ("/", "/openapi.json", *swagger.PATHS)
 class Gate:
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
+        self._metrics_port = operations.settings.metrics_port
         self._buffers = Buffers(operations.settings.max_request_bytes)
         self._app = create_app(operations, self._buffers)
 
@@ -29,6 +30,8 @@ class Gate:
         method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
         inference = _INFER.fullmatch(path)
         try:
+            if scope["server"][1] == self._metrics_port and path != "/metrics":
+                raise NotFound("this is the metrics port, which serves only /metrics")
             if path not in _HEALTH:
                 access = self._operations.access
                 access.check_browser(method, headers)

@@ -166,7 +166,7 @@ class HttpServer(uvicorn.Server):
     _serving: asyncio.Task[None]
 
     @classmethod
-    async def start(cls, operations: Operations, listener: socket.socket) -> "HttpServer":
+    async def start(cls, operations: Operations, listeners: list[socket.socket]) -> "HttpServer":
         settings = _Connection.settings = operations.settings
         config = uvicorn.Config(
             Gate(operations),
@@ -184,7 +184,7 @@ class HttpServer(uvicorn.Server):
             ssl_keyfile=settings.tls_key,
         )
         server = cls(config)
-        server._serving = asyncio.create_task(server.serve([listener]))
+        server._serving = asyncio.create_task(server.serve(listeners))
         while not server.started:
             if server._serving.done():
                 server._serving.result()
