@@ -1,7 +1,8 @@
 """Float arithmetic on sizes, such as `floor(float(height) * 0.5)`, turned into integer arithmetic.
 
-The expression is read as a ratio of integers. Rounding can make that differ from what the graph computes, so the two
-are compared at every size within the bounds, and the ratio is used only if they always agree.
+The expression is read as a ratio of integers. Rounding can make that differ from what the graph computes: in float32,
+90 * 1.3 falls short of 117. So the two are compared at every size within the bounds, the ratio is corrected over the
+ranges of sizes where they differ, and it is used only if they then always agree.
 """
 
 import math
@@ -15,11 +16,13 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, Expr, const, variable, walk
 from planner.ir.interpreter import Space
 from planner.ir.rewrite import substitute
+from planner.ir.scalar import Array
 
 Ratio = tuple[Expr, Expr]
 """A numerator, and a denominator that is never negative."""
 
 _MOST_SHAPES_TRIED = 1 << 22
+_MOST_RANGES = 64
 
 
 def ratio_of(value: Expr) -> Ratio | None:
@@ -44,14 +47,12 @@ def ratio_of(value: Expr) -> Ratio | None:
 def _combined(e: Expr, args: list[Ratio]) -> Ratio | None:
     (a, b), (c, d) = args[0], args[-1]
     match e.op:
-        case "cast" if e.dtype.is_integer:
-            return a // b, ONE
-        case "cast" | "narrow":
+        case "cast" | "narrow" if not e.dtype.is_integer:
             return a, b
-        case "floor":
-            return a // b, ONE
-        case "ceil":
-            return index.ceil_div(a, b), ONE
+        case "cast" | "floor" | "ceil":
+            top = a + b - 1 if e.op == "ceil" else a
+            whole = _quotient_for(e, top, b)
+            return top // b if whole is None else whole, ONE
         case "neg":
             return -a, b
         case "mul":
@@ -68,17 +69,57 @@ def truncated(value: Expr) -> Expr | None:
     """The dimension that a float expression of the symbols gives when it is cast to an integer."""
     if not value.symbols:
         return const(int(value.value)) if value.op == "const" and abs(value.value) < 1 << 62 else None
+    ratio = ratio_of(value)
+    return ratio and _quotient_for(value, *ratio)
+
+
+@lru_cache(maxsize=256)
+def _quotient_for(value: Expr, top: Expr, bottom: Expr) -> Expr | None:
+    """`top // bottom`, corrected to equal the whole part of `value` at every size. None if it cannot be."""
     symbols = sorted(value.symbols, key=lambda symbol: symbol.rank)
     counts = [symbol.high - symbol.low + 1 for symbol in symbols]
-    if math.prod(counts) > _MOST_SHAPES_TRIED or (ratio := ratio_of(value)) is None:
+    if math.prod(counts) > _MOST_SHAPES_TRIED:
         return None
-    top, bottom = ratio
-    whole = index.exact_quotient(top, bottom)
-    whole = top // bottom if whole is None else whole
     axes = [variable(f"size{position}", count) for position, count in enumerate(counts)]
     every = {symbol: axis + symbol.low for symbol, axis in zip(symbols, axes, strict=True)}
-    space = Space(axes, {}, {})
-    with np.errstate(all="ignore"):
-        actual, expected = (space.evaluate(substitute(e, every)) for e in (scalar.cast(value, DType.F64), whole))
-    # Casting NaN or an infinity has no defined result, so any will do.
-    return whole if ((np.trunc(actual) == expected) | ~np.isfinite(actual)).all() else None
+
+    def at_every_size(e: Expr) -> Array:
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(Space(axes, {}, {}).evaluate(substitute(e, every)), counts)
+
+    actual = np.trunc(at_every_size(scalar.cast(value, DType.F64)))
+
+    def agrees(size: Expr) -> bool:
+        # Casting NaN or an infinity has no defined result, so any will do.
+        return bool(((actual == at_every_size(size)) | ~np.isfinite(actual)).all())
+
+    whole = index.exact_quotient(top, bottom)
+    if agrees(whole := top // bottom if whole is None else whole):
+        return whole
+    if len(symbols) != 1 or not (np.abs(actual - at_every_size(whole)) <= 1).all():
+        return None
+    divisors = at_every_size(bottom).astype(np.int64)
+    least = actual.astype(np.int64) * divisors - at_every_size(top)
+    correction = _steps_between(symbols[0], least, least + divisors - 1)
+    return whole if correction is not None and agrees(whole := (top + correction) // bottom) else None
+
+
+def _steps_between(symbol: Expr, least: Array, most: Array) -> Expr | None:
+    """A function of the symbol, constant over a few ranges, that stays within these limits at each of its sizes."""
+    steps: list[tuple[int, int]] = []
+    start = 0
+    while start < len(least):
+        low, high = np.maximum.accumulate(least[start:]), np.minimum.accumulate(most[start:])
+        length = np.count_nonzero(low <= high)
+        if not length or len(steps) == _MOST_RANGES:
+            return None
+        steps.append((symbol.low + start, int(np.clip(0, low[length - 1], high[length - 1]))))
+        start += int(length)
+
+    def search(first: int, stop: int) -> Expr:
+        if stop - first == 1:
+            return const(steps[first][1])
+        middle = (first + stop) // 2
+        return scalar.select(scalar.less(symbol, steps[middle][0]), search(first, middle), search(middle, stop))
+
+    return search(0, len(steps))

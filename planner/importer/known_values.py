@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 
 from planner.errors import UnsupportedModel
 from planner.ir import interpreter, scalar
-from planner.ir.expr import Expr, NotConstant, const, walk
+from planner.ir.expr import TRUE, Expr, NotConstant, const, walk
 from planner.ir.graph import in_order, static_tensors
-from planner.ir.primitives import Constant, Copy, Input, Map, Reduce, Reshape, Sequential, identity_of
+from planner.ir.primitives import Constant, Copy, Input, Map, Reduce, Reshape, Scan, Scatter, Sequential, identity_of
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
 from planner.ir.scalar import Array
 from planner.ir.tensor import Tensor
@@ -122,11 +122,8 @@ def _resolved(expr: Expr, static: set[Tensor]) -> Expr:
         source, op = load.value, load.value.op
         if isinstance(op, Map):
             return inline(load, op.axes, op.body)
-        if isinstance(op, Reduce) and interpreted_bytes(source) <= 8 * _MOST_ELEMENTS:
-            total = identity_of(op.kind, op.body.dtype)
-            for at in product(*(map(const, range(int(axis.extent))) for axis in op.over)):
-                total = scalar.apply(op.kind, total, substitute(op.body, binding(op.over, at)))
-            return inline(load, op.axes, total)
+        if isinstance(op, Reduce | Scan | Scatter) and interpreted_bytes(source) <= 8 * _MOST_ELEMENTS:
+            return inline(load, op.axes, _unrolled(op))
         if source not in static or any(i.op != "const" for i in load.args[1:]):
             raise NotConstant(load)
         known = replace(source, op=Constant(array_of(source)))
@@ -138,3 +135,17 @@ def _resolved(expr: Expr, static: set[Tensor]) -> Expr:
     while expr.loads:
         expr = map_loads(expr, innermost)
     return expr
+
+
+def _unrolled(op: Reduce | Scan | Scatter) -> Expr:
+    """The element at the primitive's axes, with its loop written out."""
+    if isinstance(op, Scatter):
+        total, over, term, counts = op.base, op.over, op.update, scalar.equal(op.target, op.axes[op.axis])
+    else:
+        over = op.over if isinstance(op, Reduce) else (op.axes[op.axis],)
+        total, term, counts = identity_of(op.kind, op.body.dtype), op.body, TRUE
+    for at in product(*(map(const, range(int(axis.extent))) for axis in over)):
+        step, value = binding(over, at), substitute(term, binding(over, at))
+        taken = scalar.less_equal(at[0], over[0]) if isinstance(op, Scan) else substitute(counts, step)
+        total = scalar.select(taken, scalar.apply(op.kind, total, value) if op.kind else value, total)
+    return total

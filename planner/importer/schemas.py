@@ -11,7 +11,7 @@ from planner.errors import InvalidModel, UnsupportedModel
 from planner.ir.dtypes import DType
 from planner.ir.tensor import Tensor
 
-OLDEST_OPSET, NEWEST_OPSET = 9, 29
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
 _OPTION = onnx.defs.OpSchema.FormalParameterOption
@@ -109,8 +109,9 @@ def check_opset(op: str, opset: int) -> None:
     """An older opset is fine for an operator that was then as it is in the oldest one supported."""
     if opset > (newest := min(NEWEST_OPSET, onnx.defs.onnx_opset_version())):
         raise UnsupportedModel(f"opset {opset} is too new; export the model for opset {newest} or earlier")
-    if opset < OLDEST_OPSET and ((schema := schema_of("", op, OLDEST_OPSET)) is None or schema.since > opset):
-        raise UnsupportedModel(f"opset {opset} is too old; convert the model to {OLDEST_OPSET} or later")
+    oldest = 9 if op == "Scan" else OLDEST_OPSET
+    if opset < oldest and ((schema := schema_of("", op, oldest)) is None or schema.since > opset):
+        raise UnsupportedModel(f"opset {opset} is too old; convert the model to {oldest} or later")
 
 
 @cache

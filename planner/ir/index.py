@@ -42,6 +42,18 @@ def exact_quotient(a: Expr, b: Expr) -> Expr | None:
     return None if quotient is None else poly.expression(quotient)
 
 
+def cancelled(a: Expr, divisors: Iterable[Expr]) -> tuple[Expr, Expr]:
+    """`a` over the product of `divisors`, as a ratio without the factors that they are seen to share."""
+    left = ONE
+    for divisor in divisors:
+        number = const(poly.content(divisor) or 1)
+        rest = poly.expression({atoms: factor // number.value for atoms, factor in terms(divisor).items()})
+        for factor in (number, *(rest.args if rest.op == "product" else (rest,))):
+            quotient = exact_quotient(a, factor)
+            a, left = (a, multiply(left, factor)) if quotient is None else (quotient, left)
+    return a, left
+
+
 def ceil_div(a: Expr, b: Expr | int) -> Expr:
     return (a + b - 1) // b
 
@@ -148,7 +160,16 @@ def never_negative(a: Expr) -> bool:
     if a.low >= 0 or a.high < 0:
         return a.low >= 0
     least = _least(terms(a))
-    return least is not None and least.low >= 0
+    return least is not None and (least.low >= 0 or _without_remainders(least).low >= 0)
+
+
+def _without_remainders(size: Expr) -> Expr:
+    """A lower bound, in which each remainder that is subtracted has become its divisor."""
+    total: Polynomial = {}
+    for atoms, factor in terms(size).items():
+        remainder = factor < 0 and len(atoms) == 1 and atoms[0].op == "mod"
+        total = poly.plus(total, terms(atoms[0].args[1]) if remainder else {atoms: 1}, factor)
+    return poly.expression(total)
 
 
 def _least(polynomial: Polynomial) -> Expr | None:

@@ -100,11 +100,14 @@ def _lift(op: str, args: tuple[Expr, ...]) -> Expr | None:
     indices = [found for arg in args if (found := as_index(arg)) is not None]
     if len(indices) < len(args):
         return None
-    if op in ("div", "fmod") and all(i.low >= 0 for i in indices):
-        op = "floordiv" if op == "div" else "mod"
-    if op not in _ON_INDICES:
+    if op in ("div", "fmod") and indices[1].low >= 0:
+        # These round toward zero, and indices round down.
+        (a, b), divide = indices, index.floordiv if op == "div" else index.mod
+        result = divide(a, b) if a.low >= 0 else select(less(a, 0), -divide(-a, b), divide(a, b))
+    elif op in _ON_INDICES:
+        result = _ON_INDICES[op](*indices)
+    else:
         return None
-    result = _ON_INDICES[op](*indices)
     return result if result.dtype is DType.BOOL or _fits(result, args[0].dtype) else None
 
 
@@ -117,6 +120,8 @@ def _identity(op: str, args: tuple[Expr, ...]) -> Expr | None:
     a, b = args[0], args[-1]
     if op == "not" and a.op == "not":
         return a.args[0]
+    if op == "xor" and FALSE in args:
+        return a if b is FALSE else b
     if op in ("and", "or") and a.dtype is DType.BOOL:
         neutral, absorbing = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
         if absorbing in args:

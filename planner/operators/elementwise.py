@@ -11,6 +11,7 @@ from planner.importer.node import Node, operator
 from planner.ir import expr, index, scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import FALSE, ZERO, Expr, NotConstant, const
+from planner.ir.graph import expand
 from planner.ir.scalar import apply, cast, equal, less, maximum, minimum, select
 from planner.ir.shaping import broadcast_load
 from planner.ir.tensor import Tensor, compute
@@ -48,6 +49,9 @@ def saturated(value: Expr, dtype: DType) -> Expr:
 
 def floored_remainder(a: Expr, b: Expr) -> Expr:
     """It has the divisor's sign."""
+    dividend, divisor = (scalar.as_index(expand(operand, known_values.is_formula)) for operand in (a, b))
+    if dividend is not None and divisor is not None and divisor.low >= 0:
+        return cast(dividend % divisor, a.dtype)
     rest = apply("fmod", a, b)
     moved = select(apply("xor", less(rest, 0), less(b, 0)), rest + b, rest)
     return select(equal(rest, 0), select(less(b, 0), const(-0.0, a.dtype), 0), moved)

@@ -28,11 +28,14 @@ def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tens
     free = [axis for axis, size in enumerate(sizes) if size.constant == -1]
     if len(free) > 1:
         raise InvalidModel("the new shape has more than one -1")
-    for axis in free:
-        rest = index.product(node.valid_shape(sizes[:axis] + sizes[axis + 1 :]))
-        exact = index.exact_quotient(x.size, rest)
-        sizes[axis] = x.size // rest if exact is None else exact
-    node.require(equal(x.size, index.product(node.valid_shape(sizes))), f"{list(x.shape)} must reshape to {sizes}")
+    if free:
+        # Without cancelling, the quotient's bound would be that of the whole tensor.
+        whole, parts = index.cancelled(x.size, node.valid_shape(sizes[: free[0]] + sizes[free[0] + 1 :]))
+        sizes[free[0]] = whole // parts
+        fits = equal(whole, whole // parts * parts)
+    else:
+        fits = equal(x.size, index.product(node.valid_shape(sizes)))
+    node.require(fits, f"{list(x.shape)} must reshape to {sizes}")
     return shaping.reshape(x, sizes)
 
 

@@ -137,11 +137,15 @@ def batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
+    spatial: int = 1,
 ) -> list[Tensor]:
     if node.opset < 14:
         node.only("the number of outputs", sum(map(node.gives, range(5))), 1)
     shape, wide = x.shape, x.dtype.computed
     x = reshape(x, (*shape, ONE)) if x.rank == 1 else x
+    if not spatial:  # Before opset 9, each position of each channel could have statistics of its own.
+        x = reshape(x, (shape[0], index.product(shape[1:])))
+        scale, bias, mean, variance = (reshape(each, [each.size]) for each in (scale, bias, mean, variance))
     for statistic in (scale, bias, mean, variance):
         node.same_shape(statistic, x.shape[1])
     running = []

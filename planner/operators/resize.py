@@ -1,8 +1,10 @@
-"""Resize and Upsample. Coordinates are ratios of integers, so no rounding can move a sample to another pixel."""
+"""Resize and Upsample. Coordinates are ratios of integers, so no device's rounding moves a sample to another pixel."""
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from planner.errors import InvalidModel
 from planner.importer import float_sizes, known_values
@@ -10,15 +12,30 @@ from planner.importer.node import Node, operator
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, ZERO, Expr, NotConstant, const
-from planner.ir.scalar import apply, cast, clamped, equal, in_range, less, less_equal, maximum, minimum, select
+from planner.ir.rewrite import branch
+from planner.ir.scalar import Array, apply, cast, clamped, equal, in_range, less, less_equal, maximum, minimum, select
 from planner.ir.shaping import replaced
-from planner.ir.tensor import Indices, Tensor, compute, reduce
+from planner.ir.tensor import Indices, Tensor, compute, constant, reduce
 from planner.operators.elementwise import converted, pointwise, saturated
 
 _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("align_corners", "asymmetric", "tf_crop_and_resize"),
 )
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda at: np.ceil(at.astype(np.float64) - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at.astype(np.float64) + 0.5),
+}
+_SHIFTS = {
+    "asymmetric": (0, 0),
+    "half_pixel": (0.5, 0.5),
+    "pytorch_half_pixel": (0.5, 0.5),
+    "tf_half_pixel_for_nn": (0.5, 0),
+}
+"""What a transform adds to a position before it divides by the scale, and takes away afterwards."""
+_LONGEST_TABLE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -32,6 +49,8 @@ class _Axis:
     down: Expr
     transform: str
     region: tuple[Expr, Expr] | None = None
+    scale: float | None = None
+    """As the file gives it, if it does."""
 
     def ratio(self, at: Expr) -> float_sizes.Ratio:
         """Where a position of the output lies in the input."""
@@ -87,7 +106,14 @@ def cubic_weight(distance: Expr, a: float = -0.75) -> Expr:
     return select(less_equal(d, 1), near, select(less(d, 2), far, 0))
 
 
-@operator("Resize", "Upsample")
+@operator("Upsample")
+def upsample(
+    node: Node, x: Tensor, given: Tensor | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()
+) -> Tensor:
+    return resize(node, x, given or constant(np.array(scales, np.float32)), mode=mode)
+
+
+@operator("Resize")
 def resize(
     node: Node,
     x: Tensor,
@@ -109,14 +135,16 @@ def resize(
     if early:
         scales, transform, mode = roi, "asymmetric", mode.replace("bilinear", "linear")
     node.only("mode", mode, "nearest", "linear", "cubic")
-    node.only("nearest_mode", nearest_mode, "floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+    node.only("nearest_mode", nearest_mode, *_ROUNDINGS)
     node.only("coordinate_transformation_mode", transform, *_TRANSFORMS)
     chosen = node.axes(axes or range(x.rank), x.rank)
     olds = [x.shape[axis] for axis in chosen]
+    given: list[Expr] = []
     if sizes is not None and sizes.size is not ZERO:
         targets = _from_sizes(node, olds, node.valid_shape(node.sizes(sizes)), keep_aspect_ratio_policy)
     elif scales is not None:
-        targets = [_from_scale(*pair) for pair in zip(olds, known_values.elements_of(scales), strict=True)]
+        given = known_values.elements_of(scales)
+        targets = [_from_scale(*pair) for pair in zip(olds, given, strict=True)]
     else:
         raise InvalidModel("it has neither scales nor sizes")
     resized = []
@@ -127,7 +155,7 @@ def resize(
             region = cast(roi[k], DType.F32), cast(roi[len(chosen) + k], DType.F32)
         if region or new is not old or up is not down:
             node.require(less(0, old) | equal(new, 0), "an empty axis cannot be resized")
-            resized.append(_Axis(number, old, new, up, down, transform, region))
+            resized.append(_Axis(number, old, new, up, down, transform, region, given[k].constant if given else None))
 
     if mode == "nearest":
         y = _nearest(x, resized, None if early else nearest_mode)
@@ -143,7 +171,15 @@ def resize(
         )
     for axis in resized:
         y = _extrapolated(y, axis, extrapolation_value) if axis.region else y
-    return y
+    return _unless_same_shape(y, x, resized)
+
+
+def _unless_same_shape(y: Tensor, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
+    """A scale of 1.1 leaves a small picture's shape as it is. PyTorch and onnxruntime then copy the picture."""
+    if not axes or not all(axis.scale and 1 < axis.scale < 2 and not axis.region for axis in axes):
+        return y
+    same = functools.reduce(Expr.__and__, (equal(axis.new, axis.old) for axis in axes))
+    return compute(y.shape, lambda i: branch(same, x[i], y[i]), x.dtype)
 
 
 def _from_scale(old: Expr, scale: Expr) -> tuple[Expr, Expr, Expr]:
@@ -177,13 +213,31 @@ def _nearest(x: Tensor, axes: Sequence[_Axis], rounding: str | None) -> Tensor:
     for axis in axes:
         shape = replaced(shape, axis.number, axis.new)
 
+    def source(axis: _Axis, at: Expr) -> Expr:
+        if (table := _float32_positions(axis, rounding)) is not None:
+            last = maximum(axis.old - 1, 0)
+            alone = axis.transform == "pytorch_half_pixel"  # There, an output of one pixel takes the first.
+            return clamped(table[at], 0, select(less(1, axis.new), last, 0) if alone else last)
+        shrinking, growing = (axis.nearest(at, rounding or way) for way in ("ceil", "floor"))
+        return axis.inside(select(less(axis.up, axis.down), shrinking, growing))
+
     def element(i: Indices) -> Expr:
         for axis in axes:
-            shrinking, growing = (axis.nearest(i[axis.number], rounding or way) for way in ("ceil", "floor"))
-            i = replaced(i, axis.number, axis.inside(select(less(axis.up, axis.down), shrinking, growing)))
+            i = replaced(i, axis.number, source(axis, i[axis.number]))
         return x[i]
 
     return compute(shape, element, x.dtype)
+
+
+def _float32_positions(axis: _Axis, rounding: str | None) -> Tensor | None:
+    """Each position's source by onnxruntime's arithmetic, if that differs from the ratio's: 33 / 1.1 is under 30."""
+    if not axis.scale or axis.transform not in _SHIFTS or axis.new.high > _LONGEST_TABLE:
+        return None
+    (before, after), at = _SHIFTS[axis.transform], np.arange(axis.new.high)
+    rounded = _ROUNDINGS[rounding or ("ceil" if axis.scale < 1 else "floor")]
+    found = rounded((at.astype(np.float32) + before) / np.float32(axis.scale) - after)
+    exact = rounded((at + before) * int(axis.down) / int(axis.up) - after)
+    return None if np.array_equal(found, exact) else constant(found.astype(np.int32))
 
 
 def _interpolated(

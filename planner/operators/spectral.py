@@ -10,7 +10,7 @@ from planner.importer.node import Node, operator
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
 from planner.ir.scalar import apply, cast, equal, less, less_equal, minimum, select
-from planner.ir.shaping import replaced
+from planner.ir.shaping import replaced, reshape
 from planner.ir.tensor import Indices, Tensor, compute, contract
 
 
@@ -69,6 +69,9 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Tensor:
+    x = reshape(x, (*x.shape, 1)) if x.rank == 2 else x  # As PyTorch exports a real signal.
+    if x.rank != 3:
+        raise InvalidModel(f"its signal has the shape {list(x.shape)}, where [batch, samples, 1 or 2] is needed")
     batch, samples, parts = x.shape
     size, hop = node.size(length) if length else window.size if window else samples, int(node.size(step))
     node.positive("frame_step", hop)

@@ -38,15 +38,16 @@ def test_two_names_for_one_axis_become_one_symbol(tmp_path):
 
 
 def test_float_sizes_are_not_taken_as_exact_where_rounding_shows(tmp_path):
-    """In float32, n / 49 * 49 falls just short of n for some n."""
-    text = """(float[1,1,n] x) => (y) {
-        s = Shape(x) f = Cast<to = 1>(s) d = Div(f, k) m = Mul(d, k) t = Cast<to = 7>(m) y = ConstantOfShape(t)
+    """In float32, n / 49 * 49 falls just short of n for some n. Only sizes of one symbol can be corrected."""
+    text = """(float[1,m,n] x) => (y) {
+        s = Shape(x) p = ReduceSum(s) f = Cast<to = 1>(p) d = Div(f, k) e = Mul(d, k) t = Cast<to = 7>(e)
+        y = ConstantOfShape(t)
     }"""
     sizes = np.arange(1025, dtype=np.float32)
     assert ((sizes / np.float32(49) * np.float32(49)).astype(int) != sizes).any()
     with pytest.raises(NeedsFixedShapes):
         bounds_of(tmp_path, text, k=np.float32(49))
-    assert bounds_of(tmp_path, text, k=np.float32(64)) == {"n": (0, 1024)}
+    assert bounds_of(tmp_path, text, k=np.float32(64)) == {"m": (0, 1024), "n": (0, 1024)}
 
 
 @pytest.mark.parametrize(
