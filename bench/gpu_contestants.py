@@ -86,7 +86,7 @@ def _ours(entry: Entry, judge: Connection) -> None:
     plans = {
         case.engine: dataclasses.replace(compiled.plan, hot=())
         if case.engine == "general"
-        else dataclasses.replace(compiled.plan, general=None)
+        else dataclasses.replace(compiled.plan, general=None, extra=())
         for case in entry.cases
     }
     programs = {

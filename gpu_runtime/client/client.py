@@ -90,7 +90,7 @@ class Client:
                 )
             if len(self._signatures) >= _KEPT_SIGNATURES:
                 self._signatures.clear()
-            sizes = tuple(dims[symbol.name] for symbol in plan.symbols)
+            sizes = plan.sizes_of(dims)
             signature = self._signatures[lookup] = Signature(str(key), sizes, names, layout_of(plan, dims, names))
         if self._table.refusing:
             self._blocklist.check(key, inputs)

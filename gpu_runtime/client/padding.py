@@ -9,6 +9,7 @@ from gpu_runtime.records import Answer, Tensors
 from gpu_runtime.tensors.comparison import relative_error, tolerances
 from gpu_runtime.tensors.inputs import bind_inputs
 from planner import InvalidInput, InvalidOptions, ModelPlan
+from planner.plan.formula import evaluate
 
 
 async def check(
@@ -56,9 +57,7 @@ def _resized(plan: ModelPlan, inputs: Mapping[str, NDArray[np.generic]], dims: d
     resized = {}
     for port in plan.inputs:
         source = inputs[port.name]
-        shape = [
-            dims[size] if isinstance(size, str) else own for size, own in zip(port.shape, source.shape, strict=True)
-        ]
+        shape = [evaluate(size, dims) for size in port.shape]
         common = tuple(slice(min(pair)) for pair in zip(shape, source.shape, strict=True))
         resized[port.name] = np.zeros(shape, source.dtype)
         resized[port.name][common] = source[common]

@@ -17,14 +17,9 @@ _PARTS_IN_FLIGHT = 4
 _LARGEST_ANSWER = 2 << 30
 
 
-def _bound(plan: ModelPlan) -> int:
-    assert plan.batching is not None
-    return next(symbol.high for symbol in plan.symbols if symbol.name == plan.batching.symbol)
-
-
 def is_needed(plan: ModelPlan, dims: Mapping[str, int], inputs: Mapping[str, NDArray[np.generic]]) -> bool:
     """Empty inputs are not split, as they can claim any number of rows at no cost."""
-    if plan.batching is None or dims[plan.batching.symbol] <= _bound(plan):
+    if plan.batching is None or not 0 < plan.most_rows(dims) < dims[plan.batching.symbol]:
         return False
     return any(array.size for array in inputs.values())
 
@@ -38,7 +33,7 @@ async def run(
 ) -> Answer:
     batching, since = plan.batching, time.monotonic_ns()
     assert batching is not None
-    rows, bound = dims[batching.symbol], _bound(plan)
+    rows, bound = dims[batching.symbol], plan.most_rows(dims)
     placed = layout_of(plan, {**dims, batching.symbol: bound}, outputs).outputs
     shapes = [
         tuple(rows if axis == batching.output_axes[shared.name] else size for axis, size in enumerate(shared.shape))

@@ -32,4 +32,5 @@ def fit_groups(model: ModelPlan, device: Device) -> ModelPlan:
         return replace(kernel, choices=tuple(fitted(choice, programs(kernel)) for choice in kernel.choices))
 
     plans = [replace(plan, kernels=tuple(map(refitted, plan.kernels))) for plan in model.plans]
-    return replace(model, general=plans.pop(0) if model.general else None, hot=tuple(plans))
+    hot, extra = tuple(plan for plan in plans if plan.bound), tuple(plan for plan in plans if plan.limits)
+    return replace(model, general=plans[0] if model.general else None, hot=hot, extra=extra)

@@ -153,7 +153,7 @@ class Lane:
 
     def run_for(self, model: Model, index: int, dims: Dims) -> Run:
         """The run of the plan at `index` for a shape. Its host tensors overlap those of every other run."""
-        key = model, index, tuple([dims[symbol.name] for symbol in model.plan.symbols])
+        key = model, index, model.plan.sizes_of(dims)
         if (run := self._runs.get(key)) is not None:
             self._runs.move_to_end(key)
             return run

@@ -77,4 +77,4 @@ def _ladder(model: ModelPlan, dispatcher: Dispatcher) -> Ladder | None:
     if dispatcher.plan.sizes is None:
         return None
     deciding = dispatcher.symbols()
-    return Ladder([symbol for symbol in model.symbols if symbol.name in deciding])
+    return Ladder([symbol for symbol in model.symbols_of(dispatcher.plan) if symbol.name in deciding])

@@ -7,6 +7,7 @@ from gpu_runtime.engine.binding import Binding
 from gpu_runtime.engine.dispatch import Dims, Dispatch
 from gpu_runtime.engine.ladder import Rung, middle
 from gpu_runtime.engine.model import Model
+from planner.plan.shapes import within
 
 
 class Recordings:
@@ -15,14 +16,21 @@ class Recordings:
     def __init__(self, model: Model, index: int, binding: Binding, queue: Queue) -> None:
         self._index, self._binding, self._queue = index, binding, queue
         self._dispatcher, self._ladder = model.dispatchers[index], model.ladders[index]
-        self._bounds = {symbol.name: (symbol.low, symbol.high) for symbol in model.plan.symbols}
+        plan = self._dispatcher.plan
+        self._bounds = {symbol.name: (symbol.low, symbol.high) for symbol in model.plan.symbols_of(plan)}
+        self._served = model.plan.symbols if plan.limits else None
+        """The shapes that never come to an extra plan."""
         self._rungs: dict[Rung, Recording] = {}
         self._distinct: dict[tuple[Dispatch, ...], Recording] = {}
         """Small sizes often differ in no launch."""
 
     def record_ladder(self) -> None:
-        for rung in self._ladder or ():
-            self._of_rung(rung)
+        if self._ladder is None:
+            return
+        for rung in self._ladder:
+            greatest = {name: high for name, (_, high) in {**self._bounds, **self._ladder.ranges(rung)}.items()}
+            if self._served is None or not within(self._served, greatest):
+                self._of_rung(rung)
 
     def covering(self, dims: Dims) -> Recording:
         """A recording that is right for the shape. After `record_ladder`, it is ready."""

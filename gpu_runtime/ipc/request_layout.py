@@ -39,6 +39,8 @@ class RequestLayout:
     outputs: tuple[SharedTensor, ...]
     outputs_end: int
     size: int
+    most_rows: int
+    """In a batch of this shape."""
 
 
 def layout_of(model: ModelPlan, dims: dict[str, int], outputs: Sequence[str]) -> RequestLayout:
@@ -48,7 +50,7 @@ def layout_of(model: ModelPlan, dims: dict[str, int], outputs: Sequence[str]) ->
     placed_outputs, middle = _place([ports[name] for name in outputs], dims, _ALIGNMENT)
     inputs, end = _place(plan.inputs, dims, middle)
     rows = dims[model.batching.symbol] if model.batching else 1
-    return RequestLayout(dims, rows, inputs, placed_outputs, middle, end)
+    return RequestLayout(dims, rows, inputs, placed_outputs, middle, end, model.most_rows(dims))
 
 
 def _place(ports: Sequence[Port], dims: dict[str, int], offset: int) -> tuple[tuple[SharedTensor, ...], int]:

@@ -30,7 +30,7 @@ def benchmark(compiled: Compiled, device: Device, *, tune: bool | None = None) -
     runs = []
     with Session(compiled, device, tune=device.target.kind == "gpu" if tune is None else tune) as session:
         compile_farm.wait_for_helpers_to_exit()
-        for plan in model.hot or model.plans:
+        for plan in model.hot or model.plans[:1]:
             if (dims := sample_dims(model, plan)) is None:
                 continue
             inputs = sample_inputs(plan, dims)

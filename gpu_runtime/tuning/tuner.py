@@ -161,9 +161,9 @@ class Tuner:
             self._model.dispatchers[task.index].winners[position][task.choice] = task.winner
 
     def _open(self) -> list[_Task]:
-        """The undecided tasks: those of hot plans first, then the heaviest."""
-        tasks = [task for task in self._tasks if not task.results]
-        return sorted(tasks, key=lambda c: (not self._model.dispatchers[c.index].plan.bound, -c.weight))
+        """The undecided tasks: those of hot plans first and of extra plans last, and otherwise the heaviest first."""
+        tasks, plans = [task for task in self._tasks if not task.results], self._model.plan.plans
+        return sorted(tasks, key=lambda c: (not plans[c.index].bound, bool(plans[c.index].limits), -c.weight))
 
     def _walk(self, lane: Lane, tasks: list[_Task], deadline: float) -> None:
         """Run the plan on sample inputs, stopping at the first instance of each contested kernel."""

@@ -28,7 +28,7 @@ def gather(plan: ModelPlan, waiting: Iterable[Member]) -> list[Member]:
     if plan.batching is None or batch[0].request.alone:
         return batch
     symbol, first = plan.batching.symbol, batch[0].layout
-    bound = next(one.high for one in plan.symbols if one.name == symbol)
+    bound = first.most_rows
     padded = [name for name in plan.pad if name != symbol and first.dims[name]]
     fixed = [name for name in first.dims if name != symbol and name not in padded]
     rows, longest, passed_over = first.rows, [first.dims[name] for name in padded], 0
@@ -37,7 +37,8 @@ def gather(plan: ModelPlan, waiting: Iterable[Member]) -> list[Member]:
         if rows >= bound or passed_over >= _PASSED_OVER:
             break
         layout = member.layout
-        fits = not member.request.alone and rows + layout.rows <= bound
+        fits = not member.request.alone and rows + layout.rows <= min(bound, layout.most_rows)
+        fits = fits and (layout is first or layout.dims.keys() == first.dims.keys())
         fits = fits and (layout is first or all(layout.dims[name] == first.dims[name] for name in fixed))
         if fits and padded:
             lengths = [layout.dims[name] for name in padded]

@@ -122,6 +122,6 @@ class HostedModel:
             if len(self._layouts) >= _KEPT_LAYOUTS:
                 self._layouts.clear()
             plan = self.model.plan
-            dims = {symbol.name: size for symbol, size in zip(plan.symbols, request.sizes, strict=True)}
+            dims = plan.dims_of(request.sizes)
             layout = self._layouts[key] = layout_of(plan, dims, request.outputs)
         return layout

@@ -1,9 +1,10 @@
 """Default bounds that keep the workspace modest, and typical shapes within the bounds."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from planner.importer.dimensions import DEFAULT_TOKENS, Dimensions
+from planner.compiler.stages import RunStage
+from planner.importer.dimensions import DEFAULT_BATCH, DEFAULT_TOKENS, Dimensions
 from planner.plan import Requirement, Symbol
 from planner.plan.samples import valid_near
 from planner.target import Target
@@ -12,14 +13,15 @@ _WORKSPACE_BYTES = 1 << 30
 _SMALLEST_SHRUNK = {True: 4, False: 256}
 """For the batch, and for any other symbol."""
 _TYPICAL_BATCHES = (1, 6, 32)
+_SMALL_WORKSPACE = 16 << 20
+_MOST_ITEMS = 4096
+"""A first axis that is no batch, such as a list of boxes, may grow to this within a small workspace."""
+
+Workspace = Callable[[Mapping[str, int]], int]
 
 
 def shrink_defaults(
-    dimensions: Dimensions,
-    batch: str | None,
-    workspace: Callable[[Mapping[str, int]], int],
-    least: Mapping[str, int],
-    target: Target,
+    dimensions: Dimensions, batch: str | None, run: RunStage, least: Mapping[str, int], target: Target
 ) -> bool:
     """Halve bounds that no option set, the batch first, until the workspace fits. Says whether any changed."""
     budget = min(_WORKSPACE_BYTES, target.max_buffer_bytes)
@@ -29,7 +31,7 @@ def shrink_defaults(
     def halved(name: str, floor: int) -> int:
         return min(highs[name], max(highs[name] // 2, floor, dimensions.bounds[name].low + 1, least.get(name, 0)))
 
-    while workspace(highs) > budget:
+    while run.workspace(highs) > budget:
         preferred = [name for name in free if halved(name, _SMALLEST_SHRUNK[name == batch]) < highs[name]]
         if not preferred:
             break
@@ -42,10 +44,66 @@ def shrink_defaults(
     return bool(changed)
 
 
+def large_bounds(
+    dimensions: Dimensions, batch: str | None, workspace: Workspace, most: Callable[[str], int], target: Target
+) -> Iterator[dict[str, int]]:
+    """Bounds that trade rows for size, the larger first, or none if no default bound can grow.
+
+    `batch` is the symbol along which requests are split, and `most` what the graph allows. Sizes grow to what is
+    ordinary for one input within the budget, and beyond that only within the workspace that the model has already.
+    """
+    bounds = dimensions.bounds
+    usual = {name: b.high for name, b in bounds.items()}
+    budget = min(_WORKSPACE_BYTES, target.max_buffer_bytes)
+    free = [name for name, b in bounds.items() if b.low < b.high < most(name) and not b.given and name != batch]
+    sizes = [name for name in free if bounds[name].ordinary > DEFAULT_BATCH]
+    rows = (batch or dimensions.likely_batch) if sizes else None
+    items = [name for name in free if name not in (*sizes, rows) and "batch" not in name.lower()]
+
+    def grown(start: dict[str, int], goals: Mapping[str, int], room: int) -> dict[str, int]:
+        """The size that is furthest from its goal takes a step, until none can."""
+        highs, growing = dict(start), dict(goals)
+        if workspace(whole := start | {name: max(goal, start[name]) for name, goal in goals.items()}) <= room:
+            return whole
+        while growing := {name: goal for name, goal in growing.items() if highs[name] < goal}:
+            name = min(growing, key=lambda name: highs[name] / growing[name])
+            step = {name: min(_next_round(highs[name]), growing[name])}
+            if workspace(highs | step) <= room:
+                highs |= step
+            else:
+                del growing[name]
+        return highs
+
+    # Kernels written for two rows are mostly those of the general plan, which are built already.
+    goals = {name: min(bounds[name].ordinary, most(name)) for name in sizes}
+    for count in (2, 1):
+        fewer = {rows: min(max(count, bounds[rows].low + 1), usual[rows])} if rows else {}
+        ordinary = grown(usual | fewer, goals, budget)
+        if all(ordinary[name] >= goal for name, goal in goals.items()):
+            break
+    room = min(max(workspace(usual), workspace(ordinary)), budget)
+    if rows and not batch:  # Such a request cannot be split.
+        ordinary = grown(ordinary, {rows: usual[rows]}, room)
+    largest = grown(ordinary, {name: most(name) for name in sizes}, room)
+    largest = grown(largest, {name: min(_MOST_ITEMS, most(name)) for name in items}, max(room, _SMALL_WORKSPACE))
+    for highs in [largest] if largest == ordinary else [largest, ordinary]:
+        if any(highs[name] > usual[name] for name in free):
+            yield highs
+
+
+def _next_round(size: int) -> int:
+    """There are four to an octave: 1024, 1280, 1536, 1792."""
+    step = 1 << max(size.bit_length() - 3, 0)
+    return (size // step + 1) * step
+
+
 def typical_shapes(
-    dimensions: Dimensions, batch: str | None, requirements: Iterable[Requirement]
+    dimensions: Dimensions, batch: str | None, requirements: Iterable[Requirement], start: Mapping[str, int]
 ) -> list[dict[str, int]]:
-    """A few shapes that the model can run, from small to large. Kernels are chosen and tuned at these."""
+    """A few shapes that the model can run, from small to large. Kernels are chosen and tuned at these.
+
+    A plan for large inputs has one, with the sizes in `start`.
+    """
     bounds = dimensions.bounds
 
     def clamped(name: str, size: int) -> int:
@@ -55,6 +113,7 @@ def typical_shapes(
         name: clamped(name, 128 if limits.high <= DEFAULT_TOKENS else max(224, limits.high // 32))
         for name, limits in bounds.items()
     }
-    shapes = [base | {batch: clamped(batch, size)} for size in _TYPICAL_BATCHES] if batch else [base]
+    counts = _TYPICAL_BATCHES[: 1 if start else None]
+    shapes = [base | {batch: clamped(batch, size)} | dict(start) for size in counts] if batch else [base | dict(start)]
     symbols, conditions = [Symbol(name, b.low, b.high) for name, b in bounds.items()], list(requirements)
     return [valid for shape in shapes if (valid := valid_near(shape, symbols, conditions, batch)) is not None]

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,9 +12,10 @@ import numpy as np
 from planner.compiler.assembly import Assembler
 from planner.compiler.batching import prove_batching
 from planner.compiler.bounds import shrink_defaults, typical_shapes
+from planner.compiler.extra import Extra, ExtraPlanner
 from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.errors import InvalidOptions, UnsupportedModel
-from planner.importer.dimensions import DEFAULT_BATCH, Dimensions
+from planner.importer.dimensions import Dimensions
 from planner.importer.lowering import NeedsFixedShapes, import_graph, request_inputs
 from planner.importer.model_file import ModelFile
 from planner.ir import interpreter
@@ -24,7 +26,7 @@ from planner.ir.scalar import Array
 from planner.kernels.formulas import formula
 from planner.kernels.variants import KernelLibrary
 from planner.layout.precision import resolve_precision
-from planner.options import Options
+from planner.options import LARGEST_DIMENSION, Options
 from planner.plan import Plan, Port, Program, Requirement, Symbol
 from planner.plan.check import check_plan
 from planner.plan.formula import Apply
@@ -45,7 +47,7 @@ def compile_together(files: Sequence[tuple[Path, Options]], target: Target, *, f
     runs = [draft.run for own in drafts.values() for draft in own]
     prepare = plan_prepare(dict.fromkeys(weight for run in runs for weight in run.weights), target)
     assembler = Assembler(prepare, runs, KernelLibrary(target))
-    plans = {model: [model.plan(assembler, draft) for draft in drafts[model]] for model in models}
+    plans = {model: model.plans(assembler, drafts[model]) for model in models}
     summaries = [model.summary(plans[model], assembler.library.programs) for model in models]
     weights_id = uuid.uuid4().hex if len(models) > 1 else ""
     return [Compiled(replace(summary, weights_id=weights_id), assembler.weights) for summary in summaries]
@@ -58,8 +60,11 @@ def interpret(path: Path, options: Options, inputs: Mapping[str, Array], *, nois
     """
     file = ModelFile(Path(path))
     dimensions = Dimensions.declared(request_inputs(file, options), options)
-    shaped = {name: array for name, array in inputs.items() if f"{name}.0" in dimensions.synonyms | dimensions.fixed}
-    sizes = {f"{name}.{axis}": size for name, array in shaped.items() for axis, size in enumerate(np.shape(array))}
+    dimensions = dimensions.with_places_apart(dimensions.bounds)
+    axes = {f"{name}.{axis}": size for name, array in inputs.items() for axis, size in enumerate(np.shape(array))}
+    known = {*dimensions.places, *dimensions.sums, *dimensions.fixed}
+    sizes = {place: size for place, size in axes.items() if place in known}
+    dimensions.bounds = {name: replace(b, high=LARGEST_DIMENSION) for name, b in dimensions.bounds.items()}
     graph = import_graph(file, options, dimensions.bound_to(dimensions.resolve("hot", sizes)))
     rounded = Noise(noise)
     given = {tensor: rounded(tensor, np.asarray(inputs[tensor.name])) for tensor in graph.inputs}
@@ -78,6 +83,7 @@ class _Draft(NamedTuple):
     run: RunStage
     dimensions: Dimensions
     bound: dict[str, int]
+    extra: Extra | None = None
 
 
 class _Model:
@@ -90,20 +96,20 @@ class _Model:
         self.shared = shared
         self.batching: Batching | None = None
         self.notes: list[str] = []
+        self.conditions: tuple[Requirement, ...] = ()
         if options.precision not in ("auto", self.precision):
             self.notes.append(f"the device has no tensor cores, so {options.precision} runs as {self.precision}")
 
     @property
     def batch(self) -> str | None:
         """The symbol that requests vary most freely."""
-        likely = (name for name, bounds in self.dimensions.bounds.items() if bounds.low < bounds.high <= DEFAULT_BATCH)
-        return self.batching.symbol if self.batching else next(likely, None)
+        return self.batching.symbol if self.batching else self.dimensions.likely_batch
 
     def drafts(self) -> list[_Draft]:
         drafts = [*self.general_draft(), *self.hot_drafts()]
         if not drafts:
             raise InvalidOptions("hot names none of the model's variable dimensions")
-        return drafts
+        return drafts if drafts[0].bound else [*drafts, *self.extra_drafts(drafts[0].run)]
 
     def general_draft(self) -> list[_Draft]:
         """Empty if the graph cannot be solved symbolically."""
@@ -118,7 +124,7 @@ class _Model:
             self.batching = prove_batching(graph)
             run, hot = self._plan_run(graph), self._hot_sizes()
             least = {name: max(sizes.get(name, 0) for sizes in hot) for sizes in hot for name in sizes}
-            if not shrink_defaults(self.dimensions, self.batch, run.workspace, least, self.target):
+            if not shrink_defaults(self.dimensions, self.batch, run, least, self.target):
                 return [_Draft(run, self.dimensions, {})]
 
     def hot_drafts(self) -> list[_Draft]:
@@ -131,17 +137,34 @@ class _Model:
                 drafts.append(_Draft(self._plan_run(graph), dimensions, bound))
         return drafts
 
+    def extra_drafts(self, general: RunStage) -> list[_Draft]:
+        extras = ExtraPlanner(self.file, self.options, self.target, self.dimensions, self.batching, self._plan_run)
+        self.conditions = extras.conditions
+        return [_Draft(extra.run, extra.dimensions, {}, extra) for extra in extras.plans(general)]
+
+    def plans(self, assembler: Assembler, drafts: Sequence[_Draft]) -> list[Plan]:
+        plans = [self.plan(assembler, draft) for draft in drafts if not draft.extra]
+        for draft in drafts:
+            if extra := draft.extra:
+                with suppress(UnsupportedModel):
+                    plans.append(replace(self.plan(assembler, draft), limits=extra.limits, batched=extra.batched))
+                    bounds = ", ".join(f"{s.name} up to {s.high}" for s in extra.limits if s.low < s.high)
+                    self.notes.append(f"a further plan takes {extra.purpose}: {bounds}")
+        return plans
+
     def plan(self, assembler: Assembler, draft: _Draft) -> Plan:
-        run, dimensions, bound = draft
+        run, dimensions, bound, extra = draft
         requirements = [Requirement(formula(holds), message) for holds, message in run.graph.requirements.items()]
-        requirements += self._found_when_hot(dimensions, bound)
-        shapes = typical_shapes(dimensions, self.batch if self.batch in dimensions.bounds else None, requirements)
+        requirements += [] if extra else self._found_when_hot(dimensions, bound)
+        batch = self.batch if self.batch in dimensions.bounds else None
+        shapes = typical_shapes(dimensions, batch, requirements, extra.typical if extra else {})
         if not shapes:
             raise UnsupportedModel(
                 f"no shape within the bounds was found that meets the model's conditions ({requirements[0].message}); "
                 "set the bounds with the option max"
             )
-        samples = [{s.name: dims[dimensions.synonyms[s.name]] for s in self._symbols()} for dims in shapes]
+        symbols = extra.limits if extra else self._symbols()
+        samples = [{s.name: dims[dimensions.synonyms[s.name]] for s in symbols} for dims in shapes]
         plan = assembler.plan(run, bound, requirements, samples)
         check_plan(plan, self.target)
         return plan
@@ -163,6 +186,8 @@ class _Model:
             batching=self.batching,
             pad=tuple(self.dimensions.name_of("pad", name) for name in self.options.pad),
             notes=(*notes, *self.notes),
+            extra=tuple(plan for plan in plans if plan.limits),
+            conditions=self.conditions,
         )
 
     def _as_declared(self, port: Port) -> Port:

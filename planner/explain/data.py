@@ -24,7 +24,7 @@ def plan_json(model: ModelPlan, times: Times | None = None) -> Json:
     return {
         "precision": model.precision,
         "target": asdict(model.target),
-        "bounds": {symbol.name: symbol.high for symbol in model.symbols},
+        "bounds": model.bounds,
         "inputs": [_port(port) for port in model.inputs],
         "outputs": [_port(port) for port in model.outputs],
         "batching": model.batching.symbol if model.batching else None,
@@ -39,14 +39,18 @@ def plan_json(model: ModelPlan, times: Times | None = None) -> Json:
             }
             for plan in model.hot
         ],
+        "extra": [
+            {"bounds": {s.name: s.high for s in plan.limits}, "memory": asdict(plan.memory)} for plan in model.extra
+        ],
         **({"times": times._asdict()} if times else {}),
     }
 
 
 def one_plan(model: ModelPlan, plan: Plan) -> Json:
-    dims = {symbol.name: symbol.high for symbol in model.symbols} | plan.bound
+    dims = {symbol.name: symbol.high for symbol in model.symbols_of(plan)} | plan.bound
     return {
         "dims": dims,
+        "kind": "extra" if plan.limits else "hot" if plan.bound else "general",
         "requirements": [requirement.message for requirement in plan.requirements],
         "kernels": [_kernel(kernel, dims) for kernel in plan.kernels],
         "tensors": [_tensor(tensor, dims) for tensor in plan.tensors],

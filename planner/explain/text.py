@@ -14,7 +14,7 @@ WRAP = 80
 def plan_text(model: ModelPlan, source: bool = False) -> str:
     """The groups, why each ended, and memory by class. With `source`, also each distinct kernel's code."""
     plan = plan_json(model)
-    lines = [f"{wording.title(plan, plan['general'])}; {wording.device(plan)}", ""]
+    lines = [f"{wording.title(plan)}; {wording.device(plan)}", ""]
     lines += _table([(side[:-1], p["name"], wording.shape(p)) for side in ("inputs", "outputs") for p in plan[side]])
     lines += [f"  Note: {note}" for note in plan["notes"]] + [f"  Requires: {text}" for text in plan["requirements"]]
     lines += _kernels(plan)

@@ -42,10 +42,10 @@ def device(summary: Json) -> str:
     return f"{summary['precision']} on a {target['kind'].upper()} through {dialect}"
 
 
-def title(plan: Json, general: bool) -> str:
+def title(plan: Json) -> str:
     if not plan["dims"]:
         return "Plan"
-    return f"General plan, up to {dims(plan['dims'])}" if general else f"Hot plan at {dims(plan['dims'])}"
+    return f"{plan['kind'].title()} plan{' at' if plan['kind'] == 'hot' else ', up to'} {dims(plan['dims'])}"
 
 
 def stage(plan: Json, name: str) -> list[Json]:

@@ -1,7 +1,5 @@
 """The import's entry points: which inputs requests supply, and the graph once all is known about its symbols."""
 
-from copy import deepcopy
-
 import onnx
 
 from planner.errors import InvalidModel, InvalidOptions, UnsupportedModel
@@ -71,7 +69,7 @@ def _only_valid_branch(
     """
     valid = []
     for outcome in (True, False):
-        trial = deepcopy(dimensions)
+        trial = dimensions.copy()
         try:
             valid.append((_import(file, options, trial, assumed | {node: outcome}), trial))
         except InvalidModel:
@@ -79,5 +77,5 @@ def _only_valid_branch(
     if len(valid) != 1:
         raise refusal
     graph, trial = valid[0]
-    dimensions.bounds, dimensions.synonyms = trial.bounds, trial.synonyms
+    dimensions.bounds, dimensions.synonyms, dimensions.tied = trial.bounds, trial.synonyms, trial.tied
     return graph

@@ -116,6 +116,8 @@ class Node:
     def stretches(self, x: Tensor, shape: Sequence[Expr]) -> None:
         """Require that a tensor can be broadcast to `shape`."""
         trailing = shape[max(len(shape) - x.rank, 0) :]
+        for own, size in zip(x.shape, trailing, strict=False):
+            self._note_tie(own, size)
         self.same_shape(x, *(ONE if own is ONE else size for own, size in zip(x.shape, trailing, strict=False)))
 
     def decide(self, condition: Tensor) -> bool:
@@ -130,15 +132,20 @@ class Node:
         return self.assumed[self.label]
 
     def broadcast(self, *shapes: Sequence[Expr]) -> tuple[Expr, ...]:
-        """NumPy's rule. A symbolic size is never stretched, even when a request makes it 1."""
+        """NumPy's rule, but symbolic sizes must be equal. A request that makes one 1 has a plan of its own."""
         rank = max(map(len, shapes))
         result = []
         for sizes in zip(*((ONE,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True):
             common = ONE
             for size in sizes:
+                self._note_tie(common, size)
                 common = size if common is ONE else common if size is ONE else self.same(common, size)
             result.append(common)
         return tuple(result)
+
+    def _note_tie(self, a: Expr, b: Expr) -> None:
+        if a.op == b.op == "symbol" and a is not b:
+            self.dimensions.tied |= {a.value, b.value}
 
     def sizes(self, value: Tensor | Sequence[int]) -> list[Expr]:
         """An integer input or attribute whose values may depend on shapes, but not on data."""

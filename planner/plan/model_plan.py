@@ -3,7 +3,9 @@
 import os
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,9 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from planner.errors import InvalidInput
-from planner.plan.formula import describe, evaluate
-from planner.plan.records import Plan, Port, Program, Symbol
+from planner.plan.formula import evaluate
+from planner.plan.records import Plan, Port, Program, Requirement, Symbol
+from planner.plan.shapes import bind_ports, out_of_bounds, within
 from planner.target import Target
 
 PLAN_FILE = "plan.json"
@@ -39,7 +42,7 @@ class ModelPlan:
     """As resolved for the target: `fp32`, `tf32` or `fp16`."""
     symbols: tuple[Symbol, ...]
     inputs: tuple[Port, ...]
-    """Each dimension is a number or a symbol's name. Inputs that `fix` made constant are absent."""
+    """Each dimension is a number, a symbol's name or a sum of symbols. Inputs that `fix` made constant are absent."""
     outputs: tuple[Port, ...]
     """For metadata. A request's output shapes come from the plan that runs it."""
     general: Plan | None
@@ -53,11 +56,38 @@ class ModelPlan:
     """Decisions that the user should hear of, such as default bounds."""
     weights_id: str = ""
     """Set on models that were compiled together. Those with the same id read one persistent region on a device."""
+    extra: tuple[Plan, ...] = ()
+    """For shapes that the general plan cannot take, such as one large input. Each has `limits` of its own."""
+    conditions: tuple[Requirement, ...] = ()
+    """What the graph demands whatever the bounds. A request that breaks one is not advised to raise them."""
 
     @property
     def plans(self) -> tuple[Plan, ...]:
-        """The general plan, if there is one, then the hot plans."""
-        return (*([self.general] if self.general else []), *self.hot)
+        """The general plan, if there is one, then the hot plans, then the extra ones."""
+        return (*([self.general] if self.general else []), *self.hot, *self.extra)
+
+    @property
+    def bounds(self) -> dict[str, int]:
+        """Those of the general plan, and of the symbols that only extra plans have."""
+        further = {s.name: s.high for plan in self.extra[::-1] for s in plan.limits if s.low < s.high}
+        return {symbol.name: symbol.high for symbol in self.symbols} | {
+            name: further[name] for name in self._names[len(self.symbols) :] if name in further
+        }
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(s.name for own in (self.symbols, *(p.limits for p in self.extra)) for s in own))
+
+    def symbols_of(self, plan: Plan) -> tuple[Symbol, ...]:
+        return plan.limits or self.symbols
+
+    def sizes_of(self, dims: Mapping[str, int]) -> tuple[int, ...]:
+        """A shape in the short form of messages and keys."""
+        return tuple([dims.get(name, -1) for name in self._names])
+
+    def dims_of(self, sizes: Sequence[int]) -> dict[str, int]:
+        """The inverse of `sizes_of`."""
+        return {name: size for name, size in zip(self._names, sizes, strict=True) if size >= 0}
 
     @property
     def workspace_bytes(self) -> int:
@@ -72,44 +102,56 @@ class ModelPlan:
         expected = [port.name for port in self.inputs]
         if unknown := [name for name in shapes if name not in expected]:
             raise InvalidInput(f"the model has no input {unknown[0]!r}; its inputs are {expected}")
-        dims: dict[str, int] = {}
-        for port in self.inputs:
-            if port.name not in shapes:
-                raise InvalidInput(f"input {port.name!r} is missing; the model's inputs are {expected}")
-            shape = shapes[port.name]
-            if len(shape) != len(port.shape):
-                raise InvalidInput(_mismatch(port, shape))
-            for size, declared in zip(shape, port.shape, strict=True):
-                if not isinstance(declared, str):
-                    if size != declared:
-                        raise InvalidInput(_mismatch(port, shape))
-                elif dims.setdefault(declared, size) != size:
-                    raise InvalidInput(f"{_mismatch(port, shape)}, and {declared} is {dims[declared]} elsewhere")
-        return dims
+        if missing := [name for name in expected if name not in shapes]:
+            raise InvalidInput(f"input {missing[0]!r} is missing; the model's inputs are {expected}")
+        try:
+            return bind_ports(self.inputs, shapes)
+        except InvalidInput:
+            for plan in self.extra:
+                with suppress(InvalidInput):
+                    ports = [port for port in plan.inputs if port.name in shapes]
+                    return {s.name: s.low for s in plan.limits} | bind_ports(ports, shapes)
+            raise
+
+    def most_rows(self, dims: Mapping[str, int]) -> int:
+        """How many rows of this shape one run can take. It is 0 where requests can be neither merged nor split."""
+        if self.batching is None:
+            return 0
+        batch = self.batching.symbol
+        choices = (self.symbols, *(plan.limits for plan in self.extra if plan.batched))
+        return max((s.high for own in choices if within(own, dims, batch) for s in own if s.name == batch), default=0)
 
     def select(self, dims: Mapping[str, int]) -> int:
         """The position in `plans` of the most specific plan that runs this shape."""
-        for symbol in self.symbols:
-            size = dims[symbol.name]
-            if size > symbol.high:
-                raise InvalidInput(
-                    f"{symbol.name} is {size}, over its bound of {symbol.high}; "
-                    f"send less, or upload the model with max={symbol.name}:{size}"
-                )
-            if size < symbol.low:
-                raise InvalidInput(f"{symbol.name} is {size}, but the model needs at least {symbol.low}")
-        plans = self.plans
-        fitting = [i for i, plan in enumerate(plans) if all(dims[name] == size for name, size in plan.bound.items())]
-        if not fitting:
-            raise InvalidInput(
-                f"the model is served only at its hot shapes {[plan.bound for plan in plans]}, not at {dict(dims)}; "
-                "upload it with that shape as another hot option"
-            )
-        best = max(fitting, key=lambda i: len(plans[i].bound))
-        for requirement in plans[best].requirements:
+        best = self._select_usual(dims) if within(self.symbols, dims) else self._select_extra(dims)
+        for requirement in self.plans[best].requirements:
             if not evaluate(requirement.holds, dims):
                 raise InvalidInput(f"the model cannot run at {dict(dims)}: {requirement.message}")
         return best
+
+    def _select_extra(self, dims: Mapping[str, int]) -> int:
+        for position, plan in enumerate(self.extra, len(self.plans) - len(self.extra)):
+            if within(plan.limits, dims):
+                return position
+        choices = [
+            (symbols, batched)
+            for symbols, batched in ((self.symbols, True), *((plan.limits, plan.batched) for plan in self.extra))
+            if {s.name for s in symbols} == dims.keys()
+            and all(s.low < s.high or dims[s.name] == s.low for s in symbols)
+        ]
+        batch = self.batching.symbol if self.batching and choices[0][1] else None
+        raise out_of_bounds(dims, [symbols for symbols, _ in choices], batch, self.conditions)
+
+    def _select_usual(self, dims: Mapping[str, int]) -> int:
+        plans = [plan for plan in self.plans if not plan.limits]
+        fitting = [i for i, plan in enumerate(plans) if all(dims[name] == size for name, size in plan.bound.items())]
+        if not fitting:
+            shape = ",".join(f"{name}:{size}" for name, size in dims.items())
+            raise InvalidInput(
+                f"the model is served only at its hot shapes {[plan.bound for plan in plans]}, not at {dict(dims)}; "
+                f"upload it with one more, hot={shape}"
+            )
+        return max(fitting, key=lambda i: len(plans[i].bound))
 
     def to_json(self) -> bytes:
         return _ADAPTER.dump_json(self)
@@ -138,10 +180,6 @@ class Checksums:
 
 _ADAPTER = TypeAdapter(ModelPlan)
 _CHECKSUMS = TypeAdapter(Checksums)
-
-
-def _mismatch(port: Port, shape: Sequence[int]) -> str:
-    return f"input {port.name!r} has shape {list(shape)}, but the model takes [{', '.join(map(describe, port.shape))}]"
 
 
 @dataclass(frozen=True)

@@ -232,6 +232,10 @@ class Plan:
     Run kernels work out their own grids from it. So a launch may have more work-groups, and those leave at once.
     """
     symbols: tuple[str, ...] = ()
+    limits: tuple[Symbol, ...] = ()
+    """In an extra plan, the symbols and ranges that take the place of the model's."""
+    batched: bool = True
+    """False for an extra plan that the model's proof of batching does not cover."""
 
     @cached_property
     def placements(self) -> dict[str, Placement]:

@@ -23,7 +23,8 @@ def sample_shapes(
     nearest valid shape follows, and then the shapes that the planner knows to work, from small to large.
     """
     batch = model.batching.symbol if model.batching else None
-    symbols = [Symbol(s.name, plan.bound.get(s.name, s.low), plan.bound.get(s.name, s.high)) for s in model.symbols]
+    own = model.symbols_of(plan)
+    symbols = [Symbol(s.name, plan.bound.get(s.name, s.low), plan.bound.get(s.name, s.high)) for s in own]
 
     def shape(size: int, known: Mapping[str, int]) -> dict[str, int]:
         values = {**known, **(wanted or {})}

@@ -11,7 +11,9 @@ function openTrial(version, plan) {
   const inputs = version.inputs.map((input, index) => {
     const symbols = plan.inputs[index].shape;
     const modest = (symbol, axis) => (axis === 0 || symbol === plan.batching ? 1 : symbols.length > 3 ? 64 : 8);
-    const shape = symbols.map((dim, axis) => (typeof dim === "number" ? dim : (known[dim] ??= Math.min(modest(dim, axis), plan.bounds[dim]))));
+    const size = (symbol, axis) => (known[symbol] ??= Math.min(modest(symbol, axis), plan.bounds[symbol]));
+    const terms = (dim) => (dim in plan.bounds ? [dim] : dim.split(" + "));
+    const shape = symbols.map((dim, axis) => (typeof dim === "number" ? dim : terms(dim).reduce((sum, term) => sum + size(term, axis), 0)));
     const values = input.datatype === "BOOL" ? "true" : input.datatype.includes("INT") ? "1" : "0.5, -0.25, 1";
     return {
       ...input,

@@ -105,7 +105,7 @@ def _describe(entry: Entry, workers: list[WorkerStatus]) -> schemas.Version:
         states = [worker.models[entry.key].state for worker in workers if entry.key in worker.models]
         version.resident = "resident" in states
         version.precision = plan.precision
-        version.bounds = {symbol.name: symbol.high for symbol in plan.symbols}
+        version.bounds = plan.bounds
         version.hot = [hot.bound for hot in plan.hot]
         version.batching = plan.batching.symbol if plan.batching else None
         version.memory = schemas.Memory(persistent=plan.persistent_bytes, workspace=plan.workspace_bytes)

@@ -96,7 +96,9 @@ def _drift(model: Path, options: Options, plan: ModelPlan, exact: Sample) -> dic
 def _small_shapes(model: ModelPlan) -> Iterator[dict[str, int]]:
     """Shapes that the model takes, the cheapest first. They have two rows, or one where the work is large."""
     seen = []
-    for plan in sorted(model.plans, key=lambda plan: (bool(plan.bound), math.prod(plan.bound.values()))):
+    for plan in sorted(
+        model.plans, key=lambda plan: (bool(plan.limits), bool(plan.bound), math.prod(plan.bound.values()))
+    ):
         for dims in sample_shapes(model, plan, _SIZES, rows=2):
             flops = sum(evaluate(kernel.flops, dims) for kernel in plan.kernels if kernel.stage == "run")
             if model.batching and model.batching.symbol not in plan.bound and flops > _CHEAP_FLOPS:

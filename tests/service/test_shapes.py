@@ -1,0 +1,38 @@
+"""Requests of several kinds of shape wait in one queue, and each gets onnxruntime's answer."""
+
+import numpy as np
+
+from bench.server import binary_outputs
+from tests.kernels.compare import assert_close, reference
+from tests.operators.support import model_of
+from tests.planner.test_extra_plans import decoder, ranker
+from tests.service.test_batching import behind_a_stall
+
+
+def batches_taken(server, name, model, shapes):
+    server.upload(name, model.SerializeToString())
+    random, names = np.random.default_rng(0), [value.name for value in model.graph.input]
+    requests = [{n: random.standard_normal(s, np.float32) for n, s in zip(names, own, strict=True)} for own in shapes]
+    responses, batches = behind_a_stall(server, name, requests)
+    for inputs, response in zip(requests, responses, strict=True):
+        assert response.status_code == 200, response.text
+        assert_close(binary_outputs(response.content, response.headers), reference(model)(inputs), 1e-4)
+    return batches
+
+
+def test_long_requests_are_split_into_the_rows_that_fit(server):
+    def step(rows, past):
+        return (rows, 1, 4), (rows, past, 4), (rows, past + 1, 1)
+
+    assert batches_taken(server, "long", decoder(), [step(5, 3000), step(1, 3000), step(1, 3000), step(3, 7)]) > 3
+
+
+def test_requests_that_broadcast_never_merge(server):
+    sizes = [(1, 5), (1, 5), (1, 300), (5, 1), (5, 5), (1, 1), (40, 40)]
+    assert batches_taken(server, "ranker", ranker(), [((a, 4), (b, 4)) for a, b in sizes]) >= 6
+
+
+def test_two_sizes_under_one_name_merge_only_with_their_like(server):
+    model = model_of("(float[batch,time] x, float[batch,time] m) => (y) { y = Concat<axis = 1>(x, m) }")
+    sizes = [(3, 3), (3, 7), (3, 7), (3, 7), (3, 7), (3, 5), (3, 3)]
+    assert 3 <= batches_taken(server, "joined", model, [((2, a), (2, b)) for a, b in sizes]) < 7
