@@ -36,14 +36,21 @@ class Case:
         graph = self.model.graph
         types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
         plain = {onnx.TensorProto.DataType.Value(name) for name in _PLAIN_TYPES.split()}
-        barred = f"{_CONTROL_FLOW} {_RANDOM} {_SIZED_BY_VALUES}".split()
-        return types <= plain and all(node.op_type not in barred for node in graph.node)
+        barred = f"{_CONTROL_FLOW} {_SIZED_BY_VALUES}".split()
+        return types <= plain and not self.is_random and all(node.op_type not in barred for node in graph.node)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether its expected values come from NumPy's generator, which no other has to match."""
+        draws = any(node.op_type in _RANDOM.split() for node in self.model.graph.node)
+        return draws or (self.name.startswith("test_training_dropout") and "zero_ratio" not in self.name)
 
 
 @dataclass(frozen=True)
 class Outcome:
     name: str
-    status: Literal["passed", "refused", "failed"]
+    status: Literal["passed", "random", "refused", "failed"]
+    """`random` is for a case of which only the types and shapes can be checked."""
     detail: str = ""
 
 
@@ -80,11 +87,17 @@ def run_case(case: Case, device: str) -> Outcome:
     prepared = FuselineBackend.prepare(case.model, device)
     try:
         for actual, expected in zip(prepared.run(case.inputs), case.outputs, strict=True):
-            _compare(actual, expected, case.rtol, max(case.atol, _noise(case, expected)))
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
+                f"{actual.dtype}{list(actual.shape)} is not {expected.dtype}{list(expected.shape)}"
+            )
+            if not case.is_random:
+                _compare(actual, expected, case.rtol, max(case.atol, _noise(case, expected)))
     except UnsupportedModel as refusal:
         return Outcome(case.name, "refused", str(refusal).removeprefix("the model cannot be planned: "))
     except Exception as error:
         return Outcome(case.name, "failed", f"{type(error).__name__}: {' '.join(str(error).split())[:600]}")
+    if case.is_random:
+        return Outcome(case.name, "random")
     return Outcome(case.name, "passed", f"fix={','.join(prepared.fixed)}" if prepared.fixed else "")
 
 
@@ -95,9 +108,6 @@ def _noise(case: Case, expected: Any) -> float:
 
 def _compare(actual: Any, expected: Any, rtol: float, atol: float) -> None:
     """The rule of onnx's own runner, but stricter for integers, which must be equal."""
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
-        f"{actual.dtype}{list(actual.shape)} is not {expected.dtype}{list(expected.shape)}"
-    )
     if expected.dtype == ml_dtypes.bfloat16:
         actual, expected, rtol = actual.astype(np.float32), expected.astype(np.float32), max(rtol, 2**-6)
     if expected.dtype.kind == "f":

@@ -17,10 +17,10 @@ _GENERATED = re.compile(r"(<!-- conformance: begin -->\n).*(<!-- conformance: en
 
 
 def summary(cases: Sequence[Case], outcomes: Mapping[str, Outcome]) -> str:
-    lines = ["| Cases | All | Pass | Refused | Wrong or failed |", "|---|---|---|---|---|"]
+    lines = ["| Cases | All | Pass | Random | Refused | Wrong or failed |", "|---|---|---|---|---|---|"]
     for title, eligible in (("Eligible", True), ("Others", False)):
         statuses: list[str] = [outcomes[case.name].status for case in cases if case.eligible == eligible]
-        counts = (len(statuses), *map(statuses.count, ("passed", "refused", "failed")))
+        counts = (len(statuses), *map(statuses.count, ("passed", "random", "refused", "failed")))
         lines.append(f"| {title} | {' | '.join(f'{count:,}' for count in counts)} |")
     return "\n".join(lines)
 
@@ -53,5 +53,7 @@ def _row(op: str, outcomes: list[Outcome]) -> str:
     refusals = [outcome.detail for outcome in outcomes if outcome.status == "refused"]
     reasons = {re.sub(r"the type \w+ is", "the type is", detail.rpartition(": ")[2]) for detail in refusals}
     reasons = {REFUSED[op]} if op in REFUSED else reasons
-    passed = f"{sum(outcome.status == 'passed' for outcome in outcomes)} of {len(outcomes)}" if outcomes else ""
+    statuses = [outcome.status for outcome in outcomes]
+    passed = f"{statuses.count('passed')} of {len(outcomes)}" if outcomes else ""
+    passed += f", and {statuses.count('random')} random" if "random" in statuses else ""
     return f"| {op} | {how} | {passed} | {'; '.join(sorted(reasons))} |"

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from gpu_runtime.drivers.cache import digest
 from gpu_runtime.errors import Unavailable
 from gpu_runtime.ipc.status_table import StatusTable
+from planner.plan.seeds import SEEDS
 
 
 class Blocklist:
@@ -44,7 +45,7 @@ def _refusal(seconds: float) -> Unavailable:
 
 def _fingerprint(inputs: Mapping[str, NDArray[np.generic]]) -> str:
     state = hashlib.sha256()
-    for name in sorted(inputs):
+    for name in sorted(inputs.keys() - {SEEDS}):
         state.update(repr((name, inputs[name].shape)).encode())
         state.update(inputs[name].tobytes())
     return state.hexdigest()

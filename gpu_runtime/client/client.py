@@ -14,8 +14,9 @@ from gpu_runtime.ipc.messages import socket_path
 from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout, layout_of
 from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.records import Answer
-from gpu_runtime.tensors.inputs import bind_inputs
+from gpu_runtime.tensors.inputs import bind_inputs, with_seeds
 from planner import InvalidInput, ModelPlan
+from planner.plan.samples import SAMPLE_SEED
 
 _KEPT_SIGNATURES = 4096
 _PATIENCE_SECONDS = 60.0
@@ -62,17 +63,23 @@ class Client:
         outputs: Sequence[str] | None = None,
         priority: int = 0,
         timeout: float | None = None,
+        seed: int | None = None,
+        first_row: int = 0,
     ) -> Answer:
         """Run the model that the pool holds under `key`. Cancelling the call drops the work.
 
         `plan` is that model's, for any target. `inputs` must have the ports' types. `outputs` defaults to all.
         `priority` 1 is the most urgent, and 0 comes after all others. `timeout` is in seconds.
+        The same `seed` makes random operators draw the same numbers again. `first_row` is for the parts of a request
+        that is split, which draw the numbers of their rows in the whole.
         Raises `InvalidInput`, `UnknownModel`, `Unavailable`, `TimedOut` or `DamagedPlan`.
         """
         if timeout is not None:
             try:
                 async with asyncio.timeout(timeout):
-                    return await self.infer(key, plan, inputs, outputs=outputs, priority=priority)
+                    return await self.infer(
+                        key, plan, inputs, outputs=outputs, priority=priority, seed=seed, first_row=first_row
+                    )
             except TimeoutError:
                 raise TimedOut(f"the request was not answered within its timeout of {timeout:g} s") from None
         since = time.monotonic_ns()
@@ -86,7 +93,9 @@ class Client:
                     dims,
                     inputs,
                     names,
-                    lambda part: self.infer(key, plan, part, outputs=names, priority=priority),
+                    lambda part, start: self.infer(
+                        key, plan, part, outputs=names, priority=priority, seed=seed, first_row=first_row + start
+                    ),
                 )
             if len(self._signatures) >= _KEPT_SIGNATURES:
                 self._signatures.clear()
@@ -94,11 +103,11 @@ class Client:
             signature = self._signatures[lookup] = Signature(str(key), sizes, names, layout_of(plan, dims, names))
         if self._table.refusing:
             self._blocklist.check(key, inputs)
-        return await self._deliver(signature, inputs, max(0, int(priority)), since)
+        return await self._deliver(signature, with_seeds(plan, inputs, seed, first_row), max(0, int(priority)), since)
 
     async def check_padding(self, key: str, plan: ModelPlan, inputs: Inputs) -> None:
         """Raise `InvalidOptions` if padding these inputs along a symbol in `plan.pad` changes the outputs."""
-        await padding.check(plan, inputs, lambda tensors: self.infer(key, plan, tensors))
+        await padding.check(plan, inputs, lambda tensors: self.infer(key, plan, tensors, seed=SAMPLE_SEED))
 
     async def close(self) -> None:
         self._closed = True

@@ -29,8 +29,9 @@ async def run(
     dims: dict[str, int],
     inputs: Mapping[str, NDArray[np.generic]],
     outputs: Sequence[str],
-    infer: Callable[[Tensors], Awaitable[Answer]],
+    infer: Callable[[Tensors, int], Awaitable[Answer]],
 ) -> Answer:
+    """`infer` gets a part, and the number of its first row."""
     batching, since = plan.batching, time.monotonic_ns()
     assert batching is not None
     rows, bound = dims[batching.symbol], plan.most_rows(dims)
@@ -49,7 +50,7 @@ async def run(
     async def work() -> None:
         for start in starts:
             part = slice(start, start + bound)
-            answer = await infer({name: _rows(inputs[name], axis, part) for name, axis in batching.input_axes.items()})
+            answer = await infer({name: _rows(x, batching.input_axes[name], part) for name, x in inputs.items()}, start)
             for name, output in answer.outputs.items():
                 _rows(joined[name], batching.output_axes[name], part)[...] = output
             total.queue_ns += answer.queue_ns

@@ -12,7 +12,7 @@ from gpu_runtime.engine.lane import Lane, Run
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.weights import weights_in_memory
 from gpu_runtime.records import Tensors
-from gpu_runtime.tensors.inputs import bind_inputs
+from gpu_runtime.tensors.inputs import bind_inputs, with_seeds
 from gpu_runtime.tuning.profiler import KernelTime, profile
 from gpu_runtime.tuning.tuner import Trial, Tuner
 from planner import Compiled
@@ -56,16 +56,17 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run(self, inputs: Mapping[str, NDArray[np.generic]]) -> Tensors:
-        """All the outputs. Raises `InvalidInput`."""
+    def run(self, inputs: Mapping[str, NDArray[np.generic]], *, seed: int | None = None) -> Tensors:
+        """All the outputs. A `seed` makes random operators repeat. Raises `InvalidInput`."""
         if self._model.persistent is None:
             raise ValueError("the session is closed")
         arrays = {name: np.asarray(value) for name, value in inputs.items()}
         dims = bind_inputs(self._model.plan, arrays)
         index = self._model.plan.select(dims)
         run = self._lane.run_for(self._model, index, dims)
+        given = with_seeds(self._model.plan, arrays, seed)
         for name, tensor in run.inputs.items():
-            tensor.array[...] = arrays[name]
+            tensor.array[...] = given[name]
         self._last = run, index, dims
         self._lane.execute(run, run.outputs)
         return {name: tensor.array.copy() for name, tensor in run.outputs.items()}

@@ -1,4 +1,4 @@
-"""The check that a request's tensors fit a model."""
+"""The check that a request's tensors fit a model, and the input that is added to them."""
 
 from collections.abc import Mapping
 
@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpu_runtime.tensors.dtypes import dtype_of
 from planner import InvalidInput, ModelPlan
+from planner.plan.seeds import SEEDS, seeds_for
 
 
 def bind_inputs(model: ModelPlan, inputs: Mapping[str, NDArray[np.generic]]) -> dict[str, int]:
@@ -16,3 +17,12 @@ def bind_inputs(model: ModelPlan, inputs: Mapping[str, NDArray[np.generic]]) -> 
         if inputs[port.name].dtype != dtype_of(port.dtype):
             raise InvalidInput(f"input {port.name!r} is {inputs[port.name].dtype}, but the model takes {port.dtype}")
     return dims
+
+
+def with_seeds(
+    model: ModelPlan, inputs: Mapping[str, NDArray[np.generic]], seed: int | None, first_row: int = 0
+) -> Mapping[str, NDArray[np.generic]]:
+    """Inputs that `bind_inputs` has accepted, and the seeds if the model has random operators."""
+    if not model.is_random:
+        return inputs
+    return {**inputs, SEEDS: seeds_for(inputs[model.inputs[0].name].shape if model.inputs else (), seed, first_row)}

@@ -31,6 +31,7 @@ from planner.plan import Plan, Port, Program, Requirement, Symbol
 from planner.plan.check import check_plan
 from planner.plan.formula import Apply
 from planner.plan.model_plan import Batching, Compiled, ModelPlan
+from planner.plan.seeds import SEEDS, seeds_for
 from planner.target import Target
 
 
@@ -53,10 +54,12 @@ def compile_together(files: Sequence[tuple[Path, Options]], target: Target, *, f
     return [Compiled(replace(summary, weights_id=weights_id), assembler.weights) for summary in summaries]
 
 
-def interpret(path: Path, options: Options, inputs: Mapping[str, Array], *, noise: float = 0.0) -> dict[str, Array]:
+def interpret(
+    path: Path, options: Options, inputs: Mapping[str, Array], *, noise: float = 0.0, seed: int | None = None
+) -> dict[str, Array]:
     """Run a model in NumPy, as imported: no fusion, no kernels, no reduced precision.
 
-    `noise` is the relative size of simulated rounding errors.
+    `noise` is the relative size of simulated rounding errors. `seed` is that of a request.
     """
     file = ModelFile(Path(path))
     dimensions = Dimensions.declared(request_inputs(file, options), options)
@@ -67,6 +70,8 @@ def interpret(path: Path, options: Options, inputs: Mapping[str, Array], *, nois
     dimensions.bounds = {name: replace(b, high=LARGEST_DIMENSION) for name, b in dimensions.bounds.items()}
     graph = import_graph(file, options, dimensions.bound_to(dimensions.resolve("hot", sizes)))
     rounded = Noise(noise)
+    if graph.inputs and graph.inputs[-1].name == SEEDS:
+        inputs = {**inputs, SEEDS: seeds_for([int(graph.inputs[-1].shape[0])], seed)}
     given = {tensor: rounded(tensor, np.asarray(inputs[tensor.name])) for tensor in graph.inputs}
     results = interpreter.run(list(graph.outputs.values()), given, alter=rounded)
     return dict(zip(graph.outputs, map(np.array, results), strict=True))
@@ -178,7 +183,7 @@ class _Model:
             self.target,
             self.precision,
             symbols,
-            inputs=tuple(map(self._as_declared, plans[0].inputs)),
+            inputs=tuple(self._as_declared(port) for port in plans[0].inputs if port.name != SEEDS),
             outputs=tuple(map(_in_common, zip(*(plan.outputs for plan in widest), strict=True))),
             general=general,
             hot=tuple(plan for plan in plans if plan.bound),

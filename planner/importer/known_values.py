@@ -17,6 +17,7 @@ from planner.ir.primitives import Constant, Copy, Input, Map, Reduce, Reshape, S
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
 from planner.ir.scalar import Array
 from planner.ir.tensor import Tensor
+from planner.plan.seeds import SEEDS
 
 _LARGEST_FORMULA = 48
 """Nodes in a body that is copied into its readers."""
@@ -109,6 +110,8 @@ def elements_of(tensor: Tensor) -> list[Expr]:
 
 
 def _planned_ancestors(tensor: Tensor) -> list[Tensor]:
+    if SEEDS in inputs_behind(tensor):
+        raise UnsupportedModel(f"{tensor.name!r} must be known at planning time, but it is random")
     if inputs := inputs_behind(tensor):
         raise UnsupportedModel(
             f"{tensor.name!r} decides a shape or a branch, so it must be known at planning time, but it depends on the "

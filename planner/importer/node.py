@@ -9,6 +9,7 @@ import onnx
 from planner.errors import InvalidModel, UnsupportedModel
 from planner.importer import known_values
 from planner.importer.dimensions import Dimensions
+from planner.importer.draws import Draws
 from planner.ir import scalar
 from planner.ir.expr import FALSE, ONE, TRUE, Expr, NotConstant, as_expr, walk
 from planner.ir.scalar import Array
@@ -43,6 +44,7 @@ class Node:
     proto: onnx.NodeProto
     label: str
     opset: int
+    draws: Draws
     dimensions: Dimensions
     requirements: dict[Expr, str]
     assumed: Mapping[str, bool]

@@ -13,6 +13,7 @@ import onnx
 import planner.operators  # noqa: F401  (fills the table of operators)
 from planner.errors import InvalidInput, InvalidModel, InvalidOptions, UnsupportedModel
 from planner.importer.dimensions import Dimensions
+from planner.importer.draws import Draws
 from planner.importer.known_values import absorb_formulas
 from planner.importer.model_file import ModelFile, element_type, text
 from planner.importer.node import OPERATORS, REFUSED, Node
@@ -60,6 +61,7 @@ class Walk:
         self._functions = {(_domain(f.domain), text(f.name), text(f.overload)): f for f in file.proto.functions}
         self._requirements: dict[Expr, str] = {}
         self._refusals = Refusals()
+        self._draws = Draws()
         self._named: list[Tensor] = []
         self._visited = 0
         graph = file.proto.graph
@@ -76,10 +78,12 @@ class Walk:
             except UnsupportedModel as error:
                 self._refusals.add("input", text(value.name), error)
                 scope.values[value.name] = None
+        given = [tensor for value in inputs if (tensor := scope.values[value.name])]
+        self._draws = Draws(given[0].shape if given else ())
         results = self._graph(graph, scope)
         self._refusals.raise_any()
         outputs = {text(value.name): tensor for value, tensor in zip(graph.output, results, strict=True) if tensor}
-        given = [tensor for value in inputs if (tensor := scope.values[value.name])]
+        given += [self._draws.seeds] if self._draws.seeds else []
         return Graph(given, outputs, self._requirements, self._named)
 
     def _input(self, value: onnx.ValueInfoProto) -> Tensor:
@@ -211,7 +215,9 @@ class Walk:
             function = schema.body(call, inputs, opset)
             return self._call(function, inputs, given, attributes, origin, replace(scope, origin=origin))
 
-        node = Node(proto, origin.name, opset, self.dimensions, self._requirements, self.assumed, self.undecided)
+        node = Node(
+            proto, origin.name, opset, self._draws, self.dimensions, self._requirements, self.assumed, self.undecided
+        )
         values = {name: self._value(attribute, origin, scope) for name, attribute in attributes.items()}
         try:
             result = OPERATORS[op](node, *inputs, **values)

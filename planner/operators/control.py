@@ -43,7 +43,8 @@ def loop(
         if condition is not None and not int(elements_of(going)[0]):
             break
         _within_limit(len(rounds) + 1)
-        going, *results = body(compute((), lambda _: const(len(rounds)), DType.I64), going, *state)
+        with node.draws.in_trip(const(len(rounds))):
+            going, *results = body(compute((), lambda _: const(len(rounds)), DType.I64), going, *state)
         state = tuple(results[: len(state)])
         rounds.append(results[len(state) :])
     return [*state, *_stacked(node, rounds, node.output_count - len(state))]
@@ -73,7 +74,8 @@ def scan(
             reshape(narrow(x, axis, length - 1 - step if backwards else step, 1), replaced(x.shape, axis))
             for x, axis, backwards in walks
         ]
-        results = body(*state, *items)
+        with node.draws.in_trip(const(step)):
+            results = body(*state, *items)
         state = tuple(results[: len(state)])
         rounds.append(results[len(state) :])
     count = node.output_count - len(state)

@@ -195,19 +195,3 @@ def clip(
         return a
 
     return pointwise(node, clipped, x)
-
-
-@operator("Dropout")
-def dropout(
-    node: Node,
-    x: Tensor,
-    rate: Tensor | None = None,
-    training: Tensor | None = None,
-    *,
-    ratio: float = 0,
-    seed: int = 0,
-) -> list[Tensor]:
-    if training is not None and node.decide(training) and (rate is None or node.array(rate).any()):
-        raise UnsupportedModel("its result is random in training mode; export the model for inference")
-    kept = DType.BOOL if node.opset >= 10 else x.dtype
-    return [x, compute(x.shape, lambda _: const(1, kept), kept)]

@@ -4,7 +4,6 @@ from planner.importer.node import REFUSED
 
 _REASONS = {
     "the size of its output depends on values": "Compress NonMaxSuppression NonZero Unique ImageDecoder",
-    "its result is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
     "strings and text features are not supported": (
         "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer"
     ),

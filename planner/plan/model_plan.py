@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from planner.errors import InvalidInput
 from planner.plan.formula import evaluate
 from planner.plan.records import Plan, Port, Program, Requirement, Symbol
+from planner.plan.seeds import SEEDS
 from planner.plan.shapes import bind_ports, out_of_bounds, within
 from planner.target import Target
 
@@ -88,6 +89,11 @@ class ModelPlan:
     def dims_of(self, sizes: Sequence[int]) -> dict[str, int]:
         """The inverse of `sizes_of`."""
         return {name: size for name, size in zip(self._names, sizes, strict=True) if size >= 0}
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether its plans take the input `SEEDS`, which `inputs` leaves out."""
+        return any(port.name == SEEDS for plan in self.plans for port in plan.inputs)
 
     @property
     def workspace_bytes(self) -> int:

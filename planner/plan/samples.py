@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 from planner.plan.formula import evaluate
 from planner.plan.model_plan import ModelPlan
 from planner.plan.records import Plan, Requirement, Symbol
+from planner.plan.seeds import SEEDS
 
 _LARGEST_MOVE = 2048
 _DISTINCT_VALUES = 100_003
+SAMPLE_SEED = 0
+"""For runs whose answers are compared."""
 
 
 def sample_shapes(
@@ -52,7 +55,7 @@ def sample_inputs(plan: Plan, dims: Mapping[str, int], ones: float = 0.9) -> dic
     """Floats are normal. The share `ones` of the integers is 1 and the rest 0, which suits indices and masks alike."""
     random = np.random.default_rng(0)
     inputs = {}
-    for port in plan.inputs:
+    for port in (port for port in plan.inputs if port.name != SEEDS):
         dtype, shape = np.dtype(port.dtype), [evaluate(size, dims) for size in port.shape]
         count = min(math.prod(shape), _DISTINCT_VALUES)
         values = random.random(count) < ones if dtype.kind in "biu" else random.standard_normal(count)

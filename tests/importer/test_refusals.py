@@ -20,7 +20,7 @@ def test_one_message_names_every_node_input_and_weight(tmp_path):
         """(float[n,4] x, string[2] words, seq(float[2]) items, int64[2] shape) => (a, b, c, d, e, f, g, h) {
             [first] a = NonZero(x)
             [second] b = NonZero(a)
-            [dice] c = RandomUniformLike(x)
+            [maybe] c = Optional(x)
             [mine] d = local.Mystery(b)
             [join] e = StringConcat(words, words)
             [count] f = SequenceLength(items)
@@ -32,7 +32,7 @@ def test_one_message_names_every_node_input_and_weight(tmp_path):
     message = refusal(tmp_path, model)
     for part in (
         "NonZero (nodes 'first', 'second'): the size of its output depends on values",
-        "(node 'dice'): its result is random",
+        "(node 'maybe'): optional values",
         "local.Mystery (node 'mine'): the operator is not supported",
         "(node 'join'): strings",
         "(node 'count'): sequences",

@@ -65,20 +65,20 @@ def violations(subject, device, target, precision="fp32"):
         def sent(inputs):
             return {name: x for name, x in inputs.items() if name not in options.fix}
 
-        oracles = [lambda inputs: planner.interpret(path, options, sent(inputs))]
+        oracles = [lambda inputs: planner.interpret(path, options, sent(inputs), seed=0)]
         with suppress(Exception):  # onnxruntime lacks some operators and types.
             (second := reference(subject.model))(subject.inputs)
             oracles.append(second)
         built = planner.compile_model(path, options, target)
         exact = not any("winograd" in program.entry for program in built.plan.programs.values())
         with Session(built, device) as session:
-            clean, expected = session.run(sent(subject.inputs)), [oracle(subject.inputs) for oracle in oracles]
+            clean, expected = session.run(sent(subject.inputs), seed=0), [oracle(subject.inputs) for oracle in oracles]
             for name, where in _spoilt_places(sent(subject.inputs)):
                 feeds = [subject.inputs | {name: _spoilt(subject.inputs[name], where, value)} for value in EXTREMES]
                 masks = [_unchanged(oracle, feeds, before) for oracle, before in zip(oracles, expected, strict=True)]
                 for value, feed in zip(EXTREMES, feeds, strict=True):
                     with suppress(InvalidInput):
-                        for output, result in session.run(sent(feed)).items():
+                        for output, result in session.run(sent(feed), seed=0).items():
                             unrelated = np.logical_or.reduce([mask[output] for mask in masks])
                             compared += int(unrelated.sum())
                             if changed := (unrelated & ~_same(result, clean[output], exact)).sum():

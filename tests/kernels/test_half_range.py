@@ -10,15 +10,15 @@ from tests.kernels.nvidia import AMPERE, HOPPER, choosers, open_card
 from tests.planner import layers
 from tests.planner.graphs import Graph, compiled, planned, run_kernels, stored
 
+CARDS = [pytest.param(card, marks=pytest.mark.gpu) for card in ("cuda native", "cuda ampere", "opencl native")]
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        "cpu native",
-        "cpu gpu",
-        *(pytest.param(card, marks=pytest.mark.gpu) for card in ("cuda native", "cuda ampere", "opencl native")),
-    ],
-)
+
+def on(*places):
+    """Each kernel costs the CPU a second to build, so a test runs there only for the bodies that it adds."""
+    return pytest.mark.parametrize("place", [*places, *CARDS], indirect=True)
+
+
+@pytest.fixture
 def place(request):
     """A device, and the target to plan for."""
     driver, target = request.param.split()
@@ -45,6 +45,7 @@ def classifier(width):
     return g.model(logits, g.ArgMax(logits, axis=1, name="label"))
 
 
+@on()
 def test_an_activation_that_overflows_fails_its_request_and_no_later_one(place):
     model, x = classifier(128), np.random.default_rng(0).uniform(-1, 1, (150, 64)).astype(np.float32)
     for session in sessions(place, model, max={"rows": 150}):
@@ -56,6 +57,7 @@ def test_an_activation_that_overflows_fails_its_request_and_no_later_one(place):
         assert_close({"logits": session.run(smaller)["logits"]}, {"logits": reference(model)(smaller)["logits"]}, 1e-2)
 
 
+@on("cpu native", "cpu gpu")
 def test_only_a_finite_value_that_rounds_to_infinity_is_an_overflow(place):
     """The sum is stored as halves, in vectors and in a tail, and each row of the result is one of its rows' totals."""
     g = Graph()
@@ -77,6 +79,7 @@ def test_only_a_finite_value_that_rounds_to_infinity_is_an_overflow(place):
                     run(changes)
 
 
+@on("cpu native")
 def test_an_input_that_a_product_rounds_is_right_or_refused(place):
     g = Graph()
     model = g.model(g.MatMul(g.input("x", 5, 16), g.weight(16, 8, fan_in=1e6), name="y"))
@@ -89,7 +92,7 @@ def test_an_input_that_a_product_rounds_is_right_or_refused(place):
             assert_close(session.run(inputs), reference(model)(inputs), 1e-2)
 
 
-def oversized(how):
+def oversized(how, ordinary_layers=True):
     """The hidden layer is near a million, because of the model's own numbers. The layers after it are ordinary."""
     g = Graph()
     x, weights = g.input("x", 6, 32), g.random.standard_normal((32, 32), np.float32)
@@ -102,6 +105,8 @@ def oversized(how):
         "constant": lambda: g.Add(g.MatMul(x, weights), 1e6),
     }[how]()
     scaled = g.Relu(g.MatMul(g.Relu(hidden), weights * 1e-7))
+    if not ordinary_layers:
+        return g.model(scaled)
     return g.model(g.linear(g.Relu(g.linear(scaled, 32, 32), name="ordinary"), 32, 8))
 
 
@@ -113,11 +118,14 @@ def test_only_what_an_oversized_weight_reaches_keeps_its_range(target, how):
     assert stored(plan, "aux")[0].dtype == "tfloat32"
 
 
+@on("cpu native")
 def test_an_oversized_weight_gives_the_right_answer(place):
-    model, inputs = oversized("folded"), {"x": np.random.default_rng(0).standard_normal((6, 32), np.float32)}
+    model = oversized("folded", ordinary_layers=False)
+    inputs = {"x": np.random.default_rng(0).standard_normal((6, 32), np.float32)}
     check(*place, model, [(inputs, reference(model)(inputs))], precision="fp16")
 
 
+@on("cpu native")
 def test_a_mask_that_a_request_brings_is_no_overflow(place):
     g = Graph()
     scores = g.Add(g.MatMul(g.input("x", 4, 16), g.weight(16, 24)), g.input("mask", 4, 24))

@@ -13,7 +13,7 @@ from gpu_runtime.tensors.comparison import tolerances
 from gpu_runtime.tensors.dtypes import is_float
 from planner import InvalidInput, ModelPlan, Options
 from planner.plan.formula import evaluate
-from planner.plan.samples import sample_inputs, sample_shapes
+from planner.plan.samples import SAMPLE_SEED, sample_inputs, sample_shapes
 from service.errors import Unsupported, quote
 from service.protocol.tensors import Array
 
@@ -70,7 +70,7 @@ def make_sample(model: Path, options: Options, plan: ModelPlan) -> Sample:
             inputs = sample_inputs(plan.plans[plan.select(dims)], dims, ones)
             try:
                 with np.errstate(all="ignore"):
-                    outputs = planner.interpret(model, options, inputs)
+                    outputs = planner.interpret(model, options, inputs, seed=SAMPLE_SEED)
                     return Sample(inputs, outputs, _drift(model, options, plan, Sample(inputs, outputs)))
             except InvalidInput:
                 continue
@@ -79,13 +79,13 @@ def make_sample(model: Path, options: Options, plan: ModelPlan) -> Sample:
 
 def _drift(model: Path, options: Options, plan: ModelPlan, exact: Sample) -> dict[str, float]:
     """Where floats become integers, a last bit can flip a label or a whole level. Find out how much that changes."""
-    if not _is_quantised(plan) and all(map(is_float, exact.outputs.values())):
+    if not _has_thresholds(plan) and all(map(is_float, exact.outputs.values())):
         return {}
     drift = dict.fromkeys(exact.outputs, 0.0)
     size = tolerances(plan.precision, _is_narrow(exact.inputs) or _is_narrow(exact.outputs)).kernel
     for noise in (size, -size):
         try:
-            moved = planner.interpret(model, options, exact.inputs, noise=noise)
+            moved = planner.interpret(model, options, exact.inputs, noise=noise, seed=SAMPLE_SEED)
         except InvalidInput:
             return dict.fromkeys(exact.outputs, math.inf)
         for name, reference in exact.outputs.items():
@@ -112,8 +112,10 @@ def _small_shapes(model: ModelPlan) -> Iterator[dict[str, int]]:
                 yield dims
 
 
-def _is_quantised(plan: ModelPlan) -> bool:
-    return any("Quantize" in op or op.startswith("QLinear") for kernel in plan.plans[0].kernels for op in kernel.ops)
+def _has_thresholds(plan: ModelPlan) -> bool:
+    """Whether it is quantised, or draws by probabilities that it has computed."""
+    ops = {op for kernel in plan.plans[0].kernels for op in kernel.ops}
+    return any("Quantize" in op or op.startswith("QLinear") or op in ("Bernoulli", "Multinomial") for op in ops)
 
 
 def _is_narrow(tensors: Mapping[str, Array]) -> bool:
