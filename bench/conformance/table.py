@@ -9,6 +9,7 @@ import onnx
 
 import planner.operators  # noqa: F401  (fills the table of operators)
 from bench.conformance.cases import Case, Outcome
+from planner.importer import masks
 from planner.importer.node import OPERATORS, REFUSED
 from planner.importer.schemas import NEWEST_OPSET, schema_of
 
@@ -30,7 +31,9 @@ def write_table(cases: Sequence[Case], outcomes: Mapping[str, Outcome], device: 
     for case in cases:
         results[case.operator].append(outcomes[case.name])
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
-    rows = [_row(op, results[op]) for op in sorted({*standard, *OPERATORS, *results})]
+    rows = [
+        _row(op, results[op]) for op in sorted({*standard, *OPERATORS, *results}) if not op.startswith(masks.DOMAIN)
+    ]
     fixed = sum(outcome.detail.startswith("fix=") for outcome in outcomes.values())
     text = "\n".join(
         [

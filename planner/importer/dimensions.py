@@ -31,7 +31,7 @@ _LIMITED = "limited by the graph"
 
 
 class Revised(Exception):
-    """Two symbols have turned out to be one, so the import starts over."""
+    """Something new is known about the sizes, such as that two symbols are one, so the import starts over."""
 
 
 class NothingApart(Exception):
@@ -69,6 +69,8 @@ class Dimensions:
     """Symbols that were made one with another by broadcasting, which would also allow them to be 1."""
     apart: dict[str, str] = field(default_factory=dict)
     """Axes that have been given symbols of their own, each with the name that it shares with another."""
+    declined_masks: set[str] = field(default_factory=set)
+    """Values at which the size of a masked read has turned out not to cancel."""
 
     @classmethod
     def declared(cls, inputs: list[onnx.ValueInfoProto], options: Options) -> "Dimensions":

@@ -142,6 +142,7 @@ def _resolved(expr: Expr, static: set[Tensor]) -> Expr:
 
 def _unrolled(op: Reduce | Scan | Scatter) -> Expr:
     """The element at the primitive's axes, with its loop written out."""
+    over: tuple[Expr, ...]
     if isinstance(op, Scatter):
         total, over, term, counts = op.base, op.over, op.update, scalar.equal(op.target, op.axes[op.axis])
     else:

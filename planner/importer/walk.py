@@ -15,6 +15,7 @@ from planner.errors import InvalidInput, InvalidModel, InvalidOptions, Unsupport
 from planner.importer.dimensions import Dimensions
 from planner.importer.draws import Draws
 from planner.importer.known_values import absorb_formulas
+from planner.importer.masks import cancel_masks
 from planner.importer.model_file import ModelFile, element_type, text
 from planner.importer.node import OPERATORS, REFUSED, Node
 from planner.importer.ordering import needed_in_order
@@ -112,6 +113,7 @@ class Walk:
     ) -> list[Tensor | None]:
         if scope.depth > DEEPEST_NESTING:
             raise InvalidModel(f"functions and subgraphs are nested more than {DEEPEST_NESTING} deep")
+        nodes = cancel_masks(nodes, self.dimensions.declined_masks)
         order, read = needed_in_order(nodes, outputs, scope.values)
         for weight in weights:
             try:

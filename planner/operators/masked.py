@@ -1,0 +1,191 @@
+"""The nodes of a masked read or write, run as if the mask were all true. See `importer/masks.py`.
+
+A mask may be one that is stretched along its last axes. Each element of the original then stands for a *block* of
+chosen elements. Every tensor of rows holds the blocks in order, so any block can be left out at the end.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from planner.importer.dimensions import Revised
+from planner.importer.known_values import is_formula
+from planner.importer.masks import DOMAIN, ELEMENTWISE, MOVES, REDUCTIONS
+from planner.importer.node import OPERATORS, Node, operator
+from planner.ir import index
+from planner.ir.dtypes import DType
+from planner.ir.expr import ONE, ZERO, Expr, const
+from planner.ir.graph import expand, is_view
+from planner.ir.primitives import Map, Reduction, identity_of
+from planner.ir.rewrite import binding, substitute
+from planner.ir.scalar import cast, maximum, select
+from planner.ir.shaping import reshape
+from planner.ir.tensor import Indices, Tensor, axes_for, compute, reduce
+from planner.operators.elementwise import pick
+from planner.operators.reduction import reduce_axes
+
+_KINDS: dict[str, Reduction] = {"ReduceProd": "mul", "ReduceMin": "min", "ReduceMax": "max"}
+
+
+@dataclass(frozen=True, eq=False)
+class _Choice:
+    """What a mask chooses: the blocks of `shape` for which `holds` is true."""
+
+    shape: tuple[Expr, ...]
+    holds: Expr
+
+    @classmethod
+    def of(cls, mask: Tensor) -> "_Choice":
+        def is_spelling(tensor: Tensor) -> bool:
+            return is_view(tensor) or is_formula(tensor) or (isinstance(tensor.op, Map) and tensor.dtype is DType.BOOL)
+
+        axes = axes_for(mask.shape)
+        holds = cast(expand(mask[axes], is_spelling), DType.BOOL)
+        used = max((number + 1 for number, axis in enumerate(axes) if axis in holds.variables), default=0)
+        return cls(mask.shape[:used], holds)
+
+    def at(self, block: Sequence[Expr]) -> Expr:
+        return substitute(self.holds, binding(axes_for(self.shape), block[: len(self.shape)]))
+
+
+@dataclass(frozen=True)
+class _Site:
+    node: Node
+    mask: Tensor
+    result: str
+    output: str
+    """The file's names for the results of this node and of the site."""
+
+    def decline(self, name: str) -> NoReturn:
+        """Start the import again, with every site that needs this value as the file has it."""
+        self.node.dimensions.declined_masks.add(name)
+        raise Revised
+
+    def expect(self, holds: bool) -> None:
+        if not holds:
+            self.decline(self.result)
+
+    def expect_same_choice(self, mask: Tensor) -> None:
+        own, other = _Choice.of(self.mask), _Choice.of(mask)
+        self.expect(mask.rank > 0 and other.holds.op != "const")  # Older exporters spell a range so.
+        if own.shape != other.shape or own.holds is not other.holds:
+            self.decline(self.output)
+
+    def expect_positions(self, positions: Tensor, mask: Tensor, x: Tensor) -> None:
+        """Two symbols become one here, as NumPy and PyTorch demand of a mask and its tensor."""
+        columns = () if self.node.op == "Gather" and mask.rank == 1 else (const(mask.rank),)
+        self.expect(mask.rank <= x.rank and positions.shape == (mask.size, *columns))
+        for own, size in zip(mask.shape, x.shape, strict=False):
+            self.expect(own is size or own.op == size.op == "symbol")
+            self.node.same(own, size)
+
+
+def _masked(*ops: str) -> Callable[[Callable[..., Tensor]], None]:
+    """Register a function that takes the `_Site` in the place of the `Node`."""
+
+    def register(function: Callable[..., Tensor]) -> None:
+        @operator(*(f"{DOMAIN}.{op}" for op in ops))
+        def lower(node: Node, mask: Tensor, *inputs: Tensor | None, names: list[str], **attributes: Any) -> Tensor:
+            return function(_Site(node, mask, *names), *inputs, **attributes)
+
+    return register
+
+
+def _as_usual(node: Node, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+    result = OPERATORS[node.op](node, *inputs, **attributes)
+    assert isinstance(result, Tensor)
+    return result
+
+
+@_masked("NonZero")
+def everywhere(site: _Site, mask: Tensor) -> Tensor:
+    site.expect_same_choice(mask)
+    return compute((mask.rank, mask.size), lambda i: pick(i[0], index.unflatten(i[1], mask.shape)))
+
+
+@_masked("Count")
+def count(site: _Site, mask: Tensor, flat: Tensor, *, keepdims: int = 1, **_: Any) -> Tensor:
+    site.expect_same_choice(mask)
+    site.expect(mask.dtype is DType.BOOL and flat.rank == 1 and flat.dtype in (DType.I32, DType.I64))
+    return compute([1] * keepdims, lambda _: mask.size, flat.dtype)
+
+
+@_masked("GatherND", "Gather")
+def read(site: _Site, mask: Tensor, x: Tensor, positions: Tensor, **_: int) -> Tensor:
+    site.expect(site.node.op == "GatherND" or mask.rank == 1)
+    site.expect_positions(positions, mask, x)
+    return reshape(x, (mask.size, *x.shape[mask.rank :]))
+
+
+@_masked(*ELEMENTWISE)
+def elementwise(site: _Site, *inputs: Tensor | None, rows: Sequence[int], **attributes: Any) -> Tensor:
+    model = next(x for x, has_rows in zip(inputs, rows, strict=False) if x and has_rows)
+    for x, has_rows in zip(inputs, rows, strict=False):
+        if x and has_rows:
+            site.expect(x.rank == model.rank and x.shape[0] is model.shape[0])
+        elif x:
+            site.expect(_is_same_for_all_rows(x, model.rank))
+    return _as_usual(site.node, *inputs, **attributes)
+
+
+def _is_same_for_all_rows(x: Tensor, rank: int) -> bool:
+    return x.rank < rank or (x.rank == rank > 0 and x.shape[0] is ONE)
+
+
+@_masked(*MOVES)
+def move(site: _Site, x: Tensor, *given: Tensor | None, rows: Sequence[int], **attributes: Any) -> Tensor:
+    node, argument = site.node, given[0] if given else None
+    if node.op == "Expand" and argument:
+        sizes = node.sizes(argument)
+        fits = x.rank == len(sizes) and x.shape[0] is sizes[0] if rows[0] else _is_same_for_all_rows(x, len(sizes))
+        site.expect(fits)
+        return _as_usual(node, x, argument)
+    if node.op == "Reshape" and argument:
+        site.expect(any(size in (ZERO, const(-1), x.shape[0]) for size in node.sizes(argument)[:1]))
+    elif node.op == "Squeeze":
+        site.expect(min(node.axes(argument or attributes.get("axes", ()), x.rank), default=0) > 0)
+    elif node.op == "Slice" and len(given) > 3 and given[3]:
+        site.expect(set(node.ints(given[3])) == {1})
+    y = _as_usual(node, x, *given, **attributes)
+    site.expect(y.shape[:1] == x.shape[:1] or y.shape == (x.size,))
+    return y
+
+
+@_masked("ScatterND")
+def write(site: _Site, mask: Tensor, x: Tensor, positions: Tensor, values: Tensor, **_: str) -> Tensor:
+    site.expect_positions(positions, mask, x)
+    site.expect(values.shape == (mask.size, *x.shape[mask.rank :]) and values.dtype is x.dtype)
+    choice, updates = _Choice.of(mask), reshape(values, x.shape)
+    return compute(x.shape, lambda i: select(choice.at(i), updates[i], x[i]), x.dtype)
+
+
+@_masked(*REDUCTIONS)
+def reduction(
+    site: _Site,
+    x: Tensor,
+    given: Tensor | None = None,
+    *,
+    axes: Sequence[int] = (),
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    node, choice = site.node, _Choice.of(site.mask)
+    chosen = node.axes(given or axes, x.rank) or ([] if noop_with_empty_axes else list(range(x.rank)))
+    block = index.exact_quotient(x.shape[0], index.product(choice.shape))
+    if 0 not in chosen or block is None:
+        site.decline(site.output)
+    kind, wide, outer = _KINDS.get(node.op, "add"), x.dtype.computed, len(choice.shape)
+    blocks = reshape(x, (*choice.shape, block, *x.shape[1:]))
+    terms = compute(blocks.shape, lambda i: select(choice.at(i), blocks[i], identity_of(kind, wide)), wide)
+    totals = reduce_axes(kind, terms, [*range(outer), *(outer + axis for axis in chosen)])
+    picked = reduce("add", (), choice.shape, lambda _, r: cast(choice.at(r), DType.I64))
+    each = index.product([block, *(x.shape[axis] for axis in chosen if axis)])
+
+    def element(i: Indices) -> Expr:
+        total = totals[(*[ZERO] * outer, *i)]
+        if node.op != "ReduceMean":
+            return total
+        return total / cast(maximum(picked[()] * cast(each, DType.I64), 1), wide)  # onnxruntime's mean of nothing is 0.
+
+    y = compute(totals.shape[outer:], element, x.dtype)
+    return y if keepdims else reshape(y, [size for axis, size in enumerate(x.shape) if axis not in chosen])
