@@ -14,6 +14,7 @@ from gpu_runtime.tuning.profiler import KernelTime
 from gpu_runtime.tuning.roofline import measure_roofline
 from planner import Compiled
 from planner.plan.samples import sample_dims, sample_inputs
+from planner.plan.strings import StringCodes
 
 _SECONDS = 1.0
 
@@ -33,7 +34,7 @@ def benchmark(compiled: Compiled, device: Device, *, tune: bool | None = None) -
         for plan in model.hot or model.plans[:1]:
             if (dims := sample_dims(model, plan)) is None:
                 continue
-            inputs = sample_inputs(plan, dims)
+            inputs = StringCodes.of(model).decode(sample_inputs(plan, dims), plan.inputs)
             with_copies = timed(functools.partial(session.run, inputs))
             run = {"dims": dims, "median_ms": timed(session.replay), "with_copies_ms": with_copies}
             runs.append({**run, "kernels": [_describe(kernel) for kernel in session.profile()]})

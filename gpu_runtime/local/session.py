@@ -17,6 +17,7 @@ from gpu_runtime.tuning.profiler import KernelTime, profile
 from gpu_runtime.tuning.tuner import Trial, Tuner
 from planner import Compiled
 from planner.plan import Kernel
+from planner.plan.strings import StringCodes
 
 
 class Session:
@@ -57,10 +58,11 @@ class Session:
         self.close()
 
     def run(self, inputs: Mapping[str, NDArray[np.generic]], *, seed: int | None = None) -> Tensors:
-        """All the outputs. A `seed` makes random operators repeat. Raises `InvalidInput`."""
+        """All the outputs, strings as `str`. A `seed` makes random operators repeat. Raises `InvalidInput`."""
         if self._model.persistent is None:
             raise ValueError("the session is closed")
-        arrays = {name: np.asarray(value) for name, value in inputs.items()}
+        codes = StringCodes.of(self._model.plan)
+        arrays = codes.encode({name: np.asarray(value) for name, value in inputs.items()}, self._model.plan.inputs)
         dims = bind_inputs(self._model.plan, arrays)
         index = self._model.plan.select(dims)
         run = self._lane.run_for(self._model, index, dims)
@@ -69,7 +71,7 @@ class Session:
             tensor.array[...] = given[name]
         self._last = run, index, dims
         self._lane.execute(run, run.outputs)
-        return {name: tensor.array.copy() for name, tensor in run.outputs.items()}
+        return codes.decode({name: tensor.array.copy() for name, tensor in run.outputs.items()}, run.plan.outputs)
 
     def poison(self) -> None:
         """Fill the workspace with 0xFF bytes, which are NaN or -1, to expose reads of what was never written."""

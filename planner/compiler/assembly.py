@@ -7,6 +7,7 @@ from typing import Literal
 
 from planner.compiler.stages import RunStage
 from planner.ir import index
+from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr
 from planner.ir.primitives import Constant
 from planner.ir.scalar import Array, minimum
@@ -170,7 +171,7 @@ class Assembler:
 
 
 def port(name: str, tensor: Tensor, owner: str) -> Port:
-    return Port(name, tensor.dtype.value, tuple(map(formula, tensor.shape)), owner)
+    return Port(name, tensor.dtype.stored.value, tuple(map(formula, tensor.shape)), owner, tensor.dtype is DType.STRING)
 
 
 def _placement(
@@ -181,7 +182,9 @@ def _placement(
 
 
 def _alias(name: str, view: Tensor, owner: str, offset: int, size: int) -> Placement:
-    return Placement(name, "alias", view.dtype.value, tuple(map(formula, view.shape)), offset, size, alias_of=owner)
+    return Placement(
+        name, "alias", view.dtype.stored.value, tuple(map(formula, view.shape)), offset, size, alias_of=owner
+    )
 
 
 def _work(kernel: Lowered) -> tuple[Expr, Expr]:

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.compiler.assembly import Assembler
+from planner.compiler.assembly import Assembler, port
 from planner.compiler.batching import prove_batching
 from planner.compiler.bounds import shrink_defaults, typical_shapes
 from planner.compiler.extra import Extra, ExtraPlanner
 from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.errors import InvalidOptions, UnsupportedModel
+from planner.importer import tables
 from planner.importer.dimensions import Dimensions
 from planner.importer.lowering import NeedsFixedShapes, import_graph, request_inputs
 from planner.importer.model_file import ModelFile
@@ -32,6 +33,7 @@ from planner.plan.check import check_plan
 from planner.plan.formula import Apply
 from planner.plan.model_plan import Batching, Compiled, ModelPlan
 from planner.plan.seeds import SEEDS, seeds_for
+from planner.plan.strings import StringCodes
 from planner.target import Target
 
 
@@ -72,9 +74,12 @@ def interpret(
     rounded = Noise(noise)
     if graph.inputs and graph.inputs[-1].name == SEEDS:
         inputs = {**inputs, SEEDS: seeds_for([int(graph.inputs[-1].shape[0])], seed)}
-    given = {tensor: rounded(tensor, np.asarray(inputs[tensor.name])) for tensor in graph.inputs}
+    codes = StringCodes(file.vocabulary.strings, file.vocabulary.known)
+    arrays = codes.encode(inputs, [port(tensor.name, tensor, "") for tensor in graph.inputs])
+    given = {tensor: rounded(tensor, np.asarray(arrays[tensor.name])) for tensor in graph.inputs}
     results = interpreter.run(list(graph.outputs.values()), given, alter=rounded)
-    return dict(zip(graph.outputs, map(np.array, results), strict=True))
+    outputs = dict(zip(graph.outputs, map(np.array, results), strict=True))
+    return codes.decode(outputs, [port(name, tensor, "") for name, tensor in graph.outputs.items()])
 
 
 def external_files(path: Path) -> list[str]:
@@ -96,8 +101,9 @@ class _Model:
 
     def __init__(self, file: ModelFile, options: Options, target: Target, fused: bool, shared: Shared) -> None:
         self.file, self.options, self.target, self.fused = file, options, target, fused
-        self.precision = resolve_precision(options.precision, target)
-        self.dimensions = Dimensions.declared(request_inputs(file, options), options)
+        exact = options.precision == "auto" and tables.needs_fp32(file, options)
+        self.precision = resolve_precision("fp32" if exact else options.precision, target)
+        self.dimensions = tables.declared_dimensions(file, options)
         self.shared = shared
         self.batching: Batching | None = None
         self.notes: list[str] = []
@@ -179,12 +185,15 @@ class _Model:
         widest = [general] if general else plans
         symbols = self._symbols()
         notes = [f"{s.name} can be {s.low} to {s.high} ({self.dimensions.bounds[s.name].reason})" for s in symbols]
+        outputs = map(_in_common, zip(*(plan.outputs for plan in widest), strict=True))
+        labels = tables.column_labels(self.file)
+        has_strings = any(port.strings for port in (*plans[0].inputs, *plans[0].outputs))
         return ModelPlan(
             self.target,
             self.precision,
             symbols,
             inputs=tuple(self._as_declared(port) for port in plans[0].inputs if port.name != SEEDS),
-            outputs=tuple(map(_in_common, zip(*(plan.outputs for plan in widest), strict=True))),
+            outputs=tuple(replace(port, labels=labels.get(port.name, ())) for port in outputs),
             general=general,
             hot=tuple(plan for plan in plans if plan.bound),
             programs=programs,
@@ -193,6 +202,7 @@ class _Model:
             notes=(*notes, *self.notes),
             extra=tuple(plan for plan in plans if plan.limits),
             conditions=self.conditions,
+            vocabulary=self.file.vocabulary.strings if has_strings else (),
         )
 
     def _as_declared(self, port: Port) -> Port:

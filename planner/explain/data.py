@@ -60,7 +60,7 @@ def one_plan(model: ModelPlan, plan: Plan) -> Json:
 
 def _port(port: Port) -> Json:
     shape = [size if isinstance(size, int) else describe(size) for size in port.shape]
-    return {"name": port.name, "dtype": port.dtype, "shape": shape}
+    return {"name": port.name, "dtype": "string" if port.strings else port.dtype, "shape": shape}
 
 
 def _kernel(kernel: Kernel, dims: Mapping[str, int]) -> Json:

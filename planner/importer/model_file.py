@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from planner.errors import InvalidModel, UnsupportedModel
+from planner.importer.strings import Vocabulary
 from planner.ir.dtypes import DType
 from planner.ir.scalar import Array
 
@@ -42,6 +43,8 @@ class ModelFile:
     def __init__(self, path: Path) -> None:
         self.folder = path.parent
         self.proto = _parse(path.read_bytes())
+        self.vocabulary = Vocabulary()
+        """It outlasts each import, so that a string has one code in all of the model's plans."""
         self._arrays: dict[int, tuple[onnx.TensorProto, Array]] = {}
         self._maps: dict[str, Array] = {}
 
@@ -60,6 +63,8 @@ class ModelFile:
         dtype = element_type(tensor.data_type)
         if any(size < 0 for size in tensor.dims):
             raise InvalidModel(f"tensor {tensor.name!r} has a negative size in its shape {list(tensor.dims)}")
+        if dtype is DType.STRING and tensor.data_location == tensor.EXTERNAL:
+            raise InvalidModel(f"tensor {tensor.name!r} holds strings, which cannot be external data")
         try:
             if tensor.data_location != tensor.EXTERNAL:
                 return numpy_helper.to_array(tensor)

@@ -10,6 +10,7 @@ from planner.errors import InvalidModel, UnsupportedModel
 from planner.importer import known_values
 from planner.importer.dimensions import Dimensions
 from planner.importer.draws import Draws
+from planner.importer.strings import Vocabulary
 from planner.ir import scalar
 from planner.ir.expr import FALSE, ONE, TRUE, Expr, NotConstant, as_expr, walk
 from planner.ir.scalar import Array
@@ -49,6 +50,7 @@ class Node:
     requirements: dict[Expr, str]
     assumed: Mapping[str, bool]
     undecided: list[str]
+    vocabulary: Vocabulary
 
     @property
     def op(self) -> str:

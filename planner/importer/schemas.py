@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -122,5 +123,5 @@ def _defined() -> frozenset[tuple[str, str]]:
 def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
     if tensor is None:
         return onnx.TypeProto()
-    code = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)
+    code = helper.np_dtype_to_tensor_dtype(np.dtype(object) if tensor.dtype is DType.STRING else tensor.dtype.numpy)
     return helper.make_tensor_type_proto(code, [size.constant for size in tensor.shape])

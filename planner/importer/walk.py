@@ -21,6 +21,8 @@ from planner.importer.node import OPERATORS, REFUSED, Node
 from planner.importer.ordering import needed_in_order
 from planner.importer.refusals import AlreadyRefused, Refusals
 from planner.importer.schemas import check_opset, schema_of
+from planner.importer.strings import check_strings
+from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, NotConstant, const
 from planner.ir.graph import Graph, in_order
 from planner.ir.primitives import Input
@@ -118,7 +120,7 @@ class Walk:
         for weight in weights:
             try:
                 if weight.name in read:
-                    tensor = _within_limits(constant(self.file.array(weight)))
+                    tensor = _within_limits(self.file.vocabulary.constant(self.file.array(weight)))
                     scope.values[weight.name] = self._name(scope, weight.name, tensor)
             except UnsupportedModel as error:
                 self._refusals.add("weight", text(weight.name), error)
@@ -218,9 +220,18 @@ class Walk:
             return self._call(function, inputs, given, attributes, origin, replace(scope, origin=origin))
 
         node = Node(
-            proto, origin.name, opset, self._draws, self.dimensions, self._requirements, self.assumed, self.undecided
+            proto,
+            origin.name,
+            opset,
+            self._draws,
+            self.dimensions,
+            self._requirements,
+            self.assumed,
+            self.undecided,
+            self.file.vocabulary,
         )
         values = {name: self._value(attribute, origin, scope) for name, attribute in attributes.items()}
+        check_strings(op, inputs)
         try:
             result = OPERATORS[op](node, *inputs, **values)
         except TypeError as error:
@@ -228,7 +239,9 @@ class Walk:
             if unknown := [name for name in values if f"unexpected keyword argument {name!r}" in str(error)]:
                 raise UnsupportedModel(f"the attribute {unknown[0]!r} is not supported") from None
             raise
-        return [result] if isinstance(result, Tensor) else result
+        results = [result] if isinstance(result, Tensor) else result
+        check_strings(op, results)
+        return results
 
     def _call(
         self,
@@ -323,7 +336,8 @@ def _fixed(value: onnx.ValueInfoProto, numbers: tuple[int | float, ...]) -> Tens
     kind = value.type.tensor_type
     if not value.type.HasField("tensor_type"):
         raise InvalidOptions(f"fix names {value.name!r}, which is not a tensor")
-    dtype = element_type(kind.elem_type)
+    if (dtype := element_type(kind.elem_type)) is DType.STRING:
+        raise InvalidOptions(f"fix names {value.name!r}, which holds strings; send it with each request instead")
     shape = [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else -1 for dim in kind.shape.dim]
     low, high = dtype.limits
     if not dtype.is_float and not all(low <= number <= high and number == int(number) for number in numbers):

@@ -24,16 +24,18 @@ class DType(Enum):
     F64 = "float64"
     TF32 = "tfloat32"
     """Only a form of storage: float32, rounded to the 10-bit mantissa that tensor cores read."""
+    STRING = "string"
+    """Stored and computed as an int32: the string's code in the model's vocabulary."""
     INDEX = "index"
     """Only in expressions: a mathematical integer with a known range, which never wraps around."""
 
     @staticmethod
     def of(dtype: np.dtype[Any]) -> "DType":
-        return DType(dtype.name)
+        return DType.STRING if dtype.kind == "O" else DType(dtype.name)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        special: dict[str, Any] = {"bfloat16": ml_dtypes.bfloat16, "tfloat32": np.float32, "index": np.int64}
+        special = {"bfloat16": ml_dtypes.bfloat16, "tfloat32": np.float32, "string": np.int32, "index": np.int64}
         return np.dtype(special.get(self.value) or self.value)
 
     @property
@@ -51,7 +53,12 @@ class DType(Enum):
     @cached_property
     def computed(self) -> "DType":
         """The type in which arithmetic on this type is done. Narrow floats exist only in memory."""
-        return DType.F32 if self.is_float and self is not DType.F64 else self
+        return DType.F32 if self.is_float and self is not DType.F64 else self.stored
+
+    @property
+    def stored(self) -> "DType":
+        """The type that memory holds, unless the layout chooses a narrower one."""
+        return DType.I32 if self is DType.STRING else self
 
     @cached_property
     def limits(self) -> tuple[float, float]:

@@ -45,6 +45,8 @@ def _evaluate(tensor: Tensor, values: Mapping[Tensor, Array], dims: Mapping[str,
     assert isinstance(op, Computed), f"{tensor} has no value"
     if isinstance(op, primitives.Sequential):
         return _sequential(op, values, dims)
+    if isinstance(op, primitives.Descent):
+        return _descent(op, Space(op.axes, values, dims))
     match op:
         case Map():
             space = Space(op.axes, values, dims)
@@ -83,6 +85,8 @@ def _sequential(op: primitives.Sequential, values: Mapping[Tensor, Array], dims:
         return _REDUCERS[op.kind].accumulate(space.full(op.body), op.axis, op.body.dtype.numpy)
     if isinstance(op, primitives.Recurrence):
         return _recurrence(op, space)
+    if isinstance(op, primitives.Coupling):
+        return _coupling(op, Space((*op.axes, *op.over), values, dims).full(op.matrix))
     assert isinstance(op, primitives.Scatter | primitives.Sort)
     lines = Space((*op.axes[: op.axis], *op.over, *op.axes[op.axis + 1 :]), values, dims)
     if isinstance(op, primitives.Sort):
@@ -115,6 +119,39 @@ def _recurrence(op: primitives.Recurrence, space: "Space") -> Array:
         known |= {primitives.carried("gate", g, dtype): gates[..., g : g + 1, :] for g in range(gates.shape[-2])}
         states.append(np.broadcast_to(one_time.evaluate(op.step, known), shape))
     return np.concatenate(states)[..., 0, 0]
+
+
+def _coupling(op: primitives.Coupling, matrix: Array) -> Array:
+    q = np.moveaxis(matrix, op.axis, -2)
+    classes = q.shape[-1]
+    p = np.full(q.shape[:-1], 1 / classes, q.dtype)
+
+    def slopes_and_value() -> tuple[Array, Array]:
+        slopes = (q * p[..., None, :]).sum(-1)
+        return slopes, (p * slopes).sum(-1)
+
+    for _ in range(op.MOST_SWEEPS):
+        slopes, value = slopes_and_value()
+        unsettled = (abs(slopes - value[..., None]) >= op.TOLERANCE / classes).any(-1)
+        if not unsettled.any():
+            break
+        for own in range(classes):
+            slopes, value = slopes_and_value()
+            change = np.where(unsettled, (value - slopes[..., own]) / q[..., own, own], 0)
+            p[..., own] += change
+            p /= 1 + change[..., None]
+    return np.moveaxis(p, -1, op.axis)
+
+
+def _descent(op: primitives.Descent, space: "Space") -> Array:
+    low, span, feature, child = Space(op.over[:2], space.values, space.dims).full(op.record).T
+    keys = Space((op.axes[0], op.over[2]), space.values, space.dims).full(op.key)
+    at, unsigned = space.full(op.root), f"u{keys.itemsize}"
+    for _ in range(space.full(op.depth).max(initial=0)):
+        key = np.take_along_axis(keys, feature[at], 1)
+        at = child[at] + ((key - low[at]).astype(unsigned) > span[at].astype(unsigned))
+    results: Array = low[at].astype(np.int32)
+    return results
 
 
 class Space:

@@ -205,6 +205,38 @@ class Recurrence(Sequential):
     step: Expr
 
 
+@dataclass(frozen=True, eq=False)
+class Coupling(Sequential):
+    """The probabilities p along `axis` that minimise p'Qp, by the iteration of Wu, Lin and Weng that libsvm uses.
+
+    `matrix` is Q's element in row `axes[axis]` and column `over`.
+    """
+
+    MOST_SWEEPS = 100
+    TOLERANCE = 0.005
+    """Divided by the number of classes. The iteration stops once every element of Qp is that close to p'Qp."""
+
+    over: tuple[Expr]
+    matrix: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Descent(Computed):
+    """The result of the leaf that a row reaches in a tree. `axes` are the row and the tree.
+
+    `over` is a node, a field and a feature. `record` is that field of that node, of `low`, `span`, `feature` and
+    `child`, and `key` is the row's integer for that feature. The walk starts at node `root` and takes `depth` steps.
+    Each goes to `child` if the key is from `low` to `low + span`, and else to the node after `child`. A leaf spans all
+    keys, is its own child, and has its result in `low`.
+    """
+
+    over: tuple[Expr, Expr, Expr]
+    root: Expr
+    depth: Expr
+    record: Expr
+    key: Expr
+
+
 def carried(what: Literal["state", "gate"], number: int, dtype: DType) -> Expr:
     return node(f"carried_{what}", dtype, (), number)
 

@@ -41,7 +41,7 @@ class Tensor:
     """Whether it, and a product's operands, keep float32's range whatever the precision."""
 
     def __post_init__(self) -> None:
-        self.stored_as = self.dtype
+        self.stored_as = self.dtype.stored
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype.value}{list(self.shape)}"

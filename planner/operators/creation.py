@@ -12,16 +12,17 @@ from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr, NotConstant, const
 from planner.ir.scalar import Array, apply, cast, equal, maximum
-from planner.ir.tensor import Tensor, compute, constant
+from planner.ir.tensor import Tensor, compute
 from planner.operators.elementwise import pick
 
 
 @operator("Constant")
 def constant_node(node: Node, **attributes: Any) -> Tensor:
     ((name, value),) = attributes.items()
-    if name in ("value_string", "value_strings", "sparse_value"):
-        raise UnsupportedModel("strings and sparse tensors are not supported")
-    return constant(np.asarray(value, None if name == "value" else np.int64 if "int" in name else np.float32))
+    if name == "sparse_value":
+        raise UnsupportedModel("sparse tensors are not supported")
+    dtype = None if name == "value" else np.int64 if "int" in name else object if "string" in name else np.float32
+    return node.vocabulary.constant(np.asarray(value, dtype))
 
 
 @operator("ConstantOfShape")

@@ -155,6 +155,8 @@ def bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
 
 
 def _cast(node: Node, x: Tensor, dtype: DType) -> Tensor:
+    if (x.dtype is DType.STRING) != (dtype is DType.STRING):
+        raise UnsupportedModel("numbers cannot be cast to or from strings; export such a column as strings")
     if x.dtype.is_float and dtype in (DType.I32, DType.I64) and (sizes := _as_sizes(x, dtype)):
         return compute(x.shape, lambda i: pick(index.flatten(i, x.shape), sizes), dtype)
     return pointwise(node, lambda a: a if dtype is x.dtype else cast(a, dtype), x, dtype=dtype)

@@ -4,7 +4,7 @@ from planner.importer.node import REFUSED
 
 _REASONS = {
     "the size of its output depends on values": "Compress NonMaxSuppression NonZero Unique ImageDecoder",
-    "strings and text features are not supported": (
+    "strings cannot be searched, joined or split": (
         "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer"
     ),
     "sequences are not supported": (

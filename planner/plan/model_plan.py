@@ -61,6 +61,12 @@ class ModelPlan:
     """For shapes that the general plan cannot take, such as one large input. Each has `limits` of its own."""
     conditions: tuple[Requirement, ...] = ()
     """What the graph demands whatever the bounds. A request that breaks one is not advised to raise them."""
+    vocabulary: tuple[str, ...] = ()
+    """The strings in the model, in the order of their codes. Empty unless some port holds strings."""
+
+    @cached_property
+    def codes(self) -> dict[str, int]:
+        return {string: code for code, string in enumerate(self.vocabulary)}
 
     @property
     def plans(self) -> tuple[Plan, ...]:

@@ -36,6 +36,10 @@ class Port:
     """NumPy's name for the type; `bfloat16` is the one from ml_dtypes."""
     shape: tuple[Formula, ...]
     tensor: str
+    strings: bool = False
+    """Whether callers send or get strings, of which the tensor holds the codes. See `planner.plan.strings`."""
+    labels: tuple[int | str, ...] = ()
+    """If the file gives this output as maps, their keys, which name the tensor's columns."""
 
 
 @dataclass(frozen=True)

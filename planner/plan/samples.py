@@ -59,7 +59,7 @@ def sample_inputs(plan: Plan, dims: Mapping[str, int], ones: float = 0.9) -> dic
         dtype, shape = np.dtype(port.dtype), [evaluate(size, dims) for size in port.shape]
         count = min(math.prod(shape), _DISTINCT_VALUES)
         values = random.random(count) < ones if dtype.kind in "biu" else random.standard_normal(count)
-        inputs[port.name] = np.resize(values.astype(dtype), shape)
+        inputs[port.name] = np.resize(np.zeros(1, dtype) if port.strings else values.astype(dtype), shape)
     return inputs
 
 

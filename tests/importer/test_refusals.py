@@ -36,7 +36,6 @@ def test_one_message_names_every_node_input_and_weight(tmp_path):
         "local.Mystery (node 'mine'): the operator is not supported",
         "(node 'join'): strings",
         "(node 'count'): sequences",
-        "input 'words': the type string",
         "input 'items': it is not a tensor",
         "weight 'nibbles': the type int4",
         "fix=shape:",

@@ -1,13 +1,13 @@
-"""Primitives whose elements depend on each other in order: scans, scatters, sorts and recurrences.
+"""Primitives whose elements depend on each other in order: scans, scatters, sorts, recurrences, trees and coupling.
 
 Each element of a result has one writer, which works in a fixed order, so there are no atomics and no races.
 """
 
 from functools import partial
 
-from planner.ir.primitives import Recurrence, Scan, Scatter, Sort
+from planner.ir.primitives import Coupling, Descent, Recurrence, Scan, Scatter, Sort
 from planner.kernels.common.candidate import Candidate
-from planner.kernels.sequential import recurrence, scan, scatter, sort
+from planner.kernels.sequential import coupling, descent, recurrence, scan, scatter, sort
 from planner.kernels.spec import Spec
 from planner.target import Target
 
@@ -22,4 +22,8 @@ def candidates(spec: Spec, target: Target) -> list[Candidate]:
             return [Candidate(partial(sort.write, op=op))]
         case Recurrence():
             return [Candidate(partial(recurrence.write, op=op))]
+        case Descent():
+            return descent.candidates(op, target)
+        case Coupling():
+            return [Candidate(partial(coupling.write, op=op))]
     raise AssertionError(f"no skeleton writes {op}")

@@ -1,0 +1,54 @@
+"""What a file's `ai.onnx.ml` nodes say about the model as a whole."""
+
+import onnx
+
+from planner.importer.dimensions import Bounds, Dimensions
+from planner.importer.lowering import request_inputs
+from planner.importer.model_file import ModelFile, text
+from planner.options import Options
+
+DEFAULT_ROWS = 4096
+"""The default bound on a table's rows. They are small, and clients send many at once."""
+_DOMAIN = "ai.onnx.ml"
+_ONLY_RELABEL = ("ArrayFeatureExtractor", "CategoryMapper", "LabelEncoder", "ZipMap")
+
+
+def declared_dimensions(file: ModelFile, options: Options) -> Dimensions:
+    """`Dimensions.declared`, with room for a table's rows."""
+    dimensions = Dimensions.declared(request_inputs(file, options), options)
+    if _takes_table(file, options):
+        chosen = dimensions.resolve("max", options.max)
+        for name, bounds in dimensions.bounds.items():
+            if name not in chosen and not (bounds.given and bounds.high > DEFAULT_ROWS):
+                dimensions.bounds[name] = Bounds(0, DEFAULT_ROWS)
+    return dimensions
+
+
+def _takes_table(file: ModelFile, options: Options) -> bool:
+    """Whether the model has such nodes, and its inputs are rows of a fixed width."""
+    shapes = [value.type.tensor_type.shape.dim for value in request_inputs(file, options)]
+    return bool(_nodes(file)) and all(
+        len(shape) < 2 or (len(shape) == 2 and shape[1].dim_value > 0) for shape in shapes
+    )
+
+
+def needs_fp32(file: ModelFile, options: Options) -> bool:
+    """Whether its answers turn on thresholds, which a rounded value could fall on the wrong side of."""
+    return _takes_table(file, options) or any(node.op_type not in _ONLY_RELABEL for node in _nodes(file))
+
+
+def column_labels(file: ModelFile) -> dict[str, tuple[int | str, ...]]:
+    """For each output that a ZipMap gives, the maps' keys."""
+    labels: dict[str, tuple[int | str, ...]] = {}
+    for node in file.proto.graph.node:
+        if node.output and (node.domain, node.op_type) == (_DOMAIN, "ZipMap"):
+            strings = tuple(text(label) for attribute in node.attribute for label in attribute.strings)
+            labels[text(node.output[0])] = strings or tuple(n for attribute in node.attribute for n in attribute.ints)
+        elif node.output and node.op_type == "Identity" and node.input and node.input[0] in labels:
+            labels[text(node.output[0])] = labels[node.input[0]]
+    return {name: labels[name] for value in file.proto.graph.output if (name := text(value.name)) in labels}
+
+
+def _nodes(file: ModelFile) -> list[onnx.NodeProto]:
+    nodes = (*file.proto.graph.node, *(node for function in file.proto.functions for node in function.node))
+    return [node for node in nodes if node.domain == _DOMAIN]
