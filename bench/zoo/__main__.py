@@ -26,7 +26,7 @@ def main() -> int:
     parser.add_argument("pattern", nargs="?", default="", help="run the models whose names match this expression")
     parser.add_argument("--device", default="auto", help=f"as in `fuseline devices`, or `{INTERPRETER}`")
     parser.add_argument("--folder", type=Path, default=Path.home() / ".cache" / "fuseline-zoo", help="for the files")
-    parser.add_argument("--export-python", default=sys.executable, help="one that has torch, transformers, onnxscript")
+    parser.add_argument("--export-python", default=sys.executable, help="one with the exporters' packages")
     parser.add_argument("--jobs", type=int, default=1, help="models to run at once")
     parser.add_argument("--fetch-only", action="store_true")
     arguments = parser.parse_args()

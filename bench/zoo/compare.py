@@ -9,6 +9,7 @@ import onnxruntime
 
 from bench.conformance.backend import run_model
 from bench.zoo.models import FP32, MODELS, Feed
+from bench.zoo.tables import as_tensor
 
 
 def reference(path: Path, feeds: list[Feed], optimise: bool) -> tuple[list[Feed], list[Feed]]:
@@ -20,7 +21,7 @@ def reference(path: Path, feeds: list[Feed], optimise: bool) -> tuple[list[Feed]
     session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
     feeds = [{port.name: feed[port.name] for port in session.get_inputs()} for feed in feeds]
     names = [port.name for port in session.get_outputs()]
-    return feeds, [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
+    return feeds, [dict(zip(names, map(as_tensor, session.run(None, feed)), strict=True)) for feed in feeds]
 
 
 def error_of(answers: list[Feed], expected: list[Feed]) -> float:
@@ -31,7 +32,10 @@ def error_of(answers: list[Feed], expected: list[Feed]) -> float:
             got = answer[name]
             if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
                 raise ValueError(f"{name} is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}")
-            errors.append(np.abs(got.astype(np.float64) - wanted).max() / np.abs(wanted).max())
+            if wanted.dtype == object:
+                errors.append(float((got != wanted).any()))
+            else:
+                errors.append(np.abs(got.astype(np.float64) - wanted).max() / (np.abs(wanted).max() or 1))
     return float(np.max(errors))
 
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bench.zoo.sources import Exported, Hub, InOnnx, InWheel, Source
+from bench.zoo import tables
+from bench.zoo.seeded_tables import SEEDED
+from bench.zoo.sources import Built, Exported, Fitted, Hub, InOnnx, InWheel, Source
 from planner import Options
 
 Feed = dict[str, np.ndarray[Any, Any]]
@@ -86,6 +88,13 @@ _LIGHT = {
     **dict.fromkeys(["bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "squeezenet", "vgg19"], "data_0"),
     **dict.fromkeys(["resnet50", "shufflenet", "zfnet512"], "gpu_0/data_0"),
 }
+_TABLES = {
+    **dict.fromkeys(["random_forest", "random_forest_binary", "random_forest_regressor"], tables.numbers),
+    **dict.fromkeys(["gradient_boosting", "logistic_regression", "svc", "svr", "perceptron"], tables.numbers),
+    **dict.fromkeys(["xgboost", "xgboost_multiclass", "lightgbm", "lightgbm_regressor"], tables.numbers_with_gaps),
+    "string_categories": tables.data_frame,
+}
+_ROWS = [(1,), (37,), (1000,)]
 _XENOVA = "Xenova/all-MiniLM-L6-v2"
 
 MODELS: dict[str, Model] = {
@@ -120,4 +129,6 @@ MODELS: dict[str, Model] = {
     ),
     "swin_legacy": classifier(Exported()),
     "t5_encoder_legacy": encoder(Exported()),
+    **{f"table_{name}": Model(Fitted(), feed, _ROWS) for name, feed in _TABLES.items()},
+    **{f"table_{name}_seeded": Model(Built(make), _TABLES[name], _ROWS) for name, make in SEEDED.items()},
 }

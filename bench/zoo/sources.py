@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,7 +61,26 @@ class Exported:
         subprocess.run([python, Path(__file__).with_name("export.py"), path.parent, path.stem], check=True)
 
 
-Source = Hub | InWheel | InOnnx | Exported
+@dataclass(frozen=True)
+class Fitted:
+    """What export_tables.py makes under the model's name."""
+
+    def fetch(self, path: Path, python: str) -> None:
+        subprocess.run([python, Path(__file__).with_name("export_tables.py"), path.parent, path.stem], check=True)
+
+
+@dataclass(frozen=True)
+class Built:
+    """A model that a function makes, with no download and no further package."""
+
+    make: Callable[[], onnx.ModelProto]
+
+    def fetch(self, path: Path, python: str) -> None:
+        path.with_suffix(".part").write_bytes(self.make().SerializeToString())
+        path.with_suffix(".part").replace(path)
+
+
+Source = Hub | InWheel | InOnnx | Exported | Fitted | Built
 
 
 def _place(source: Path, path: Path) -> None:
