@@ -2,21 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gpu_runtime import Client, DamagedPlan, UnknownModel, WorkerStatus
 from gpu_runtime.ipc.control import ControlChannel
 from planner import ModelPlan, Options
+from planner.plan import Port
+from planner.plan.strings import StringCodes
 from service.catalog import Catalog, Entry
 from service.errors import BadRequest, TimedOut, Unavailable, quote
 from service.frontend.access import Access
 from service.frontend.held_bytes import HeldBytes
-from service.frontend.helpers import HelperPool
+from service.frontend.helpers import MANY_VALUES, HelperPool
 from service.frontend.telemetry import stats
 from service.frontend.telemetry.record import Recorder, RequestRecord
 from service.model_files import scratch, triton_layout
@@ -24,7 +24,7 @@ from service.model_files.files import check_model_name
 from service.protocol import metadata
 from service.protocol.classification import classify
 from service.protocol.request import InferRequest
-from service.protocol.tensors import DATATYPES, Array
+from service.protocol.tensors import DATATYPES, STRINGS, Array
 from service.settings import Settings
 
 _LOADING_SECONDS = 60
@@ -87,12 +87,14 @@ class Operations:
             plan = entry.plan
             assert plan
             _check_datatypes(plan, request)
+            codes = StringCodes.of(plan) if plan.vocabulary else None
+            inputs = await _mapped(codes.encode, request.inputs, plan.inputs) if codes else request.inputs
             record.submitted_ns = time.perf_counter_ns()
             try:
                 record.answer = await self._client.infer(
                     entry.key,
                     plan,
-                    request.inputs,
+                    inputs,
                     outputs=list(request.outputs) or None,
                     priority=request.priority,
                     timeout=deadline and max(deadline - time.monotonic(), 1e-6),
@@ -107,14 +109,15 @@ class Operations:
                 if last_try:
                     raise self.catalog.refusal(name, version) from None
         assert record.answer and plan
+        results = await _mapped(codes.decode, record.answer.outputs, plan.outputs) if codes else record.answer.outputs
         if not request.outputs:
-            return record.answer.outputs
+            return results
         outputs = {}
         for output, wanted in request.outputs.items():
-            tensor: Array = record.answer.outputs[output]
+            tensor: Array = results[output]
             if wanted.classes:
                 batched = metadata.has_batch_axis(plan, entry.max_batch_size, output, tensor.ndim)
-                labels = entry.labels.get(output, ())
+                labels = entry.labels.get(output) or _own_labels(plan, output)
                 tensor = await asyncio.to_thread(classify, output, tensor, wanted.classes, batched, labels)
             outputs[output] = tensor
         return outputs
@@ -198,12 +201,27 @@ async def _until(deadline: float | None, name: str) -> AsyncIterator[None]:
         raise TimedOut(f"the request's timeout passed while model {quote(name)} was loading") from None
 
 
+async def _mapped(
+    convert: Callable[[Mapping[str, Array], Iterable[Port]], dict[str, Array]],
+    tensors: Mapping[str, Array],
+    ports: Iterable[Port],
+) -> dict[str, Array]:
+    """Strings to codes, or back. Many are left to a thread, so that other requests get their turns."""
+    if sum(tensors[port.name].size for port in ports if port.strings and port.name in tensors) > MANY_VALUES:
+        return await asyncio.to_thread(convert, tensors, ports)
+    return convert(tensors, ports)
+
+
+def _own_labels(plan: ModelPlan, output: str) -> tuple[str, ...]:
+    return tuple(str(label) for port in plan.outputs if port.name == output for label in port.labels)
+
+
 def _check_datatypes(plan: ModelPlan, request: InferRequest) -> None:
     """The runtime checks these too, but cannot say so in the protocol's names."""
     for port in plan.inputs:
         tensor = request.inputs.get(port.name)
-        if tensor is not None and tensor.dtype != port.dtype:
+        if tensor is not None and tensor.dtype != (STRINGS if port.strings else port.dtype):
             raise BadRequest(
                 f"input {quote(port.name)} is {DATATYPES[tensor.dtype]}, "
-                f"but the model takes {DATATYPES[np.dtype(port.dtype)]}"
+                f"but the model takes {metadata.datatype_of(port)}"
             )

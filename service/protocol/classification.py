@@ -13,6 +13,8 @@ MAX_CLASSES = 1 << 17
 
 def classify(name: str, scores: Array, classes: int, batched: bool, labels: tuple[str, ...]) -> Array:
     """Rank each row of a batched output, or the whole of any other."""
+    if scores.dtype.kind == "O":
+        raise BadRequest(f"output {quote(name)} holds strings, not scores; ask for it without classification")
     rows = scores.shape[:1] if batched else ()
     table = scores.reshape(math.prod(rows), math.prod(scores.shape[len(rows) :]))
     classes = min(classes, table.shape[1])
@@ -30,4 +32,4 @@ def classify(name: str, scores: Array, classes: int, batched: bool, labels: tupl
         pattern.format(score, index) + (f":{labels[index]}" if index < len(labels) else "")
         for score, index in zip(best.ravel().tolist(), order.ravel().tolist(), strict=True)
     ]
-    return np.array([text.encode() for text in texts], object).reshape(*rows, classes)
+    return np.array(texts, object).reshape(*rows, classes)

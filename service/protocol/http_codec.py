@@ -100,6 +100,8 @@ def decode_raw(body: bytes, plan: ModelPlan) -> InferRequest:
     if len(plan.inputs) != 1:
         raise BadRequest(f"{HEADER_LENGTH} is 0, which needs a model with one input; this one has {len(plan.inputs)}")
     port = plan.inputs[0]
+    if port.strings:
+        raise BadRequest(f"{HEADER_LENGTH} is 0, but input {quote(port.name)} takes strings; send its shape")
     dtype = np.dtype(port.dtype)
     sizes = list(port.shape)
     if plan.batching and sum(isinstance(size, str) for size in sizes) > 1:

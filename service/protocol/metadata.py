@@ -1,5 +1,6 @@
 """What the protocol says about the server and about a model, in the JSON form that both transports start from."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,18 @@ SERVER = {
 LEFT_OUT = "client shared memory, trace settings and log settings are not supported; send tensors in the request"
 
 
+def datatype_of(port: Port) -> str:
+    return "BYTES" if port.strings else DATATYPES[np.dtype(port.dtype)]
+
+
 def tensor_metadata(port: Port) -> dict[str, Any]:
-    return {"name": port.name, "datatype": DATATYPES[np.dtype(port.dtype)], "shape": _sizes(port)}
+    labels = {"labels": list(port.labels)} if port.labels else {}
+    return {"name": port.name, "datatype": datatype_of(port), "shape": _sizes(port)} | labels
+
+
+def label_properties(plan: ModelPlan) -> dict[str, str]:
+    """The outputs' labels as JSON lists, for where the protocol has room for nothing but named strings."""
+    return {f"{port.name}.labels": json.dumps(port.labels) for port in plan.outputs if port.labels}
 
 
 def model_metadata(name: str, versions: list[str], plan: ModelPlan) -> dict[str, Any]:
@@ -69,12 +80,14 @@ def model_config(name: str, plan: ModelPlan, batching: bool, configured: int | N
     largest = max_batch_size(plan, configured)
 
     def describe(port: Port) -> dict[str, Any]:
-        datatype = DATATYPES[np.dtype(port.dtype)]
+        datatype = "STRING" if port.strings else datatype_of(port)
         return {"name": port.name, "data_type": f"TYPE_{datatype}", "dims": _sizes(port)[1 if largest else 0 :]}
 
+    parameters = {key: {"string_value": value} for key, value in label_properties(plan).items()}
     return {
         "name": name,
         "platform": PLATFORM,
+        **({"parameters": parameters} if parameters else {}),
         "backend": "fuseline",
         "max_batch_size": largest,
         "input": [describe(port) for port in plan.inputs],

@@ -15,7 +15,7 @@ SERVICE = "inference.GRPCInferenceService"
 
 CONTENTS = {
     **{name: "int_contents" if name.startswith("I") else "uint_contents" for name in DTYPES if "INT" in name},
-    **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64")},
+    **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},
 }
 """The field of `InferTensorContents` that carries each datatype. The 16-bit floats have none."""
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from service.errors import BadRequest, quote
-from service.protocol.tensors import Array, whole_number
+from service.protocol.tensors import Array, check_strings, whole_number
 
 MAX_ID_LENGTH = 1024
 _LONGEST_TIMEOUT_US = 24 * 3600 * 10**6
@@ -32,6 +32,7 @@ class InferRequest:
     """In seconds."""
     priority: int = 0
     """1 is the most urgent, and 0 is the default."""
+    _strings: int = field(default=0, init=False)
 
     @classmethod
     def begin(cls, request_id: str, parameters: Mapping[str, object]) -> "InferRequest":
@@ -53,6 +54,9 @@ class InferRequest:
         if name in self.inputs:
             raise BadRequest(f"input {quote(name)} is given twice")
         self.inputs[name] = tensor
+        if tensor.dtype.kind == "O":
+            self._strings += tensor.size
+            check_strings(name, self._strings)
 
     def add_output(self, name: str, parameters: Mapping[str, object]) -> None:
         if name in self.outputs:

@@ -22,6 +22,8 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 
 MAX_RANK = 32
+MAX_STRINGS = 1 << 18
+"""In all inputs of a request. Each is handled in Python, while other requests wait."""
 _MAX_ELEMENTS = 2**48
 _EXACT_FLOATS = 2**53
 _INTEGER_TEXT = re.compile("-?[0-9]{1,20}")
@@ -36,14 +38,18 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
-DATATYPES: dict[np.dtype[Any], str] = {dtype: name for name, dtype in DTYPES.items()} | {np.dtype(object): "BYTES"}
-"""The protocol's name for each type. BYTES is only ever an answer: a classification."""
+STRINGS = np.dtype(object)
+"""A BYTES tensor holds `str` objects."""
+DATATYPES: dict[np.dtype[Any], str] = {dtype: name for name, dtype in DTYPES.items()} | {STRINGS: "BYTES"}
+"""The protocol's name for each type."""
 
 
 def read_dtype(name: str, datatype: object) -> np.dtype[Any]:
     if isinstance(datatype, str) and datatype in DTYPES:
         return DTYPES[datatype]
-    raise BadRequest(f"input {quote(name)} has datatype {quote(datatype)}; use one of {', '.join(DTYPES)}")
+    if datatype == "BYTES":
+        return STRINGS
+    raise BadRequest(f"input {quote(name)} has datatype {quote(datatype)}; use one of {', '.join(DATATYPES.values())}")
 
 
 def read_shape(name: str, shape: object) -> tuple[int, ...]:
@@ -92,7 +98,9 @@ def loads_exactly(text: bytes) -> Any:
 
 
 def from_bytes(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], data: bytes | memoryview) -> Array:
-    """A view of `data`, without a copy."""
+    """Numbers are a view of `data`, without a copy."""
+    if dtype is STRINGS:
+        return from_values(name, dtype, shape, _split_strings(name, shape, data))
     needed = math.prod(shape) * dtype.itemsize
     if len(data) != needed:
         raise BadRequest(
@@ -104,14 +112,37 @@ def from_bytes(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], data: by
     return np.frombuffer(data, dtype).reshape(shape)
 
 
+def _split_strings(name: str, shape: tuple[int, ...], data: bytes | memoryview) -> list[bytes]:
+    """Each string is its length in four bytes, and then its bytes."""
+    check_strings(name, count := math.prod(shape))
+    whole, strings, end = bytes(data), list[bytes](), 0
+    while end < len(whole) and len(strings) < count:
+        start = end + 4
+        end = start + int.from_bytes(whole[end:start], "little")
+        strings.append(whole[start:end])
+    if end != len(whole):
+        raise BadRequest(
+            f"input {quote(name)} has {len(whole)} bytes, but its first {len(strings)} strings take {end}; "
+            "send as many strings as its shape says, each after its length as a little-endian uint32"
+        )
+    return strings
+
+
+def check_strings(name: str, count: int) -> None:
+    if count > MAX_STRINGS:
+        raise BadRequest(f"with input {quote(name)}, the request has over {MAX_STRINGS} strings; send fewer rows")
+
+
 def from_values(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], data: object) -> Array:
-    """Read numbers that are flat, or nested as `shape` says. No value is silently wrapped or cut."""
+    """Read values that are flat, or nested as `shape` says. No value is silently wrapped or cut."""
     values = _flatten(name, shape, data)
     return _convert(name, dtype, values, 0).reshape(shape)
 
 
 def from_slices(name: str, dtype: DType, shape: tuple[int, ...], slices: Iterable[list[Any]]) -> Array:
     """Read flat values, of which only one slice need exist at a time."""
+    if dtype is STRINGS:
+        check_strings(name, math.prod(shape))
     flat, count = np.empty(math.prod(shape), dtype), 0
     for values in slices:
         if count + len(values) <= flat.size:
@@ -162,7 +193,18 @@ def check_nesting(name: str, shape: tuple[int, ...], nesting: list[int]) -> None
 
 def _convert(name: str, dtype: DType, values: list[Any], first: int) -> Array:
     """`first` is the position of the first value in its tensor."""
+    if dtype is STRINGS:
+        return np.array([_string(name, position, value) for position, value in enumerate(values, first)], STRINGS)
     return (_integers if dtype.kind in "biu" else _floats)(name, dtype, values, first)
+
+
+def _string(name: str, position: int, value: object) -> str:
+    try:
+        if isinstance(value, str | bytes):
+            return (value.encode() if isinstance(value, str) else value).decode()  # JSON can hold half a character.
+    except UnicodeError:
+        pass
+    raise _bad_value(name, STRINGS, position, value, "strings, in UTF-8")
 
 
 def _integers(name: str, dtype: np.dtype[Any], values: list[Any], first: int) -> Array:
@@ -217,7 +259,7 @@ def _bad_value(name: str, dtype: np.dtype[Any], position: int, value: object, wa
 def to_bytes(tensor: Array) -> bytes | memoryview:
     """A large tensor is not copied."""
     if tensor.dtype.kind == "O":
-        return b"".join(struct.pack("<I", len(item)) + item for item in tensor.flat)
+        return b"".join(struct.pack("<I", len(item)) + item for item in map(str.encode, tensor.flat))
     return tensor.tobytes() if tensor.size < _SLICE else np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
 
 
@@ -225,7 +267,7 @@ def to_json(tensor: Array) -> bytes:
     """A flat JSON list. NaN and the infinities are strings, which is the one form that all clients read."""
     flat = tensor.reshape(-1)
     if flat.dtype.kind == "O":
-        return orjson.dumps([item.decode() for item in flat])
+        return orjson.dumps(flat.tolist())
     slices = (_slice_to_json(flat[start : start + _SLICE]) for start in range(0, flat.size, _SLICE))
     return b"[%b]" % b",".join(slices)
 

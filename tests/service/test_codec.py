@@ -124,7 +124,10 @@ def test_any_nonzero_byte_is_true():
         ([1], "FP32", [True], "True in its shape"),
         ([1], "FP32", [1] * 33, "33 dimensions"),
         ([1], "FP32", None, "needs a shape"),
-        (["a"], "BYTES", [1], "datatype 'BYTES'"),
+        (["a"], "STRING", [1], "datatype 'STRING'"),
+        (["a", None], "BYTES", [2], "None at position 1, but BYTES takes strings"),
+        ([7], "BYTES", [1], "takes strings"),
+        (["\ud800"], "BYTES", [1], "UTF-8"),
         ([1], ["FP32"], [1], "datatype"),
     ],
 )
@@ -195,15 +198,15 @@ def test_any_value_in_any_place_is_read_or_refused(datatype, data):
 def test_classification():
     scores = np.array([[0.5, 2, np.nan], [3, 1, 3]], np.float32)
     assert classify("y", scores, 2, True, ("a", "b")).tolist() == [
-        [b"2.000000:1:b", b"0.500000:0:a"],
-        [b"3.000000:0:a", b"3.000000:2"],
+        ["2.000000:1:b", "0.500000:0:a"],
+        ["3.000000:0:a", "3.000000:2"],
     ]
-    assert classify("y", np.array([[1, 9], [4, 0]], np.uint8), 3, False, ()).tolist() == [b"9:1", b"4:2", b"1:0"]
+    assert classify("y", np.array([[1, 9], [4, 0]], np.uint8), 3, False, ()).tolist() == ["9:1", "4:2", "1:0"]
 
 
 def test_classification_ranks_large_integers_exactly():
     scores = np.array([2**53, -(2**63), 2**53 + 1])
-    assert classify("y", scores, 3, False, ()).tolist() == [b"%d:%d" % (scores[i], i) for i in (2, 0, 1)]
+    assert classify("y", scores, 3, False, ()).tolist() == [f"{scores[i]}:{i}" for i in (2, 0, 1)]
 
 
 def test_every_protobuf_field_is_tritons():

@@ -14,7 +14,7 @@ function openTrial(version, plan) {
     const size = (symbol, axis) => (known[symbol] ??= Math.min(modest(symbol, axis), plan.bounds[symbol]));
     const terms = (dim) => (dim in plan.bounds ? [dim] : dim.split(" + "));
     const shape = symbols.map((dim, axis) => (typeof dim === "number" ? dim : terms(dim).reduce((sum, term) => sum + size(term, axis), 0)));
-    const values = input.datatype === "BOOL" ? "true" : input.datatype.includes("INT") ? "1" : "0.5, -0.25, 1";
+    const values = { BOOL: "true", BYTES: '"a"' }[input.datatype] ?? (input.datatype.includes("INT") ? "1" : "0.5, -0.25, 1");
     return {
       ...input,
       shapeField: element("input", { value: shape.join(", "), "aria-label": `Shape of ${input.name}` }),
@@ -35,7 +35,7 @@ function readTrial() {
     try {
       return JSON.parse(`[${field.value}]`).flat(Infinity);
     } catch {
-      throw new Error(`${field.getAttribute("aria-label")}: write numbers with commas between them`);
+      throw new Error(`${field.getAttribute("aria-label")}: write numbers, or strings in double quotes, with commas between them`);
     }
   };
   return trial.inputs.map(({ name, datatype, shapeField, valuesField }) => {

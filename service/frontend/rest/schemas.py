@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from service.catalog import State
-from service.protocol.tensors import DTYPES, MAX_RANK
+from service.protocol.tensors import DATATYPES, MAX_RANK
 
 
 class Error(BaseModel):
@@ -32,6 +32,9 @@ class TensorMetadata(BaseModel):
     name: str
     datatype: str
     shape: list[int] = Field(description="-1 is a size that each request chooses.")
+    labels: list[int | str] | None = Field(
+        None, description="The class in each column of a ZipMap's output.", exclude_if=lambda labels: labels is None
+    )
 
 
 class ModelMetadata(BaseModel):
@@ -56,6 +59,7 @@ class ModelConfig(BaseModel):
     input: list[TensorConfig]
     output: list[TensorConfig]
     dynamic_batching: dict[str, Any] | None = None
+    parameters: dict[str, dict[str, str]] | None = Field(None, description="`OUTPUT.labels`, for a ZipMap's output.")
 
 
 class Duration(BaseModel):
@@ -107,7 +111,7 @@ class InputParameters(BaseModel):
 
 class RequestInput(BaseModel):
     name: str
-    datatype: str = Field(json_schema_extra={"enum": [*DTYPES]})
+    datatype: str = Field(json_schema_extra={"enum": [*DATATYPES.values()]})
     shape: list[int] = Field(max_length=MAX_RANK)
     data: Any = Field(None, description='Flat or nested. Floats may also be "NaN", "Infinity" and "-Infinity".')
     parameters: InputParameters | None = None

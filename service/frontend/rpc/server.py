@@ -82,7 +82,7 @@ class _Service:
             "ServerReady": (Role.ANYONE, self._ready),
             "ServerMetadata": (Role.USER, self._server_metadata),
             "ModelReady": (Role.USER, self._model_ready),
-            "ModelMetadata": (Role.USER, lambda message: operations.model_metadata(message.name, message.version)),
+            "ModelMetadata": (Role.USER, self._model_metadata),
             "ModelConfig": (Role.USER, self._model_config),
             "ModelStatistics": (Role.USER, lambda message: operations.statistics(message.name, message.version)),
             "RepositoryIndex": (Role.USER, self._index),
@@ -194,6 +194,12 @@ class _Service:
 
     async def _server_metadata(self, _: Any) -> dict[str, Any]:
         return metadata.SERVER
+
+    async def _model_metadata(self, message: Any) -> dict[str, Any]:
+        described = await self._operations.model_metadata(message.name, message.version)
+        for output in described["outputs"]:
+            output.pop("labels", None)  # The message has no field for them. The model's configuration has.
+        return described
 
     async def _model_ready(self, message: Any) -> dict[str, bool]:
         try:

@@ -14,6 +14,7 @@ from gpu_runtime.tensors.dtypes import is_float
 from planner import InvalidInput, ModelPlan, Options
 from planner.plan.formula import evaluate
 from planner.plan.samples import SAMPLE_SEED, sample_inputs, sample_shapes
+from planner.plan.strings import StringCodes
 from service.errors import Unsupported, quote
 from service.protocol.tensors import Array
 
@@ -70,11 +71,20 @@ def make_sample(model: Path, options: Options, plan: ModelPlan) -> Sample:
             inputs = sample_inputs(plan.plans[plan.select(dims)], dims, ones)
             try:
                 with np.errstate(all="ignore"):
-                    outputs = planner.interpret(model, options, inputs, seed=SAMPLE_SEED)
+                    outputs = _interpret(model, options, plan, inputs)
                     return Sample(inputs, outputs, _drift(model, options, plan, Sample(inputs, outputs)))
             except InvalidInput:
                 continue
     return Sample({}, {})
+
+
+def _interpret(
+    model: Path, options: Options, plan: ModelPlan, inputs: dict[str, Array], noise: float = 0.0
+) -> dict[str, Array]:
+    """A sample holds strings as their codes, which is how workers see them."""
+    codes = StringCodes.of(plan)
+    outputs = planner.interpret(model, options, codes.decode(inputs, plan.inputs), noise=noise, seed=SAMPLE_SEED)
+    return codes.encode(outputs, plan.outputs)
 
 
 def _drift(model: Path, options: Options, plan: ModelPlan, exact: Sample) -> dict[str, float]:
@@ -85,7 +95,7 @@ def _drift(model: Path, options: Options, plan: ModelPlan, exact: Sample) -> dic
     size = tolerances(plan.precision, _is_narrow(exact.inputs) or _is_narrow(exact.outputs)).kernel
     for noise in (size, -size):
         try:
-            moved = planner.interpret(model, options, exact.inputs, noise=noise, seed=SAMPLE_SEED)
+            moved = _interpret(model, options, plan, exact.inputs, noise)
         except InvalidInput:
             return dict.fromkeys(exact.outputs, math.inf)
         for name, reference in exact.outputs.items():
