@@ -38,7 +38,7 @@ GROWTH = 1.05
 SWAPPED = [tiny_models.linear(seed, 256, 256) for seed in range(2)]
 """Version n of `swapped` is the one at n % 2."""
 STEADY = {
-    "embedding": (tiny_models.embedding(), "max=batch:8,length:64&pad=length"),
+    "embedding": (tiny_models.embedding(), "max=batch:8,length:64"),
     "centred": (tiny_models.centred(), "max=batch:20"),
     "wide": (tiny_models.linear(2, 256, 256), "max=batch:8"),
 }

@@ -5,18 +5,17 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpu_runtime.client import padding, splitting
+from gpu_runtime.client import splitting
 from gpu_runtime.client.blocklist import Blocklist
 from gpu_runtime.client.connection import Inputs, Signature, WorkerConnection, WorkerLost
 from gpu_runtime.drivers.base import Bytes
 from gpu_runtime.errors import Overloaded, TimedOut, Unavailable
 from gpu_runtime.ipc.messages import socket_path
-from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout, layout_of
+from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout, layout_of, packed_layout
 from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.records import Answer
-from gpu_runtime.tensors.inputs import bind_inputs, with_seeds
+from gpu_runtime.tensors.inputs import bind_inputs, bind_packed_inputs, with_seeds
 from planner import InvalidInput, ModelPlan
-from planner.plan.samples import SAMPLE_SEED
 
 _KEPT_SIGNATURES = 4096
 _PATIENCE_SECONDS = 60.0
@@ -105,9 +104,30 @@ class Client:
             self._blocklist.check(key, inputs)
         return await self._deliver(signature, with_seeds(plan, inputs, seed, first_row), max(0, int(priority)), since)
 
+    async def infer_packed(
+        self,
+        key: str,
+        plan: ModelPlan,
+        inputs: Inputs,
+        lengths: Sequence[int],
+        *,
+        outputs: Sequence[str] | None = None,
+        priority: int = 0,
+    ) -> Answer:
+        """Like `infer`, for rows of different lengths that fit one batch of a model with `plan.packing`.
+
+        In each input and output that has the length, the rows lie end to end along a first axis of tokens.
+        """
+        since, names = time.monotonic_ns(), _output_names(plan, outputs or ())
+        lengths = tuple(map(int, lengths))
+        sizes = plan.sizes_of(bind_packed_inputs(plan, inputs, lengths))
+        signature = Signature(str(key), sizes, names, packed_layout(plan, lengths, names), lengths)
+        if self._table.refusing:
+            self._blocklist.check(key, inputs)
+        return await self._deliver(signature, with_seeds(plan, inputs, None, 0, lengths), max(0, int(priority)), since)
+
     async def check_padding(self, key: str, plan: ModelPlan, inputs: Inputs) -> None:
-        """Raise `InvalidOptions` if padding these inputs along a symbol in `plan.pad` changes the outputs."""
-        await padding.check(plan, inputs, lambda tensors: self.infer(key, plan, tensors, seed=SAMPLE_SEED))
+        """Never raises. No batch is padded: requests of different lengths share one only by the planner's proof."""
 
     async def close(self) -> None:
         self._closed = True

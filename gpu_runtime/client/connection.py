@@ -29,6 +29,7 @@ class Signature(NamedTuple):
     sizes: tuple[int, ...]
     outputs: tuple[str, ...]
     layout: RequestLayout
+    lengths: tuple[int, ...] = ()
 
 
 class WorkerLost(Exception):
@@ -75,7 +76,7 @@ class WorkerConnection(asyncio.Protocol):
 
     async def run(self, signature: Signature, inputs: Inputs, priority: int, alone: bool, since: int) -> Answer:
         """Raises `WorkerLost`, or the worker's refusal."""
-        key, sizes, outputs, layout = signature
+        key, sizes, outputs, layout, lengths = signature
         if layout.size - layout.outputs_end < LARGE_BYTES:
             block = self.segment.allocate(layout.size)
             memory, places = self.segment.memory, []
@@ -89,7 +90,7 @@ class WorkerConnection(asyncio.Protocol):
             raise WorkerLost(started=False)
         self.segment.memory[block[0]] = 0
         request, future = next(self._ids), self._loop.create_future()
-        self._send((RUN, request, key, sizes, outputs, block[0], places, layout.size, priority, alone))
+        self._send((RUN, request, key, sizes, outputs, block[0], places, layout.size, priority, alone, lengths))
         self.pending[request] = future, layout, block, since, inputs
         try:
             return await future

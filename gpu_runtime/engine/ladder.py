@@ -6,7 +6,8 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 from gpu_runtime.engine.dispatch import Dims, Ranges
-from planner.plan import Symbol
+from planner.plan import Packing, Symbol
+from planner.plan.formula import TOKENS
 
 Rung = tuple[int, ...]
 """For each of the ladder's symbols, which of its ranges."""
@@ -42,9 +43,40 @@ class Ladder:
             for symbol, edges, step in zip(self._symbols, self._edges.values(), rung, strict=True)
         }
 
+    def middle(self, rung: Rung, bounds: Ranges) -> dict[str, int]:
+        """The shape that stands for a rung when variants are chosen. `bounds` are those of all symbols."""
+        return _middle({**bounds, **self.ranges(rung)})
 
-def middle(ranges: Ranges) -> dict[str, int]:
-    """The shape that stands for these ranges when variants are chosen."""
+
+class PackedLadder(Ladder):
+    """Tokens by rows, without the rungs on which the rows would be too long, or mostly empty."""
+
+    def __init__(self, packing: Packing, longest: int) -> None:
+        self._packing, self._longest = packing, longest
+        super().__init__([Symbol(TOKENS, 0, packing.most_tokens), Symbol(packing.rows, 0, packing.most_rows)])
+
+    def __iter__(self) -> Iterator[Rung]:
+        for rung in super().__iter__():
+            tokens, rows = super().ranges(rung).values()
+            if tokens[0] <= rows[1] * self._longest and tokens[1] >= min(rows[0], self._packing.most_tokens):
+                yield rung
+
+    def rung(self, dims: Dims) -> Rung:
+        rows = dims[self._packing.rows]
+        return super().rung({TOKENS: max(dims[TOKENS], min(rows, self._packing.most_tokens)), self._packing.rows: rows})
+
+    def ranges(self, rung: Rung) -> Ranges:
+        """A rung also serves the batches with fewer tokens than rows, which have none of their own."""
+        ranges = super().ranges(rung)
+        return {**ranges, TOKENS: (0, ranges[TOKENS][1])}
+
+    def middle(self, rung: Rung, bounds: Ranges) -> dict[str, int]:
+        sizes = _middle(super().ranges(rung))
+        mean = sizes[TOKENS] // max(sizes[self._packing.rows], 1)
+        return {**sizes, self._packing.length: min(mean, self._longest)}
+
+
+def _middle(ranges: Ranges) -> dict[str, int]:
     return {name: min(math.ceil(math.sqrt(max(low, 1) * high)), high) for name, (low, high) in ranges.items()}
 
 

@@ -1,5 +1,6 @@
 """A lane: a queue, a workspace that all models share, and pinned memory to reach it through."""
 
+import itertools
 import logging
 import math
 from collections import OrderedDict
@@ -20,16 +21,18 @@ from gpu_runtime.engine.recordings import Recordings
 from gpu_runtime.errors import DeviceError, OverBudget
 from gpu_runtime.tensors.dtypes import dtype_of
 from planner import InvalidInput, Plan
-from planner.plan import Port
-from planner.plan.formula import evaluate
+from planner.plan.formula import TOKENS, evaluate
 from planner.plan.samples import sample_dims, sample_inputs
 
 log = logging.getLogger(__name__)
 
-KEPT_RUNS = 256
+KEPT_RUNS = 1024
 """Shapes that a lane remembers, over all its models."""
 FREQUENT = 16
-"""A shape that has run so often gets a recording of its own, which has no spare work-groups."""
+"""A shape that has run so often gets a recording of its own, which has no spare work-groups.
+
+Packed plans make none: their traffic has too many shapes, and recording them would slow the requests beside it.
+"""
 _RECORDER = ThreadPoolExecutor(1, "recorder")
 """Makes those, so that no request waits for one."""
 _SMALL_GAP = 128 * 1024
@@ -57,8 +60,12 @@ class Run:
     outputs: dict[str, HostTensor]
     status: HostTensor | None
     sizes: HostTensor | None
+    starts: HostTensor | None
+    owners: HostTensor | None
+    lengths: Sequence[int]
+    """Of the rows, if the plan packs them. `starts` and `owners` are filled from these."""
     input_copies: tuple[Copy, ...]
-    """The copies of the sizes, the status and the inputs, with neighbours joined."""
+    """The copies of all that the run is given, with neighbours joined."""
     dims: Dims
     recordings: Recordings
     recording: Recording
@@ -157,29 +164,59 @@ class Lane:
         if (run := self._runs.get(key)) is not None:
             self._runs.move_to_end(key)
             return run
-        dispatcher = model.dispatchers[index]
-        plan = dispatcher.plan
-        inputs = {port.name: self._host_tensor(plan, port, dims) for port in plan.inputs}
-        outputs = {port.name: self._host_tensor(plan, port, dims) for port in plan.outputs}
-        status, sizes = self._words(plan, plan.status, 1), self._words(plan, plan.sizes, len(plan.symbols))
-        copies = [tensor.copy for tensor in (sizes, status, *inputs.values()) if tensor and tensor.copy]
-        input_copies = self._joined(copies, [tensor.copy[1] for tensor in outputs.values() if tensor.copy])
-        recordings = self._recordings_of(model)[index]
-        run = Run(plan, inputs, outputs, status, sizes, input_copies, dict(dims), recordings, recordings.covering(dims))
-        self._runs[key] = run
+        plan, lengths = model.dispatchers[index].plan, []
+        shapes = [[evaluate(size, dims) for size in port.shape] for port in (*plan.inputs, *plan.outputs)]
+        if packing := plan.packing:
+            lengths = [dims[packing.length]] * dims[packing.rows]
+            dims = {**dims, TOKENS: sum(lengths)}
+        run = self._runs[key] = self._run(model, index, dims, shapes, lengths)
         if len(self._runs) > KEPT_RUNS:
             self._runs.popitem(last=False)
         return run
 
+    def packed_run(self, model: Model, lengths: Sequence[int]) -> Run:
+        """The general plan's run for rows of these lengths, which lie end to end in its host tensors."""
+        plan = model.dispatchers[0].plan
+        assert plan.packing is not None
+        dims = plan.packing.sizes(lengths)
+        shapes = [plan.packing.shape_of(port, dims) for port in (*plan.inputs, *plan.outputs)]
+        return self._run(model, 0, dims, shapes, lengths)
+
+    def _run(
+        self, model: Model, index: int, dims: Dims, shapes: Iterable[Sequence[int]], lengths: Sequence[int]
+    ) -> Run:
+        """`shapes` are those of the inputs, and then of the outputs."""
+        plan, shape = model.dispatchers[index].plan, iter(shapes)
+        inputs, outputs = (
+            {port.name: self._host_tensor(plan, port.tensor, port.dtype, next(shape)) for port in ports}
+            for ports in (plan.inputs, plan.outputs)
+        )
+        status, sizes = self._words(plan, plan.status, 1), self._words(plan, plan.sizes, len(plan.symbols))
+        starts = owners = None
+        if packing := plan.packing:
+            starts = self._words(plan, packing.starts, len(lengths) + 1)
+            owners = self._words(plan, packing.owners, dims[TOKENS])
+        given = (sizes, status, starts, owners, *inputs.values())
+        copies = [tensor.copy for tensor in given if tensor and tensor.copy]
+        input_copies = self._joined(copies, [tensor.copy[1] for tensor in outputs.values() if tensor.copy])
+        recordings = self._recordings_of(model)[index]
+        tensors = inputs, outputs, status, sizes, starts, owners
+        return Run(plan, *tensors, lengths, input_copies, dict(dims), recordings, recordings.covering(dims))
+
     def send(self, run: Run, writes: DirectCopies | None = None) -> None:
-        """Queue the copies of the inputs, the sizes and a cleared status word."""
+        """Queue the copies of the inputs, the sizes, the rows' ranges and a cleared status word."""
         if run.sizes is not None:
             run.sizes.array[:] = [run.dims[name] for name in run.plan.symbols]
         if run.status is not None:
             run.status.array.fill(0)
+        if run.starts is not None:
+            run.starts.array[:] = [0, *itertools.accumulate(run.lengths)]
+        if run.owners is not None:
+            run.owners.array[:] = 0 if len(run.lengths) == 1 else np.arange(len(run.lengths)).repeat(run.lengths)
         copies: Sequence[Copy] = run.input_copies
         if writes:
-            staged = [run.sizes, run.status, *(tensor for name, tensor in run.inputs.items() if name not in writes)]
+            staged = [run.sizes, run.status, run.starts, run.owners]
+            staged += [tensor for name, tensor in run.inputs.items() if name not in writes]
             copies = [tensor.copy for tensor in staged if tensor and tensor.copy]
             copies += [copy for direct in writes.values() for copy in direct]
         for copy in copies:
@@ -221,7 +258,7 @@ class Lane:
             queue.read(*run.status.copy)
         queue.finish()
         run.executions += 1
-        if run.executions == FREQUENT:
+        if run.executions == FREQUENT and run.plan.packing is None:
             _RECORDER.submit(run.record_exactly)
         if run.status is not None and (fault := int(run.status.array.item())):
             raise InvalidInput(run.plan.faults[fault - 1])
@@ -242,16 +279,16 @@ class Lane:
         return self._recordings[model]
 
     def _words(self, plan: Plan, tensor: str | None, count: int) -> HostTensor | None:
-        return None if tensor is None else self._host_tensor(plan, Port("", "int32", (count,), tensor), {})
+        return None if tensor is None else self._host_tensor(plan, tensor, "int32", (count,))
 
-    def _host_tensor(self, plan: Plan, port: Port, dims: Dims) -> HostTensor:
-        dtype, shape = dtype_of(port.dtype), [evaluate(size, dims) for size in port.shape]
+    def _host_tensor(self, plan: Plan, tensor: str, type_name: str, shape: Sequence[int]) -> HostTensor:
+        dtype = dtype_of(type_name)
         size = math.prod(shape) * dtype.itemsize
         if not size:
             return HostTensor(np.empty(shape, dtype), None)
-        region, start = plan.address(port.tensor)
+        region, start = plan.address(tensor)
         buffer, offset = self.workspace.locate(start)
-        assert region == "workspace" and start >= plan.memory.aux and buffer, f"{port.name} is not in user memory"
+        assert region == "workspace" and start >= plan.memory.aux and buffer, f"{tensor} is not in user memory"
         if buffer.host is not None:
             return HostTensor(buffer.host[offset : offset + size].view(dtype).reshape(shape), None)
         staged = self._staging[start - plan.memory.aux :][:size]

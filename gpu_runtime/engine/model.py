@@ -7,7 +7,7 @@ from gpu_runtime.drivers.base import Device, Executable, Queue
 from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.dispatch import Dispatcher
 from gpu_runtime.engine.fitting import fit_groups
-from gpu_runtime.engine.ladder import Ladder
+from gpu_runtime.engine.ladder import Ladder, PackedLadder
 from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.weights import Weights, prepare
 from gpu_runtime.errors import BuildFailed
@@ -76,5 +76,7 @@ def _ladder(model: ModelPlan, dispatcher: Dispatcher) -> Ladder | None:
     """None where kernels do not read their sizes from memory, as in a plan that has no symbols."""
     if dispatcher.plan.sizes is None:
         return None
+    if packing := dispatcher.plan.packing:
+        return PackedLadder(packing, next(symbol.high for symbol in model.symbols if symbol.name == packing.length))
     deciding = dispatcher.symbols()
     return Ladder([symbol for symbol in model.symbols_of(dispatcher.plan) if symbol.name in deciding])

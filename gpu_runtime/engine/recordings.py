@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpu_runtime.drivers.base import Queue, Recording
 from gpu_runtime.engine.binding import Binding
 from gpu_runtime.engine.dispatch import Dims, Dispatch
-from gpu_runtime.engine.ladder import Rung, middle
+from gpu_runtime.engine.ladder import Rung
 from gpu_runtime.engine.model import Model
 from planner.plan.shapes import within
 
@@ -49,7 +49,7 @@ class Recordings:
         if rung not in self._rungs:
             assert self._ladder is not None
             ranges = {**self._bounds, **self._ladder.ranges(rung)}
-            dims = middle(ranges)
+            dims = self._ladder.middle(rung, self._bounds)
             dispatches = tuple(self._dispatcher.dispatches(dims, ranges=ranges))
             if dispatches not in self._distinct:
                 self._distinct[dispatches] = self._record(dispatches, dims)

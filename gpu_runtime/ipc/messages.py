@@ -2,7 +2,7 @@
 
 A client and a worker exchange tuples:
 
-    (RUN, id, key, sizes, outputs, offset, places, bytes, priority, alone)     the fields of a worker's `Request`
+    (RUN, id, key, sizes, outputs, offset, places, bytes, priority, alone, lengths)     a worker's `Request`
     (CANCEL, id)
     (PIN or UNPIN, offset, bytes)     a block of shared memory will keep its pages, or has given them back
     (DONE, ids, leader, start_ns, input_ns, compute_ns, output_ns, rows)     `leader`: the first id leads its batch

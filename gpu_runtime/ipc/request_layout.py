@@ -1,16 +1,17 @@
 """Where a request's tensors lie in its block of shared memory. The client and the worker each work this out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from gpu_runtime.tensors.dtypes import dtype_of
-from planner import ModelPlan
+from planner import ModelPlan, Plan
 from planner.plan import Port
-from planner.plan.formula import evaluate
+from planner.plan.formula import TOKENS, evaluate
+from planner.plan.shapes import within
 
 LARGE_BYTES = 64 << 10
 """From this size on, it is quicker to hand a tensor over where it lies than to copy it."""
@@ -40,23 +41,47 @@ class RequestLayout:
     outputs_end: int
     size: int
     most_rows: int
-    """In a batch of this shape."""
+    """In a batch that it shares."""
+    lengths: tuple[int, ...] | None = None
+    """Of its rows, if it can share a packed batch."""
+    tokens: int = 0
 
 
 def layout_of(model: ModelPlan, dims: dict[str, int], outputs: Sequence[str]) -> RequestLayout:
     """Raises `InvalidInput` for a shape that the model cannot run."""
     plan = model.plans[model.select(dims)]
-    ports = {port.name: port for port in plan.outputs}
-    placed_outputs, middle = _place([ports[name] for name in outputs], dims, _ALIGNMENT)
-    inputs, end = _place(plan.inputs, dims, middle)
+    layout = _laid_out(plan, outputs, lambda port: tuple([evaluate(size, dims) for size in port.shape]))
     rows = dims[model.batching.symbol] if model.batching else 1
-    return RequestLayout(dims, rows, inputs, placed_outputs, middle, end, model.most_rows(dims))
+    if (packing := model.packing) is None or not within(model.symbols, dims):
+        return RequestLayout(dims, rows, *layout, model.most_rows(dims))
+    length = dims[packing.length]
+    return RequestLayout(dims, rows, *layout, packing.most_rows, (length,) * rows, length * rows)
 
 
-def _place(ports: Sequence[Port], dims: dict[str, int], offset: int) -> tuple[tuple[SharedTensor, ...], int]:
+def packed_layout(model: ModelPlan, lengths: tuple[int, ...], outputs: Sequence[str]) -> RequestLayout:
+    """Of a request whose own rows differ in length, and lie end to end."""
+    packing = model.packing
+    assert packing is not None
+    dims = packing.sizes(lengths)
+    layout = _laid_out(model.plans[0], outputs, lambda port: packing.shape_of(port, dims))
+    return RequestLayout(dims, len(lengths), *layout, packing.most_rows, lengths, dims[TOKENS])
+
+
+_Placed = tuple[SharedTensor, ...]
+_ShapeOf = Callable[[Port], tuple[int, ...]]
+
+
+def _laid_out(plan: Plan, outputs: Sequence[str], shape_of: _ShapeOf) -> tuple[_Placed, _Placed, int, int]:
+    ports = {port.name: port for port in plan.outputs}
+    placed_outputs, middle = _place([ports[name] for name in outputs], shape_of, _ALIGNMENT)
+    inputs, end = _place(plan.inputs, shape_of, middle)
+    return inputs, placed_outputs, middle, end
+
+
+def _place(ports: Sequence[Port], shape_of: _ShapeOf, offset: int) -> tuple[_Placed, int]:
     placed = []
     for port in ports:
-        shape, dtype = tuple([evaluate(size, dims) for size in port.shape]), dtype_of(port.dtype)
+        shape, dtype = shape_of(port), dtype_of(port.dtype)
         size = math.prod(shape) * dtype.itemsize
         placed.append(SharedTensor(port.name, shape, dtype, offset, size))
         offset += -(-size // _ALIGNMENT) * _ALIGNMENT

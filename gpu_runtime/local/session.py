@@ -1,6 +1,6 @@
 """One model on one device, in this process: for tests, benchmarks and scripts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Self
 
@@ -12,7 +12,7 @@ from gpu_runtime.engine.lane import Lane, Run
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.weights import weights_in_memory
 from gpu_runtime.records import Tensors
-from gpu_runtime.tensors.inputs import bind_inputs, with_seeds
+from gpu_runtime.tensors.inputs import bind_inputs, bind_packed_inputs, with_seeds
 from gpu_runtime.tuning.profiler import KernelTime, profile
 from gpu_runtime.tuning.tuner import Trial, Tuner
 from planner import Compiled
@@ -57,16 +57,29 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run(self, inputs: Mapping[str, NDArray[np.generic]], *, seed: int | None = None) -> Tensors:
-        """All the outputs, strings as `str`. A `seed` makes random operators repeat. Raises `InvalidInput`."""
+    def run(
+        self,
+        inputs: Mapping[str, NDArray[np.generic]],
+        lengths: Sequence[int] | None = None,
+        *,
+        seed: int | None = None,
+    ) -> Tensors:
+        """All the outputs, strings as `str`. A `seed` makes random operators repeat. Raises `InvalidInput`.
+
+        With `lengths`, the rows of a model that packs lie end to end, along a first axis of tokens.
+        """
         if self._model.persistent is None:
             raise ValueError("the session is closed")
         codes = StringCodes.of(self._model.plan)
         arrays = codes.encode({name: np.asarray(value) for name, value in inputs.items()}, self._model.plan.inputs)
-        dims = bind_inputs(self._model.plan, arrays)
-        index = self._model.plan.select(dims)
-        run = self._lane.run_for(self._model, index, dims)
-        given = with_seeds(self._model.plan, arrays, seed)
+        if lengths is None:
+            dims = bind_inputs(self._model.plan, arrays)
+            index = self._model.plan.select(dims)
+            run = self._lane.run_for(self._model, index, dims)
+        else:
+            dims, index = bind_packed_inputs(self._model.plan, arrays, lengths), 0
+            run = self._lane.packed_run(self._model, lengths)
+        given = with_seeds(self._model.plan, arrays, seed, lengths=lengths)
         for name, tensor in run.inputs.items():
             tensor.array[...] = given[name]
         self._last = run, index, dims

@@ -1,7 +1,6 @@
 """Merging waiting requests into a batch, and running one."""
 
 import itertools
-import math
 import time
 from collections.abc import Iterable, Sequence
 
@@ -14,11 +13,10 @@ from gpu_runtime.ipc.request_layout import SharedTensor
 from gpu_runtime.worker import transfers
 from gpu_runtime.worker.queues import Member, Sender
 from planner import InvalidInput, ModelPlan
+from planner.plan.shapes import within
 
 _PASSED_OVER = 256
 """How many requests that do not fit a batch are looked past."""
-_FREE_PADDING = 512
-"""A batch may hold as many padded positions as real ones, and this many more."""
 
 
 def gather(plan: ModelPlan, waiting: Iterable[Member]) -> list[Member]:
@@ -28,27 +26,19 @@ def gather(plan: ModelPlan, waiting: Iterable[Member]) -> list[Member]:
     if plan.batching is None or batch[0].request.alone:
         return batch
     symbol, first = plan.batching.symbol, batch[0].layout
-    bound = first.most_rows
-    padded = [name for name in plan.pad if name != symbol and first.dims[name]]
-    fixed = [name for name in first.dims if name != symbol and name not in padded]
-    rows, longest, passed_over = first.rows, [first.dims[name] for name in padded], 0
-    real = rows * math.prod(longest)
+    packing = plan.packing if first.lengths is not None else None
+    rows, tokens, passed_over = first.rows, first.tokens, 0
     for member in others:
-        if rows >= bound or passed_over >= _PASSED_OVER:
+        if rows >= first.most_rows or passed_over >= _PASSED_OVER:
             break
         layout = member.layout
-        fits = not member.request.alone and rows + layout.rows <= min(bound, layout.most_rows)
-        fits = fits and (layout is first or layout.dims.keys() == first.dims.keys())
-        fits = fits and (layout is first or all(layout.dims[name] == first.dims[name] for name in fixed))
-        if fits and padded:
-            lengths = [layout.dims[name] for name in padded]
-            stretched, own = list(map(max, longest, lengths)), layout.rows * math.prod(lengths)
-            fits = all(lengths) and (rows + layout.rows) * math.prod(stretched) <= 2 * (real + own) + _FREE_PADDING
-            if fits:
-                longest, real = stretched, real + own
-        if fits:
+        if packing:
+            fits = layout.lengths is not None and tokens + layout.tokens <= packing.most_tokens
+        else:
+            fits = layout is first or (layout.lengths is None and layout.dims | {symbol: first.rows} == first.dims)
+        if fits and not member.request.alone and rows + layout.rows <= min(first.most_rows, layout.most_rows):
             batch.append(member)
-            rows += layout.rows
+            rows, tokens = rows + layout.rows, tokens + layout.tokens
         else:
             passed_over += 1
     return batch
@@ -67,27 +57,18 @@ def run(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tuple[Sender,
 
 def _run_together(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tuple[Sender, Message]]:
     start = time.monotonic_ns()
-    plan, dims, rows = model.plan, batch[0].layout.dims, batch[0].layout.rows
-    input_axes = output_axes = None
-    ragged = False
-    if plan.batching is not None and len(batch) > 1:
-        input_axes, output_axes = plan.batching.input_axes, plan.batching.output_axes
-        rows = sum(layout.rows for _, layout in batch)
-        dims = dict(dims)
-        for name in plan.pad:
-            lengths = {layout.dims[name] for _, layout in batch}
-            dims[name], ragged = max(lengths), ragged or len(lengths) > 1
-        dims[plan.batching.symbol] = rows
-    shaped = lane.run_for(model, plan.select(dims), dims)
+    batching = model.plan.batching if len(batch) > 1 else None
+    input_axes, output_axes = (batching.input_axes, batching.output_axes) if batching else (None, None)
     firsts = list(itertools.accumulate([layout.rows for _, layout in batch], initial=0))
+    shaped = _run_for(lane, model, batch, firsts[-1])
     answered: dict[Sender, list[int]] = {}
     for request, _ in batch:
         request.sender.memory[request.offset] = 1
         answered.setdefault(request.sender, []).append(request.id)
-    writes = _place_inputs(shaped, batch, firsts, input_axes, ragged)
+    writes = _place_inputs(shaped, batch, firsts, input_axes)
     names = {name for outputs in {request.outputs for request, _ in batch} for name in outputs}
-    dense = [name for name in names if _is_dense(name, output_axes, ragged)]
-    parts = {name: transfers.output_parts(batch, name, firsts, shaped.outputs[name]) for name in dense}
+    dense = [name for name in names if _is_dense(name, output_axes)]
+    parts = {name: transfers.output_parts(batch, name, model.plan, shaped.outputs[name]) for name in dense}
     reads = {name: copies for name in dense if (copies := transfers.direct_copies(shaped.outputs[name], parts[name]))}
     staged = time.monotonic_ns()
     lane.execute(shaped, names, writes, reads)
@@ -101,25 +82,35 @@ def _run_together(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tup
                 shared = layout.outputs[request.outputs.index(name)]
                 tensor = np.ndarray(shared.shape, shared.dtype, request.sender.memory, request.offset + shared.offset)
                 tensor[...] = shaped.outputs[name].array[_part(shared, output_axes, row)]
-    figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, rows
+    figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, firsts[-1]
     return [(sender, (DONE, ids, i == 0, *figures)) for i, (sender, ids) in enumerate(answered.items())]
 
 
+def _run_for(lane: Lane, model: Model, batch: Sequence[Member], rows: int) -> Run:
+    """Rows of one length have a shape that a hot plan may serve, and whose run the lane remembers."""
+    plan, first = model.plan, batch[0].layout
+    dims = {**first.dims, plan.batching.symbol: rows} if plan.batching else first.dims
+    if first.lengths is not None and (packing := plan.packing) and (len(batch) > 1 or batch[0].request.lengths):
+        lengths = [length for _, layout in batch for length in layout.lengths or ()]
+        dims = {packing.rows: rows, packing.length: max(lengths, default=0)}
+        if len(set(lengths)) != 1 or not within(plan.symbols, dims):
+            return lane.packed_run(model, lengths)
+    return lane.run_for(model, plan.select(dims), dims)
+
+
 def _place_inputs(
-    shaped: Run, batch: Sequence[Member], firsts: Sequence[int], axes: dict[str, int] | None, ragged: bool
+    shaped: Run, batch: Sequence[Member], firsts: Sequence[int], axes: dict[str, int] | None
 ) -> dict[str, list[Copy]]:
     """Stage the inputs, but for those that the device takes straight from the requests. Returns the copies of those."""
     writes = {}
     for position, (name, whole) in enumerate(shaped.inputs.items()):
-        if _is_dense(name, axes, ragged):
+        if _is_dense(name, axes):
             parts = transfers.input_parts(batch, position)
             if copies := transfers.direct_copies(whole, parts):
                 writes[name] = copies
             else:
                 transfers.stage(whole, parts)
             continue
-        if ragged:
-            whole.array.fill(0)
         for (request, layout), row in zip(batch, firsts, strict=False):
             shared = layout.inputs[position]
             tensor = np.ndarray(shared.shape, shared.dtype, request.sender.memory, request.places[position])
@@ -127,13 +118,13 @@ def _place_inputs(
     return writes
 
 
-def _is_dense(name: str, axes: dict[str, int] | None, ragged: bool) -> bool:
+def _is_dense(name: str, axes: dict[str, int] | None) -> bool:
     """Whether the requests' parts of a tensor lie end to end."""
-    return axes is None or (axes[name] == 0 and not ragged)
+    return axes is None or axes[name] == 0
 
 
 def _part(shared: SharedTensor, axes: dict[str, int] | None, row: int) -> tuple[slice, ...]:
-    """Where one request's tensor lies in the batch's: at its rows, and at the start of every padded axis."""
+    """Where one request's tensor lies in the batch's."""
     assert axes is not None
     axis = axes[shared.name]
-    return tuple(slice(row, row + size) if i == axis else slice(size) for i, size in enumerate(shared.shape))
+    return (*[slice(None)] * axis, slice(row, row + shared.shape[axis]))

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from gpu_runtime.engine.model import Model
 from gpu_runtime.ipc.messages import Assignment, Message
-from gpu_runtime.ipc.request_layout import RequestLayout, layout_of
+from gpu_runtime.ipc.request_layout import RequestLayout, layout_of, packed_layout
 from gpu_runtime.ipc.status_table import tag_of
 
 _KEPT_LAYOUTS = 4096
@@ -41,6 +41,8 @@ class Request:
     priority: int
     alone: bool
     """It was running when a worker died, so it gets the device to itself."""
+    lengths: tuple[int, ...] = ()
+    """Of its rows, if they lie end to end and can differ in length."""
 
 
 class Member(NamedTuple):
@@ -116,12 +118,15 @@ class HostedModel:
         return not (self.running or self.queued)
 
     def layout(self, request: Request) -> RequestLayout:
-        key = request.sizes, request.outputs
+        key = request.sizes, request.outputs, request.lengths
         if (layout := self._layouts.get(key)) is None:
             assert self.model is not None
             if len(self._layouts) >= _KEPT_LAYOUTS:
                 self._layouts.clear()
             plan = self.model.plan
-            dims = plan.dims_of(request.sizes)
-            layout = self._layouts[key] = layout_of(plan, dims, request.outputs)
+            if request.lengths:
+                layout = packed_layout(plan, request.lengths, request.outputs)
+            else:
+                layout = layout_of(plan, plan.dims_of(request.sizes), request.outputs)
+            self._layouts[key] = layout
         return layout

@@ -12,6 +12,7 @@ from gpu_runtime.drivers.base import Bytes
 from gpu_runtime.engine.lane import Copy, HostTensor
 from gpu_runtime.ipc.request_layout import LARGE_BYTES
 from gpu_runtime.worker.queues import Member
+from planner import ModelPlan
 
 Part = tuple[int, memoryview]
 """Where it starts in the batch's tensor, in bytes, and the request's own memory."""
@@ -27,14 +28,18 @@ def input_parts(batch: Iterable[Member], position: int) -> list[Part]:
     return parts
 
 
-def output_parts(batch: Iterable[Member], name: str, firsts: Iterable[int], tensor: HostTensor) -> list[Part]:
-    """Of the requests that asked for an output. `firsts` has where each starts along the tensor's first axis."""
-    parts, stride = [], tensor.array.strides[0] if tensor.array.ndim else 0
-    for (request, layout), first in zip(batch, firsts, strict=False):
+def output_parts(batch: Sequence[Member], name: str, plan: ModelPlan, tensor: HostTensor) -> list[Part]:
+    """Of the requests that asked for an output. The others have their share of the batch's tensor too."""
+    packing = plan.packing if batch[0].layout.lengths is not None else None
+    by_token = packing and any(port.name == name and packing.length in port.shape for port in plan.outputs)
+    shares = [layout.tokens if by_token else layout.rows for _, layout in batch]
+    parts, start, unit = [], 0, tensor.array.nbytes // max(sum(shares), 1)
+    for (request, layout), share in zip(batch, shares, strict=True):
         if name in request.outputs:
             shared = layout.outputs[request.outputs.index(name)]
             place = request.offset + shared.offset
-            parts.append((first * stride, request.sender.memory[place : place + shared.bytes]))
+            parts.append((start, request.sender.memory[place : place + shared.bytes]))
+        start += share * unit
     return parts
 
 

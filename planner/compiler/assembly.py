@@ -190,11 +190,11 @@ def _alias(name: str, view: Tensor, owner: str, offset: int, size: int) -> Place
 def _work(kernel: Lowered) -> tuple[Expr, Expr]:
     """Floating-point operations, and the fewest bytes moved."""
     spec = kernel.spec
-    rows = spec.batch.extent * spec.row.extent
+    rows = spec.batch.extent * spec.row_count
     elements = rows * spec.column.extent
-    points = elements * index.product(extents(spec.over))
+    points = elements * spec.on_average(index.product(extents(spec.over)))
     if spec.kind == "attention":
-        flops = 2 * rows * spec.over[0].extent * (spec.over[1].extent + spec.column.extent)
+        flops = 2 * rows * spec.on_average(spec.over[0].extent) * (spec.over[1].extent + spec.column.extent)
     elif spec.winograd:
         flops = 2 * elements * 9 * spec.depth_shape[-1]  # Those of the direct form, so that rates compare.
     else:

@@ -145,7 +145,11 @@ class ExtraPlanner:
             if graph and large.bounds.keys() == dimensions.bounds.keys():
                 start = {name: b.high for name, b in dimensions.bounds.items() if b.high < large.bounds[name].high}
                 if start and (extra := self._planned(graph, large, purpose)):
-                    yield extra._replace(typical=start)
+                    if run.packed and extra.run.workspace(highs) > run.workspace(highs):
+                        # A packed plan stores no tensor of length by length, so it promised more room than this has.
+                        yield from self._large(extra.run, dimensions, batched, purpose)
+                    else:
+                        yield extra._replace(typical=start)
                 return
 
     def _planned(self, graph: Graph, dimensions: Dimensions, purpose: str) -> Extra | None:

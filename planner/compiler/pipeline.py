@@ -1,7 +1,7 @@
 """The planner's entry points."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from planner.compiler.assembly import Assembler, port
 from planner.compiler.batching import prove_batching
 from planner.compiler.bounds import shrink_defaults, typical_shapes
 from planner.compiler.extra import Extra, ExtraPlanner
+from planner.compiler.packing import one_row, packing_notes, with_packing
 from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.errors import InvalidOptions, UnsupportedModel
 from planner.importer import tables
@@ -28,6 +29,7 @@ from planner.kernels.formulas import formula
 from planner.kernels.variants import KernelLibrary
 from planner.layout.precision import resolve_precision
 from planner.options import LARGEST_DIMENSION, Options
+from planner.packed_batch import NotPackable, PackedGraph
 from planner.plan import Plan, Port, Program, Requirement, Symbol
 from planner.plan.check import check_plan
 from planner.plan.formula import Apply
@@ -93,6 +95,7 @@ class _Draft(NamedTuple):
     run: RunStage
     dimensions: Dimensions
     bound: dict[str, int]
+    imported: Graph
     extra: Extra | None = None
 
 
@@ -106,6 +109,8 @@ class _Model:
         self.dimensions = tables.declared_dimensions(file, options)
         self.shared = shared
         self.batching: Batching | None = None
+        self.not_packed = ""
+        """What keeps rows of different lengths apart, in a model whose equal rows share batches."""
         self.notes: list[str] = []
         self.conditions: tuple[Requirement, ...] = ()
         if options.precision not in ("auto", self.precision):
@@ -133,10 +138,10 @@ class _Model:
                 self.notes.append(f"only the hot shapes are served, because at symbolic sizes {error}")
                 return []
             self.batching = prove_batching(graph)
-            run, hot = self._plan_run(graph), self._hot_sizes()
+            run, hot = self._packed_run(graph) or self._plan_run(graph), self._hot_sizes()
             least = {name: max(sizes.get(name, 0) for sizes in hot) for sizes in hot for name in sizes}
             if not shrink_defaults(self.dimensions, self.batch, run, least, self.target):
-                return [_Draft(run, self.dimensions, {})]
+                return [_Draft(run, self.dimensions, {}, graph)]
 
     def hot_drafts(self) -> list[_Draft]:
         drafts: list[_Draft] = []
@@ -145,13 +150,13 @@ class _Model:
             bound = {symbol.name: sizes[symbol.name] for symbol in self._symbols() if symbol.name in sizes}
             if bound and all(bound != draft.bound for draft in drafts):
                 graph = import_graph(self.file, self.options, dimensions)
-                drafts.append(_Draft(self._plan_run(graph), dimensions, bound))
+                drafts.append(_Draft(self._plan_run(graph), dimensions, bound, graph))
         return drafts
 
     def extra_drafts(self, general: RunStage) -> list[_Draft]:
         extras = ExtraPlanner(self.file, self.options, self.target, self.dimensions, self.batching, self._plan_run)
         self.conditions = extras.conditions
-        return [_Draft(extra.run, extra.dimensions, {}, extra) for extra in extras.plans(general)]
+        return [_Draft(extra.run, extra.dimensions, {}, extra.graph, extra) for extra in extras.plans(general)]
 
     def plans(self, assembler: Assembler, drafts: Sequence[_Draft]) -> list[Plan]:
         plans = [self.plan(assembler, draft) for draft in drafts if not draft.extra]
@@ -164,7 +169,7 @@ class _Model:
         return plans
 
     def plan(self, assembler: Assembler, draft: _Draft) -> Plan:
-        run, dimensions, bound, extra = draft
+        run, dimensions, bound, imported, extra = draft
         requirements = [Requirement(formula(holds), message) for holds, message in run.graph.requirements.items()]
         requirements += [] if extra else self._found_when_hot(dimensions, bound)
         batch = self.batch if self.batch in dimensions.bounds else None
@@ -175,8 +180,10 @@ class _Model:
                 "set the bounds with the option max"
             )
         symbols = extra.limits if extra else self._symbols()
-        samples = [{s.name: dims[dimensions.synonyms[s.name]] for s in symbols} for dims in shapes]
+        samples = [run.with_tokens({s.name: dims[dimensions.synonyms[s.name]] for s in symbols}) for dims in shapes]
         plan = assembler.plan(run, bound, requirements, samples)
+        if run.packed:
+            plan = with_packing(plan, run.packed, imported)
         check_plan(plan, self.target)
         return plan
 
@@ -188,6 +195,8 @@ class _Model:
         outputs = map(_in_common, zip(*(plan.outputs for plan in widest), strict=True))
         labels = tables.column_labels(self.file)
         has_strings = any(port.strings for port in (*plans[0].inputs, *plans[0].outputs))
+        pad = tuple(self.dimensions.name_of("pad", name) for name in self.options.pad)
+        notes += packing_notes(general and general.packing, self.not_packed, pad)
         return ModelPlan(
             self.target,
             self.precision,
@@ -198,7 +207,7 @@ class _Model:
             hot=tuple(plan for plan in plans if plan.bound),
             programs=programs,
             batching=self.batching,
-            pad=tuple(self.dimensions.name_of("pad", name) for name in self.options.pad),
+            pad=pad,
             notes=(*notes, *self.notes),
             extra=tuple(plan for plan in plans if plan.limits),
             conditions=self.conditions,
@@ -228,8 +237,19 @@ class _Model:
                 found.append(Requirement(within, f"{name} must be {bounds.low} to {bounds.high}"))
         return found
 
-    def _plan_run(self, graph: Graph) -> RunStage:
-        run = plan_run(graph, self.target, self.precision, self.shared, self.fused)
+    def _packed_run(self, graph: Graph) -> RunStage | None:
+        """The general plan's, if rows of different lengths are proved to share a batch."""
+        self.not_packed = ""
+        if self.batching is None or len(self._symbols()) < 2 or not self.fused:
+            return None
+        try:
+            return self._plan_run(*one_row(self.file, self.options, self.dimensions, graph, self.batching))
+        except NotPackable as reason:
+            self.not_packed = str(reason)
+            return None
+
+    def _plan_run(self, graph: Graph, pack: Callable[[Graph], PackedGraph] | None = None) -> RunStage:
+        run = plan_run(graph, self.target, self.precision, self.shared, self.fused, pack)
         if not self.target.fp64 and (wide := [t for t in graph.tensors() if t.dtype is DType.F64]):
             raise UnsupportedModel(f"tensor {wide[0].name!r} is float64, which this device does not support")
         return run

@@ -1,7 +1,7 @@
 """The stages that turn one imported graph into ordered kernels."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from planner.fusion.fuser import fuse
@@ -16,7 +16,10 @@ from planner.layout import choose_layout
 from planner.memory.lifetimes import Lifetimes
 from planner.memory.ordering import lowest_peak
 from planner.memory.weights import PrepareStage, weights_read_by
+from planner.packed_batch import PackedGraph
+from planner.plan.formula import TOKENS
 from planner.simplify import simplify
+from planner.simplify.constants import fold_constants
 from planner.simplify.duplicates import Canonical
 from planner.target import Target
 
@@ -46,45 +49,70 @@ class RunStage:
     weights: list[Tensor]
     faults: Faults
     sizes: Sizes
+    packed: PackedGraph | None
 
     @property
     def user(self) -> list[Tensor]:
         status = [self.faults.status] if self.faults.messages else []
         sizes = [self.sizes.tensor] if self.sizes.symbols and self.kernels else []
-        return list(dict.fromkeys([*sizes, *status, *self.graph.inputs, *self.graph.outputs.values()]))
+        tables = self.packed.tables if self.packed else []
+        return list(dict.fromkeys([*sizes, *status, *tables, *self.graph.inputs, *self.graph.outputs.values()]))
+
+    def with_tokens(self, dims: Mapping[str, int]) -> dict[str, int]:
+        """The sizes of a batch whose rows all have one length."""
+        packed = self.packed
+        return {**dims, TOKENS: dims[packed.rows.value] * dims[packed.length.value]} if packed else dict(dims)
 
     def workspace(self, dims: Mapping[str, int]) -> int:
+        sizes = self.with_tokens(dims)
+
         def size(tensor: Tensor) -> int:
-            return max(value_at(tensor.size, dims), 0) * tensor.stored_as.size
+            return max(value_at(tensor.size, sizes), 0) * tensor.stored_as.size
 
         return self.lifetimes.peak(size) + sum(map(size, self.user))
 
 
-def plan_run(graph: Graph, target: Target, precision: str, shared: Shared, fused: bool) -> RunStage:
+def plan_run(
+    graph: Graph,
+    target: Target,
+    precision: str,
+    shared: Shared,
+    fused: bool,
+    pack: Callable[[Graph], PackedGraph] | None = None,
+) -> RunStage:
+    """With `pack`, the graph is that of one row, and the result that of a packed batch."""
     log.debug("imported:\n%s", graph)
     results, values = dict(graph.outputs), _values(graph)
     if fused:
         simplify(graph)
     log.debug("simplified:\n%s", graph)
+    packed = pack(graph) if pack else None
+    if packed:
+        graph = packed.graph
+        fold_constants(graph)
+        results, values = dict(graph.outputs), [packed.counterparts.get(tensor, tensor) for tensor in values]
+        log.debug("packed:\n%s", graph)
+    given = [*graph.inputs, *(packed.tables if packed else ())]
     choose_layout(graph, target, precision, shared.winograd_tiles)
     static = static_tensors(graph.tensors()).difference(graph.outputs.values())
     shared.weights.merge(graph, static.__contains__)
     log.debug("laid out:\n%s", graph)
     weights, faults = dict.fromkeys(weights_read_by(graph)), Faults()
-    groups = fuse(list(graph.outputs.values()), {*graph.inputs, *weights}, _most_arguments(target), fused)
+    groups = fuse(list(graph.outputs.values()), {*given, *weights}, _most_arguments(target), fused)
     log.debug(
         "fused:\n%s",
         "\n".join(f"{group.kind} {group.tensors}" for group in groups) if log.isEnabledFor(logging.DEBUG) else "",
     )
-    sizes = Sizes([*graph.inputs, *graph.tensors()])
+    shapes = [size for tensor in (*graph.inputs, *graph.tensors()) for size in tensor.shape]
+    sizes = Sizes((packed.rows, packed.length, packed.tokens) if packed else shapes)
     kernels = [lower(group, target, precision, weights, faults, sizes) for group in groups]
     if precision == "fp16":
         kernels = [with_overflow_check(kernel, target, faults) for kernel in kernels]
         weights |= dict.fromkeys(k.tensors[k.spec.overflow.code] for k in kernels if k.spec.overflow)
-    elsewhere = {*graph.inputs, *graph.outputs.values(), *weights, faults.status, sizes.tensor}
+    elsewhere = {*given, *graph.outputs.values(), *weights, faults.status, sizes.tensor}
     kernels, lifetimes = lowest_peak(kernels, lambda tensor: tensor not in elsewhere)
     read = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.reads if tensor in weights)
-    return RunStage(graph, results, values, kernels, lifetimes, list(read), faults, sizes)
+    return RunStage(graph, results, values, kernels, lifetimes, list(read), faults, sizes, packed)
 
 
 def plan_prepare(weights: Collection[Tensor], target: Target) -> PrepareStage:

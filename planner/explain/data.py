@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from planner.plan import Kernel, Placement, Plan, Port
+from planner.plan import Kernel, Packing, Placement, Plan, Port
 from planner.plan.formula import describe, evaluate
 from planner.plan.model_plan import ModelPlan
 
@@ -28,6 +28,7 @@ def plan_json(model: ModelPlan, times: Times | None = None) -> Json:
         "inputs": [_port(port) for port in model.inputs],
         "outputs": [_port(port) for port in model.outputs],
         "batching": model.batching.symbol if model.batching else None,
+        "packing": _packing(model.packing) if model.packing else None,
         "notes": list(model.notes),
         "general": model.general is not None,
         **one_plan(model, model.plans[0]),
@@ -56,6 +57,10 @@ def one_plan(model: ModelPlan, plan: Plan) -> Json:
         "tensors": [_tensor(tensor, dims) for tensor in plan.tensors],
         "memory": asdict(plan.memory),
     }
+
+
+def _packing(packing: Packing) -> Json:
+    return {"dimension": packing.length, "rows": packing.most_rows, "tokens": packing.most_tokens}
 
 
 def _port(port: Port) -> Json:

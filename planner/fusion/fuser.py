@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from planner.fusion import rules
-from planner.fusion.group import Component, Group, Output, Refused
+from planner.fusion.group import Component, Group, Kind, Output, Refused
 from planner.fusion.placement import Place, follow, spread
 from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.graph import axes_of, expand, in_order, is_view, operands_of
@@ -103,7 +103,8 @@ class _Fuser:
         over = op.over
         if whole_axes:
             over = tuple(over[p] for p in sorted_by_stride(op.body.value.address(op.body.args[1:]), over))
-        group = self._opened(Group("rows" if whole_axes else "window", in_memory_order(tensor, op.axes), over))
+        kind: Kind = "rows" if whole_axes or any(axis.extent.symbols for axis in over) else "window"
+        group = self._opened(Group(kind, in_memory_order(tensor, op.axes), over))
         self._add(group, replace(self._component(group, tensor, op.axes, op.body), reduction=op.kind, per_row=True))
 
     def _complex(self, tensor: Tensor) -> None:

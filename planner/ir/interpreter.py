@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from planner.errors import InvalidInput
 from planner.ir import primitives, scalar
-from planner.ir.expr import TRUE, ZERO, Expr, walk
+from planner.ir.expr import TRUE, ZERO, Expr, variable, walk
 from planner.ir.graph import in_order
 from planner.ir.index import value_at
 from planner.ir.primitives import PRODUCT, Attention, Computed, Constant, Contract, Map, Reduce, identity_of
+from planner.ir.rewrite import substitute
 from planner.ir.scalar import Array
 from planner.ir.tensor import Tensor
 
@@ -47,6 +49,8 @@ def _evaluate(tensor: Tensor, values: Mapping[Tensor, Array], dims: Mapping[str,
         return _sequential(op, values, dims)
     if isinstance(op, primitives.Descent):
         return _descent(op, Space(op.axes, values, dims))
+    if isinstance(op, primitives.RaggedAttention):
+        return _ragged_attention(op, values, dims)
     match op:
         case Map():
             space = Space(op.axes, values, dims)
@@ -77,6 +81,18 @@ def _attention(op: Attention, space: "Space") -> Array:
     if op.zero_if_masked:
         weights[np.isnan(weights)] = 0
     return space.contract(weights, space.evaluate(op.value), op.position)
+
+
+def _ragged_attention(op: primitives.RaggedAttention, values: Mapping[Tensor, Array], dims: Mapping[str, int]) -> Array:
+    result = np.empty(Space(op.axes, values, dims).shape, np.float32)
+    own, axis = op.own, op.axes.index(op.row[0])
+    query = variable("query", own.count)
+    one_row = op.with_expressions(lambda expr: substitute(expr, {op.row[0]: own.start + query}))
+    for row, (start, stop) in enumerate(pairwise(values[op.first.value].tolist())):
+        sizes = {**dims, own.row.value: row, own.start.value: start, own.count.value: stop - start}
+        space = Space((*op.axes[:axis], query, *op.axes[axis + 1 :], *op.position, *op.depth), values, sizes)
+        result.swapaxes(0, axis)[start:stop] = _attention(one_row, space)[..., 0, 0].swapaxes(0, axis)
+    return result
 
 
 def _sequential(op: primitives.Sequential, values: Mapping[Tensor, Array], dims: Mapping[str, int]) -> Array:

@@ -36,6 +36,11 @@ class Input(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
+class RowTable(Input):
+    """A vector that tells where a packed batch's rows lie. Reading it within its bound needs no guard."""
+
+
+@dataclass(frozen=True, eq=False)
 class Constant(Primitive):
     array: np.ndarray[Any, Any]
 
@@ -146,6 +151,29 @@ class Attention(Computed):
     score: Expr
     zero_if_masked: bool
     """Whether a row whose softmax is NaN gives zeros."""
+
+
+@dataclass(frozen=True)
+class RowSymbols:
+    """Stand for one row of a packed batch: its number, its first token and how many tokens it has."""
+
+    row: Expr
+    start: Expr
+    count: Expr
+    rows: Expr
+    """How many rows the batch has."""
+
+
+@dataclass(frozen=True, eq=False)
+class RaggedAttention(Attention):
+    """Attention in a packed batch. `row` runs over all tokens, and `own` stands for the row that has the query.
+
+    `owner` is a load from the table of each token's row, and `first` one from that of each row's first token.
+    """
+
+    owner: Expr
+    first: Expr
+    own: RowSymbols
 
 
 @dataclass(frozen=True, eq=False)

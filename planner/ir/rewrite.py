@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from planner.ir import index, scalar
 from planner.ir.expr import FALSE, ONE, TRUE, Expr, Operand, as_expr, const, node, walk
+from planner.ir.primitives import RowTable
 
 
 def rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
@@ -95,9 +96,17 @@ def under(guard: Expr, expr: Expr) -> Expr:
         return expr
 
     def visit(e: Expr) -> Expr:
-        return rebuild(e, (guard & e.args[0], *e.args[1:])) if e.op in ("load", "read", "checked") else e
+        guarded = e.op in ("load", "read", "checked") and not _is_harmless(e)
+        return rebuild(e, (guard & e.args[0], *e.args[1:])) if guarded else e
 
     return transform(expr, visit, lambda _: True)
+
+
+def _is_harmless(e: Expr) -> bool:
+    """Without guards of their own, such loads stay the same expression everywhere, and are made once."""
+    if e.op != "load" or not isinstance(e.value.op, RowTable):
+        return False
+    return bool(e.args[1].low >= 0 and e.args[1].high < e.value.size.high)
 
 
 def branch(condition: Expr, then: Expr, otherwise: Operand) -> Expr:

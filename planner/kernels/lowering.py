@@ -8,10 +8,10 @@ from planner.fusion.tiles import assign_tiles
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, const, node, variable, walk
-from planner.ir.primitives import Attention, Contract, Copy, Input, Winograd
+from planner.ir.primitives import Attention, Contract, Copy, Input, RaggedAttention, Winograd
 from planner.ir.rewrite import binding, substitute, transform
 from planner.ir.tensor import Tensor, extents
-from planner.kernels.spec import Parameter, Spec, Statement, Store
+from planner.kernels.spec import Parameter, RowRanges, Spec, Statement, Store
 from planner.layout.precision import operand_type
 from planner.target import Target
 
@@ -36,8 +36,8 @@ class Faults:
 class Sizes:
     """The tensor from which a plan's kernels read the values of its symbols, so that one launch serves many shapes."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.symbols = tuple(sorted({s.value for tensor in tensors for size in tensor.shape for s in size.symbols}))
+    def __init__(self, sizes: Iterable[Expr]) -> None:
+        self.symbols = tuple(sorted({symbol.value for size in sizes for symbol in size.symbols}))
         self.tensor = Tensor((const(len(self.symbols)),), DType.I32, Input(), "#sizes")
 
 
@@ -175,8 +175,14 @@ class _Lowering:
     def attention(self, op: Attention) -> Spec:
         batch = [axis for axis in self.group.axes if axis not in (*op.row, *op.column)]
         (position, by_position), (depth, by_depth) = _flattened("position", op.position), _flattened("depth", op.depth)
-        spec = self.spec("attention", batch, op.row, op.column, by_position | by_depth, op.expressions)
-        return replace(spec, over=(position, depth), zero_if_masked=op.zero_if_masked)
+        at, ranges = by_position | by_depth, None
+        if isinstance(op, RaggedAttention):
+            tables = self.parameters[op.first.value], self.parameters[op.owner.value]
+            ranges = RowRanges(op.own, op.row[0].extent, *tables)
+            at[op.row[0]] = op.own.start + variable("row", op.own.count)
+        spec = self.spec("attention", batch, op.row, op.column, at, (op.query, op.key, op.value, op.score))
+        row = variable("row", ranges.own.count) if ranges else spec.row
+        return replace(spec, row=row, over=(position, depth), zero_if_masked=op.zero_if_masked, ranges=ranges)
 
     def spec(
         self,

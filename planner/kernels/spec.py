@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from planner.fusion.group import Kind
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
-from planner.ir.primitives import Primitive, Reduction
+from planner.ir.primitives import Primitive, Reduction, RowSymbols
+from planner.ir.rewrite import substitute
 
 Dims = Mapping[str, int]
 """A value for each symbol."""
@@ -61,6 +62,17 @@ class OverflowReport:
 
 
 @dataclass(frozen=True)
+class RowRanges:
+    """Where attention finds the rows of a packed batch. Its `row` and its keys then run over one of those."""
+
+    own: RowSymbols
+    tokens: Expr
+    starts: int
+    owners: int
+    """With `starts`, the parameters that hold each row's first token and each token's row."""
+
+
+@dataclass(frozen=True)
 class Spec:
     kind: Kind
     parameters: tuple[Parameter, ...]
@@ -84,6 +96,7 @@ class Spec:
     """The image's height and width, if the contraction is in Winograd's form. Its points are `over[1]`."""
     zero_if_masked: bool = False
     overflow: OverflowReport | None = None
+    ranges: RowRanges | None = None
     relaxed: bool = False
     """Whether every result is rounded to 11 bits, so that approximate instructions make no difference."""
     whole_regions: bool = False
@@ -93,6 +106,16 @@ class Spec:
     sizes: int = 0
     root: Primitive | None = None
     """An unfusable primitive, with its loads turned into reads."""
+
+    @property
+    def row_count(self) -> Expr:
+        """The values of `row` in all, for one value of `batch`."""
+        return self.ranges.tokens if self.ranges else self.row.extent
+
+    def on_average(self, size: Expr) -> Expr:
+        """A size that may depend on a packed row's length, for a row of the mean length."""
+        ranges = self.ranges
+        return substitute(size, {ranges.own.count: ranges.tokens // ranges.own.rows}) if ranges else size
 
     @property
     def expressions(self) -> list[Expr]:

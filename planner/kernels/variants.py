@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from planner.fusion.group import Kind
-from planner.ir import index
 from planner.ir.expr import Expr
 from planner.ir.index import value_at
 from planner.kernels import attention, contraction, loop, rows, sequential
@@ -53,7 +52,7 @@ class KernelLibrary:
 
     def _write(self, spec: Spec, samples: Sequence[Dims], once: bool) -> KernelVariants:
         candidates = list(_CANDIDATES[spec.kind](spec, self.target))
-        size = index.product(axis.extent for axis in (spec.batch, spec.row, spec.column))
+        size = spec.batch.extent * spec.row_count * spec.column.extent
         by_size = {value_at(size, dims): dims for dims in (samples if len(candidates) > 1 else samples[:1])}
         rankings = [sorted(candidates, key=lambda candidate: candidate.cost(dims)) for dims in by_size.values()]
         length = 1 if once else math.ceil(SHORT_LIST / math.sqrt(len(rankings)))

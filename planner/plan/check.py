@@ -147,6 +147,8 @@ def _replay(plan: Plan) -> dict[str, _History]:
     given = [(port.tensor, f"input {port.name!r}") for port in plan.inputs]
     given += [(plan.status, "the status")] if plan.status is not None else []
     given += [(plan.sizes, "the sizes")] if plan.sizes is not None else []
+    tables = (plan.packing.starts, plan.packing.owners) if plan.packing else ()
+    given += [(table, "a table of rows") for table in tables if table is not None]
     for name, who in given:
         history, low, high = touch(name, loaded, who, ("user",))
         history.write(low, high, loaded, who)

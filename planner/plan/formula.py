@@ -15,9 +15,16 @@ class Apply:
 Formula = int | str | Apply
 """A number, a symbol's name, or an operation on formulas. Comparisons give 0 or 1."""
 
+TOKENS = "#tokens"
+"""The operation `tokens` of rows and a length is their product, unless the sizes have an entry under this name.
+
+That of a packed batch does, as its rows can be shorter than the longest.
+"""
+
 _OPERATIONS: dict[str, Callable[[Sequence[int]], int]] = {
     "+": sum,
     "*": math.prod,
+    "tokens": math.prod,
     "//": lambda v: v[0] // v[1] if v[1] else 0,
     "%": lambda v: v[0] % v[1] if v[1] else 0,
     "min": min,
@@ -36,12 +43,14 @@ def evaluate(formula: Formula, dims: Mapping[str, int]) -> int:
         return formula
     if isinstance(formula, str):
         return dims[formula]
+    if formula.op == "tokens" and TOKENS in dims:
+        return dims[TOKENS]
     return _OPERATIONS[formula.op]([evaluate(arg, dims) for arg in formula.args])
 
 
 def symbols_in(formula: Formula) -> set[str]:
     if isinstance(formula, Apply):
-        return set().union(*map(symbols_in, formula.args))
+        return {TOKENS} if formula.op == "tokens" else set().union(*map(symbols_in, formula.args))
     return {formula} if isinstance(formula, str) else set()
 
 
@@ -51,12 +60,14 @@ def span(formula: Formula, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, 
         return formula, formula
     if isinstance(formula, str):
         return ranges[formula]
+    if formula.op == "tokens" and TOKENS in ranges:
+        return ranges[TOKENS]
     spans = [span(arg, ranges) for arg in formula.args]
     lows, highs = zip(*spans, strict=True)
     operation = _OPERATIONS[formula.op]
     if lows == highs or formula.op in ("+", "min", "max"):
         return operation(lows), operation(highs)
-    if formula.op == "*" or (formula.op == "//" and lows[1] > 0):
+    if formula.op in ("*", "tokens") or (formula.op == "//" and lows[1] > 0):
         corners = [operation(corner) for corner in itertools.product(*spans)]
         return min(corners), max(corners)
     if formula.op == "if":
@@ -71,7 +82,7 @@ def describe(formula: Formula, nested: bool = False) -> str:
     """The formula as a person would write it."""
     if not isinstance(formula, Apply):
         return str(formula)
-    if formula.op in ("min", "max", "not", "if"):
+    if formula.op in ("min", "max", "not", "if", "tokens"):
         return f"{formula.op}({', '.join(map(describe, formula.args))})"
     text = f" {formula.op} ".join(describe(arg, nested=True) for arg in formula.args).replace("+ -", "- ")
     return f"({text})" if nested else text

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from planner.errors import InvalidInput
 from planner.plan.formula import evaluate
-from planner.plan.records import Plan, Port, Program, Requirement, Symbol
+from planner.plan.records import Packing, Plan, Port, Program, Requirement, Symbol
 from planner.plan.seeds import SEEDS
 from planner.plan.shapes import bind_ports, out_of_bounds, within
 from planner.target import Target
@@ -100,6 +100,11 @@ class ModelPlan:
     def is_random(self) -> bool:
         """Whether its plans take the input `SEEDS`, which `inputs` leaves out."""
         return any(port.name == SEEDS for plan in self.plans for port in plan.inputs)
+
+    @property
+    def packing(self) -> Packing | None:
+        """Given if requests of different lengths can share a batch."""
+        return self.general.packing if self.general else None
 
     @property
     def workspace_bytes(self) -> int:

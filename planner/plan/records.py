@@ -4,11 +4,12 @@ There are three regions. The *workspace* belongs to a lane and holds `aux` tenso
 *persistent* region belongs to a model and is shared by all its plans. The *prepare* region exists only while it loads.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from planner.plan.formula import Formula
+from planner.plan.formula import TOKENS, Formula, evaluate
 
 MemoryClass = Literal["user", "aux", "persistent", "prepare", "no_alloc", "alias"]
 Region = Literal["workspace", "persistent", "prepare"]
@@ -211,6 +212,34 @@ class MemoryUse:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """The planner's proof that a batch's rows can differ in the symbol `length`, each giving what it would alone.
+
+    In every input and output the rows lie end to end, with no padding. Kernels take `length` for the longest row's.
+    """
+
+    rows: str
+    length: str
+    most_rows: int
+    most_tokens: int
+    """With `most_rows`, what one batch can hold. A token is one step along `length`."""
+    starts: str | None
+    """A `user` tensor of int32 that must hold each row's first token, and then the number of tokens."""
+    owners: str | None
+    """A `user` tensor of int32 that must hold each token's row. Either is None if no kernel reads it."""
+
+    def sizes(self, lengths: Sequence[int]) -> dict[str, int]:
+        """Of a batch whose rows have these lengths."""
+        return {self.rows: len(lengths), self.length: max(lengths, default=0), TOKENS: sum(lengths)}
+
+    def shape_of(self, port: Port, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """In such a batch, a port that has the length starts with one axis of tokens in place of rows and length."""
+        if self.length not in port.shape:
+            return tuple([evaluate(size, sizes) for size in port.shape])
+        return sizes[TOKENS], *[evaluate(size, sizes) for size in port.shape[1:] if size != self.length]
+
+
+@dataclass(frozen=True)
 class Plan:
     """The model for every shape within its bounds, or, in a hot plan, for those that agree with `bound`.
 
@@ -240,6 +269,7 @@ class Plan:
     """In an extra plan, the symbols and ranges that take the place of the model's."""
     batched: bool = True
     """False for an extra plan that the model's proof of batching does not cover."""
+    packing: Packing | None = None
 
     @cached_property
     def placements(self) -> dict[str, Placement]:

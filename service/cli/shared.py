@@ -21,7 +21,7 @@ _OPTIONS = {
     "hot": ("DIM:SIZE,...", "a shape that gets a plan of its own; repeatable"),
     "precision": ("auto|fp32|tf32|fp16", "auto is tf32 on tensor cores and fp32 elsewhere"),
     "fix": ("INPUT:VALUE", "turn an input into a constant"),
-    "pad": ("DIM", "let requests that differ in this dimension share a batch, padded with zeros"),
+    "pad": ("DIM", "changes nothing: different lengths share a batch wherever that is proved safe"),
 }
 
 

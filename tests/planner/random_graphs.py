@@ -27,18 +27,26 @@ def size_at(size, dims):
 
 
 class RandomGraph:
-    def __init__(self, seed, fp64=True):
+    def __init__(self, seed, fp64=True, rows=False):
+        """With `rows`, the first input has both symbols, and the other has the batch."""
         self.g, self.random = Graph(seed=seed), random.Random(seed)
+        self.spares_batch = rows
         self.rounds_to_half, self.widest = False, TensorProto.DOUBLE if fp64 else TensorProto.FLOAT
         shape = [self.random.choice(_FIXED) for _ in range(self.random.randint(1, 4))]
         for symbol in BOUNDS:
             if self.random.random() < 0.6:
                 shape[0 if symbol == "b" else self.random.randrange(len(shape))] = symbol
+        if rows:
+            shape = [size for size in shape if isinstance(size, int)][:2]
+            shape.insert(self.random.choice([0, 0, len(shape)]), "s")
+            shape.insert(0, "b")
         while self._elements(shape) > _MOST_ELEMENTS // 3:
             shape[shape.index(max(size for size in shape if isinstance(size, int)))] = 3
         self.inputs = [Value(self.g.input("x", *shape), tuple(shape))]
         if self.random.random() < 0.5:
             shape = self._broadcastable(shape)
+            if rows:
+                shape = ("b", *(1, 1, 1, *shape)[-len(self.inputs[0].shape) + 1 :])
             self.inputs.append(Value(self.g.input("y", *shape), shape))
         self.values = list(self.inputs)
         for _ in range(self.random.randint(3, 14)):
@@ -61,6 +69,8 @@ class RandomGraph:
             x = self.values[-1] if self.random.random() < 0.6 else self.random.choice(self.values)
             before = len(self.g.nodes), len(self.g.constants)
             axis = self.random.randrange(len(x.shape)) if x.shape else None
+            if self.spares_batch and axis == 0 and len(x.shape) > 1:
+                continue
             step = self.random.choice(steps if x.shape else ["_add_unary", "_add_binary", "_add_expand"])
             made = getattr(self, step)(x, axis)
             made = [made] if isinstance(made, Value) else made

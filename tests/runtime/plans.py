@@ -72,7 +72,7 @@ def table_of(seed, entries):
     return np.random.default_rng(seed).standard_normal((entries, WIDTH), dtype=np.float32)
 
 
-def lookup(target, seed=0, entries=64, variants=("bump",), batching=True, pad=(), spare=0, table=None):
+def lookup(target, seed=0, entries=64, variants=("bump",), batching=True, spare=0, table=None):
     """y = 2 * table[ids] + 1, and its sum over each row. The middle kernel works in place and has `variants`.
 
     `spare` adds bytes to the arena. Every tensor lies at a multiple of 2048, so that regions can be split there.
@@ -119,7 +119,6 @@ def lookup(target, seed=0, entries=64, variants=("bump",), batching=True, pad=()
         hot=(),
         programs=PROGRAMS,
         batching=Batching("batch", {"ids": 0}, {"y": 0, "total": 0}) if batching else None,
-        pad=pad,
     )
     return Compiled(model, {64: table})
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpu_runtime import UnknownModel
-from planner import InvalidInput, InvalidOptions
+from planner import InvalidInput
 from tests.runtime.plans import BAD_ID, some_ids
 from tests.runtime.rig import Rig
 
@@ -13,7 +13,6 @@ from tests.runtime.rig import Rig
 def rig(shared_rig, runner):
     rig = shared_rig(lanes=1)
     runner.run(rig.load("plain"))
-    runner.run(rig.load("padded", pad=("length",)))
     runner.run(rig.load("unbatched", batching=False))
     return rig
 
@@ -39,11 +38,10 @@ async def test_waiting_requests_merge_where_they_may(rig):
     same = [
         rig.ask("plain", rows, 3, rows, outputs=[name]) for rows, name in [(3, "y"), (4, "total"), (2, "y"), (1, "y")]
     ]
-    padded = [rig.ask("padded", 2, length, outputs=["y"]) for length in (2, 16, 5)]
     apart = [rig.ask("plain", 1, 4), rig.ask("unbatched"), rig.ask("unbatched")]
-    answers = await asyncio.gather(*same, *padded, *apart)
-    assert [answer.batch_rows for answer in answers] == [8, 8, 2, 8, 6, 6, 6, 1, 1, 1]
-    assert sum(answer.executions for answer in answers) == 6
+    answers = await asyncio.gather(*same, *apart)
+    assert [answer.batch_rows for answer in answers] == [8, 8, 2, 8, 1, 1, 1]
+    assert sum(answer.executions for answer in answers) == 5
 
 
 async def test_a_bad_request_does_not_fail_its_batch_mates(rig):
@@ -67,16 +65,6 @@ async def test_a_request_over_the_bound_is_split_only_if_rows_are_independent(ri
     ids[33, 1] = 64
     with pytest.raises(InvalidInput, match=BAD_ID):
         await rig.send("plain", ids)
-
-
-async def test_padding_that_changes_an_output_is_refused(rig):
-    for length in (4, 16):
-        with pytest.raises(InvalidOptions, match="changes output 'total'"):
-            await rig.client.check_padding("padded", rig.plans["padded"], {"ids": some_ids(2, length)})
-    table = np.ones((64, 4), np.float32)
-    table[0] = -0.5  # Id 0 now adds nothing to the total.
-    plan = await rig.load("neutral", pad=("length",), table=table)
-    await rig.client.check_padding("neutral", plan, {"ids": some_ids(2, 4)})
 
 
 async def test_requests_that_do_not_fit_are_refused_by_name(rig):

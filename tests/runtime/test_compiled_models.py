@@ -14,7 +14,7 @@ WEIGHTS = np.random.default_rng(0).standard_normal((24, 40), dtype=np.float32)
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    """A model whose batch axis is second in one tensor and first in another, and which zeros can pad."""
+    """A model whose batch axis is second in one tensor and first in another."""
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 17]>
         graph (float[length, batch, 24] x) => (float[length, batch, 40] y, float[batch, 40] total)
@@ -46,17 +46,17 @@ def test_every_variant_for_a_portable_gpu_passes_the_tuner(path, cpu):
         check(session.run({"x": sample(13, 5)}), sample(13, 5))
 
 
-async def test_padding_and_splitting_along_any_axis_across_general_and_hot_plans(shared, path):
+async def test_merging_and_splitting_along_any_axis_across_general_and_hot_plans(shared, path):
     options = Options(max={"batch": 6, "length": 50}, hot=({"batch": 6, "length": 9},), pad=("length",))
     plan = await shared.load_compiled("m", compile_model(path, options, shared.target))
     await shared.client.check_padding("m", plan, {"x": sample(4, 2)})
     before = await shared.status()
     await shared.stall("lookup")
-    inputs = [sample(9, 1), sample(2, 3), sample(5, 2), sample(50, 20)]
+    inputs = [sample(9, 1), sample(9, 3), sample(9, 2), sample(5, 2), sample(50, 20)]
     answers = await asyncio.gather(*(shared.client.infer("m", plan, {"x": x}) for x in inputs))
     for answer, x in zip(answers, inputs, strict=True):
         check(answer.outputs, x)
-    assert [answer.batch_rows for answer in answers[:3]] == [6, 6, 6]
+    assert [answer.batch_rows for answer in answers[:4]] == [6, 6, 6, 2]
     after = await shared.status()
     assert (after.compilations, after.allocations) == (before.compilations, before.allocations)
 

@@ -23,7 +23,7 @@ def server(tmp_path_factory, server_env):
     """With `linear`, `embedding` and `echo`, which tests leave as they are. Its one lane lets a stall form a batch."""
     with Server(tmp_path_factory.mktemp("server"), "--lanes", 1, "--frontends", 2, env=server_env) as running:
         running.upload("linear", LINEAR.onnx, "max=batch:8")
-        running.upload("embedding", EMBEDDING.onnx, "max=batch:8,length:16&pad=length")
+        running.upload("embedding", EMBEDDING.onnx, "max=batch:8,length:16")
         running.upload("echo", ECHO, "max=n:2000000")
         yield running
         assert "Traceback" not in running.log.read_text(), running.log.read_text()

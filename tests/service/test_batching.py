@@ -62,7 +62,7 @@ def test_rows_that_depend_on_each_other_never_mix(server):
     assert "over its bound of 8" in refusal(server.post("centred", model.inputs(rows=9)), 400)
 
 
-def test_padded_lengths_share_a_batch(server):
+def test_different_lengths_share_a_batch(server):
     requests = [EMBEDDING.inputs(length, rows=1, length=length) for length in range(11, 17)]
     responses, batches = behind_a_stall(server, "embedding", requests)
     assert all_right(EMBEDDING, requests, responses)

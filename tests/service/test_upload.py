@@ -195,15 +195,12 @@ def test_without_waiting(server):
     assert (failed["state"], failed["status"], "empty" in failed["error"]) == ("failed", 400, True)
 
 
-def test_pad_is_refused_where_it_changes_answers(server):
-    """Zeros change a maximum only when every value is negative."""
-    nodes = [helper.make_node("ReduceMax", ["x", "axes"], ["y"], keepdims=0)]
-    ports = {"x": (np.float32, ["batch", "length"])}, {"y": (np.float32, ["batch"])}
-    model = tiny_models.build(nodes, *ports, {"axes": np.array([1])})
-    before = server.worker()["models"].keys()
-    assert "pad" in refusal(server.put("bad", model, "max=batch:4,length:16&pad=length"), 400)
-    assert server.worker()["models"].keys() == before
-    assert not list((server.folder / "store").glob("*/bad@*"))
+def test_pad_is_accepted_without_a_proof_and_a_note_says_why_lengths_stay_apart(server):
+    nodes = [helper.make_node("MaxPool", ["x"], ["y"], "pool", kernel_shape=[2], strides=[2], ceil_mode=1)]
+    ports = {"x": (np.float32, ["batch", 1, "length"])}, {"y": (np.float32, ["batch", 1, "half"])}
+    version = server.upload("pooling", tiny_models.build(nodes, *ports, {}), "max=batch:4,length:16&pad=length")
+    assert version["packing"] is None
+    assert [note for note in version["notes"] if "only requests of equal sizes" in note and "'pool' (MaxPool)" in note]
 
 
 def test_a_version_that_differs_from_the_interpreter_is_refused(server):

@@ -9,9 +9,10 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
+from planner.kernels.attention.queries import place_queries
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
-from planner.kernels.common.partition import even_part, place_group, run_of, widest_lanes
+from planner.kernels.common.partition import even_part, run_of, widest_lanes
 from planner.kernels.spec import Spec
 from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.holes import BodyHoles
@@ -67,9 +68,7 @@ def write(source: Source) -> WrittenVariant:
     queries = even_part(rows, max(_MOST_QUERIES // ceil(target.compute_units / 4), lanes), lanes)
 
     setup = Lanes(source)
-    counts = (spec.batch.extent, index.ceil_div(rows, queries))
-    groups, (batch, row_block) = place_group(setup, ("batch", "row_block"), counts)
-    setup.add(f"const int first_row = {setup.value(row_block * queries)};")
+    groups, batch = place_queries(setup, queries)
     row_count, key_count = setup.value(rows), setup.value(keys)
 
     def copy(statement: str, operand: Expr, outer: Expr, place: str, inner: Expr) -> Lanes:

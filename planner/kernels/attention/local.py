@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil
 
-from planner.ir import index, scalar
+from planner.ir import scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr
-from planner.ir.index import value_at
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
+from planner.kernels.attention.queries import place_queries, typical_sizes
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
-from planner.kernels.common.partition import place_group, run_of
+from planner.kernels.common.partition import run_of
 from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.block import flag
 from planner.kernels.writer.elements import Elements
@@ -32,7 +32,7 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
 
 
 def _cost(spec: Spec, threads: int, dims: Dims) -> float:
-    return ceil(value_at(spec.row.extent, dims) / threads) * (threads + 16)
+    return ceil(typical_sizes(spec, dims)[1] / threads) * (threads + 16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,9 +62,8 @@ def write(source: Source, threads: int) -> WrittenVariant:
     padded_depth, padded_width = (4 * ceil(axis.extent.high / 4) for axis in (depth, spec.column))
 
     setup = Lanes(source)
-    counts = (spec.batch.extent, index.ceil_div(spec.row.extent, threads))
-    groups, (batch, row_block) = place_group(setup, ("batch", "row_block"), counts)
-    row, live = run_of(setup, "row", f"{setup.value(row_block * threads)} + ITEM", spec.row.extent, ZERO)
+    groups, batch = place_queries(setup, threads)
+    row, live = run_of(setup, "row", "first_row + ITEM", spec.row.extent, ZERO)
     key_count = setup.value(position.extent)
 
     load_query = setup.inner()

@@ -6,16 +6,16 @@ from functools import partial
 from itertools import product
 from math import ceil
 
-from planner.ir import index, scalar
+from planner.ir import scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr, walk
-from planner.ir.index import value_at
 from planner.ir.polynomial import content
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
+from planner.kernels.attention.queries import place_queries, typical_sizes
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
-from planner.kernels.common.partition import place_group, run_of
+from planner.kernels.common.partition import run_of
 from planner.kernels.common.staging import LINE_BYTES, piece_lane, stage
 from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.elements import Elements
@@ -92,8 +92,8 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
 
 
 def _cost(spec: Spec, target: Target, t: AttentionTiling, dims: Dims) -> float:
-    groups = value_at(spec.batch.extent, dims) * ceil(value_at(spec.row.extent, dims) / (16 * t.warps))
-    blocks = ceil(value_at(spec.over[0].extent, dims) / t.block)
+    count, queries, keys = typical_sizes(spec, dims)
+    groups, blocks = count * ceil(queries / (16 * t.warps)), ceil(keys / t.block)
     line = (t.depth + t.width) * t.size
     per_block, per_key = (250, 6 + line / 128) if t.wgmma else (150, 6 + line / 32)
     per_warp = 400 + blocks * (per_block + t.block * (per_key + line / 64 / t.warps))
@@ -159,9 +159,7 @@ def write(source: Source, t: AttentionTiling) -> WrittenVariant:
     whole_rows, whole_keys = content(spec.row.extent) % rows == 0, content(position.extent) % t.block == 0
 
     setup = Lanes(source)
-    counts = (spec.batch.extent, index.ceil_div(spec.row.extent, rows))
-    groups, (batch, row_block) = place_group(setup, ("batch", "row_block"), counts)
-    setup.add(f"const int first_row = {setup.value(row_block * rows)};")
+    groups, batch = place_queries(setup, rows)
     key_count, row_count = setup.value(position.extent), setup.value(spec.row.extent)
 
     def shared_loop(count: int, body: Callable[[Lanes], None]) -> str:

@@ -10,11 +10,11 @@ from functools import partial
 from itertools import product
 
 from planner.ir import index
-from planner.ir.expr import Expr, const, variable
+from planner.ir.expr import FALSE, TRUE, Expr, const, variable, walk
 from planner.ir.index import value_at
 from planner.ir.polynomial import content
-from planner.ir.primitives import identity_of
-from planner.ir.rewrite import binding
+from planner.ir.primitives import Reduction, identity_of
+from planner.ir.rewrite import binding, replace
 from planner.ir.tensor import extents
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.partition import widest_lanes
@@ -131,10 +131,27 @@ def _write_statements(block: Lanes, places: list[Elements]) -> None:
         values = [
             (tile, e.value(first, binding(over, tap))) for tap in taps for tile, e in zip(tiles, places, strict=True)
         ]
+        stops = {axis: axis.extent for axis in over}
+        if not unrolled and len(values) == 1:
+            values = [(tiles[0], _stopping_early(values[0][1], first.reduction, stops, lane))]
         for tile, value in values:
             accumulate(body, tile, first, value, lane)
         if not unrolled:
-            loops = [f"for ({c_type(a)} {a} = 0; {a} < {block.value(a.extent)}; ++{a})" for a in over]
+            loops = [f"for ({c_type(a)} {a} = 0; {a} < {block.value(stops[a])}; ++{a})" for a in over]
             block.add(f"{' '.join(loops[:-1])}\n#pragma unroll 4\n{loops[-1]} {{\n{body}\n}}")
     for elements in places:
         elements.run(block, statements)
+
+
+def _stopping_early(value: Expr, kind: Reduction, stops: dict[Expr, Expr], lane: Expr) -> Expr:
+    """Where the terms past some point change nothing, as past the end of a packed row, lower `stops` to that point.
+
+    Returns the value without that test.
+    """
+    for test in walk([value]):
+        if test.op == "less" and test.args[0] in stops and test.args[1].variables.isdisjoint((*stops, lane)):
+            axis, stop = test.args
+            if stop.loads and replace(value, {test: FALSE}) is identity_of(kind, value.dtype):
+                stops[axis] = index.minimum(stops[axis], stop)
+                return replace(value, {test: TRUE})
+    return value

@@ -108,6 +108,7 @@ def _describe(entry: Entry, workers: list[WorkerStatus]) -> schemas.Version:
         version.bounds = plan.bounds
         version.hot = [hot.bound for hot in plan.hot]
         version.batching = plan.batching.symbol if plan.batching else None
+        version.packing = plan.packing.length if plan.packing else None
         version.memory = schemas.Memory(persistent=plan.persistent_bytes, workspace=plan.workspace_bytes)
         version.inputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.inputs]
         version.outputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.outputs]

@@ -168,6 +168,7 @@ class Version(BaseModel):
     bounds: dict[str, int] | None = Field(None, description="The largest size of each dimension.")
     hot: list[dict[str, int]] | None = None
     batching: str | None = Field(None, description="The dimension along which requests merge and split, if any.")
+    packing: str | None = Field(None, description="The dimension in which requests of one batch may differ, if any.")
     memory: Memory | None = None
     inputs: list[TensorMetadata] | None = None
     outputs: list[TensorMetadata] | None = None

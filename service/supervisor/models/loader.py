@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from gpu_runtime import Client, DamagedPlan, Pool
 from planner import InvalidInput, ModelPlan, Options, Target
 from service.catalog import UploadStage
-from service.errors import BadRequest, Unavailable, Unsupported
+from service.errors import Unavailable, Unsupported
 from service.model_files import scratch
 from service.model_files.files import Files
 from service.settings import Settings
@@ -78,7 +78,7 @@ class Loader:
         self, name: str, digest: str, options: Options, fetch: Fetch, report: Callable[[UploadStage], None]
     ) -> Loaded:
         report("planning")
-        check = self._settings.check or bool(options.pad)
+        check = self._settings.check
         folders = {target: self._cache.folder(digest, options, target, check) for target in self._pool.targets}
         async with self._planning_now.setdefault(tuple(folders.values()), asyncio.Lock()):
             plan = await self._plan(folders, options, fetch, check)
@@ -117,15 +117,9 @@ class Loader:
         plan = loaded.plan
         sample = await asyncio.to_thread(Sample.read, loaded.folders[plan.target], plan)
         if not sample.outputs:
-            if plan.pad:
-                raise BadRequest("pad cannot be checked, as the model takes none of the trial inputs; leave pad out")
             return
-        if self._settings.check:
-            try:
-                answer = await self._client.infer(loaded.key, plan, sample.inputs)
-            except InvalidInput as error:
-                raise Unsupported(f"the device refused a trial input that the interpreter takes: {error}") from None
-            await asyncio.to_thread(compare, answer.outputs, sample, plan.precision)
-        if plan.pad:
-            for inputs in sample.signed_inputs():
-                await self._client.check_padding(loaded.key, plan, inputs)
+        try:
+            answer = await self._client.infer(loaded.key, plan, sample.inputs)
+        except InvalidInput as error:
+            raise Unsupported(f"the device refused a trial input that the interpreter takes: {error}") from None
+        await asyncio.to_thread(compare, answer.outputs, sample, plan.precision)

@@ -56,13 +56,6 @@ class Sample:
         outputs = {port.name: t for port, t in zip(plan.outputs, tensors[len(inputs) :], strict=False)}
         return Sample(inputs, outputs, json.loads((folder / _DRIFT_FILE).read_bytes()))
 
-    def signed_inputs(self) -> Iterator[dict[str, Array]]:
-        """The inputs, then with their floats of one sign: padding with zeros changes a maximum only below zero."""
-        yield self.inputs
-        if any(is_float(tensor) for tensor in self.inputs.values()):
-            for sign in (np.positive, np.negative):
-                yield {name: np.asarray(sign(abs(t))) if is_float(t) else t for name, t in self.inputs.items()}
-
 
 def make_sample(model: Path, options: Options, plan: ModelPlan) -> Sample:
     """Integers are ones, which suits masks and most tables, or else zeros."""
