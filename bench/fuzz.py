@@ -50,8 +50,8 @@ def http(_: Path) -> Target:
             for name in request.outputs.keys() & request.inputs.keys() or request.inputs:
                 request.outputs = {name: request.outputs[name]} if name in request.outputs else {}
                 if name.isascii():
-                    reply, split = http_codec.encode("m", "1", request, {name: request.inputs[name]})
-                    json.loads(reply[:split], parse_constant=_refuse_bare)
+                    pieces = http_codec.encode("m", "1", request, {name: request.inputs[name]})
+                    json.loads(bytes(pieces[0]), parse_constant=_refuse_bare)
 
     more = {"id": "r", "outputs": [{"name": "x", "parameters": {"binary_data": False, "classification": 1}}]}
     seeds = []
@@ -72,7 +72,7 @@ def grpc(_: Path) -> Target:
     def run(data: bytes) -> None:
         with suppress(BadRequest):
             request = codec.decode(codec.parse("ModelInferRequest", data))
-            codec.encode("m", "1", request, request.inputs).SerializeToString()
+            codec.encode("m", "1", request, request.inputs, in_stream=False)
 
     seeds = []
     for datatype, dtype in DTYPES.items():

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ByteSize, Field, FilePath, SecretStr, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from gpu_runtime import PoolSettings
+from gpu_runtime import PoolSettings, host
 
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
@@ -17,6 +17,8 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 
 MiB = 1 << 20
 GiB = 1 << 30
+_FRONTENDS_FOR_A_GPU = 8
+_BYTES_FOR_A_FRONTEND = 2 * GiB
 
 
 def _user_folder(variable: str, fallback: str) -> Path:
@@ -30,7 +32,10 @@ class Settings(BaseSettings):
     port: Port = Field(8000, description="the HTTP port; 0 takes any free one")
     grpc_port: Port = Field(8001, description="the gRPC port; 0 is off")
     metrics_port: Port = Field(0, description="a further port that serves only /metrics; 0 is off")
-    frontends: Count = Field(1, description="processes that speak HTTP and gRPC")
+    frontends: Count = Field(
+        default_factory=lambda: 1,  # `fitted_to` raises it.
+        description="processes that speak HTTP and gRPC (default: 1 on a CPU; half the cores, up to 8 for each GPU)",
+    )
     strict_readiness: bool = Field(False, description="be not ready while any model has failed to load")
 
     store: str = Field(
@@ -108,6 +113,13 @@ class Settings(BaseSettings):
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("TLS needs both --tls-cert and --tls-key")
         return self
+
+    def fitted_to(self, gpus: int) -> Self:
+        """With the defaults that depend on the devices. A GPU outruns one frontend; a CPU needs its cores itself."""
+        if "frontends" in self.model_fields_set:
+            return self
+        frontends = min(host.cores() // 2, _FRONTENDS_FOR_A_GPU * gpus, host.memory_bytes() // _BYTES_FOR_A_FRONTEND)
+        return self.model_copy(update={"frontends": max(1, frontends)})
 
     def pool_settings(self) -> PoolSettings:
         return PoolSettings(

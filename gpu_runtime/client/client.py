@@ -1,9 +1,12 @@
 """The client sends requests from any process straight to the workers, with tensors in shared memory."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from gpu_runtime.client import splitting
 from gpu_runtime.client.blocklist import Blocklist
@@ -39,19 +42,19 @@ class Client:
         """Whether some worker can take requests now. It costs a read of shared memory."""
         return any(entry.ready for entry in self._table.entries)
 
-    def shared_buffer(self, size: int) -> Bytes | None:
-        """Memory to receive large inputs in: `infer` does not copy an input that is a view of it.
+    def input_buffer(self, size: int) -> Bytes:
+        """Memory to receive inputs in. A large one is shared with a worker, and `infer` does not copy views of it.
 
         It holds whatever was there before, and must not change while a request uses it, even one that was cancelled.
-        It is freed once all its views are dropped. None if there is no room, or no connection to a worker yet.
+        It is freed once all its views are dropped. Half of the shared memory is kept from it, since a slow sender
+        holds its buffer for long: past that, or before the first request to a worker, it is ordinary memory.
         """
-        number = self._least_loaded()
-        if number is None or (connection := self._connections[number]) is None or not connection.open:
-            return None
-        try:
-            return connection.segment.as_array(connection.segment.allocate(size))[:size]
-        except Overloaded:
-            return None
+        number = self._least_loaded() if size >= LARGE_BYTES else None
+        connection = None if number is None else self._connections[number]
+        if connection is not None and connection.open and connection.segment.has_room_to_spare(size):
+            with contextlib.suppress(Overloaded):
+                return connection.segment.as_array(connection.segment.allocate(size))[:size]
+        return np.empty(size, np.uint8)
 
     async def infer(
         self,

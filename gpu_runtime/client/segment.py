@@ -51,8 +51,8 @@ class Segment:
 
     def allocate(self, size: int) -> Block:
         """A block of at least `size` bytes, which the caller hands to `free` or to `as_array`."""
-        while self._dropped:
-            self.free(self._dropped.pop())
+        if self._dropped:
+            self._free_dropped()
         span = _span_for(size)
         if self.used_bytes and self.used_bytes + span > self._limit:
             raise Overloaded("too many bytes are in flight; try again shortly")
@@ -69,6 +69,10 @@ class Segment:
             offset = self._extend(span)
         self.used_bytes += span
         return offset, span
+
+    def has_room_to_spare(self, size: int) -> bool:
+        self._free_dropped()
+        return 2 * (self.used_bytes + size) <= self._limit
 
     def free(self, block: Block) -> None:
         offset, span = block
@@ -92,6 +96,10 @@ class Segment:
         """Where an array lies, if that is here and in one piece."""
         offset: int = array.ctypes.data - self._address
         return offset if 0 <= offset < _ADDRESS_SPACE and array.flags.c_contiguous else None
+
+    def _free_dropped(self) -> None:
+        while self._dropped:
+            self.free(self._dropped.pop())
 
     def _extend(self, span: int) -> int:
         if self._top + span > _ADDRESS_SPACE and not self.used_bytes:

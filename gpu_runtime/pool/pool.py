@@ -78,6 +78,11 @@ class Pool:
         """The distinct targets of the devices. A model is planned once for each."""
         return tuple(dict.fromkeys(worker.identity.target for worker in self._workers))
 
+    @property
+    def gpus(self) -> int:
+        """How many of the devices are GPUs."""
+        return sum(worker.identity.target.kind == "gpu" for worker in self._workers)
+
     async def load(self, key: str, folders: Mapping[Target, Path]) -> None:
         """Put a model on every device, tuned and warm, from the folders that `Compiled.save` wrote.
 

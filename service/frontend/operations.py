@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from gpu_runtime import Client, DamagedPlan, UnknownModel, WorkerStatus
+from gpu_runtime.drivers.base import Bytes
 from gpu_runtime.ipc.control import ControlChannel
+from gpu_runtime.tensors.dtypes import dtype_of
 from planner import ModelPlan, Options
 from planner.plan import Port
 from planner.plan.strings import StringCodes
@@ -71,6 +73,10 @@ class Operations:
             return entry
         raise self.catalog.refusal(name, version)
 
+    def input_buffer(self, size: int) -> Bytes:
+        """Memory to receive tensors in. Large ones then reach the device without a copy on the host."""
+        return self._client.input_buffer(size)
+
     def label(self, record: RequestRecord, name: str, version: str) -> None:
         """Name the call's model before its body is read, so that a bad body counts against that model."""
         entry = self.catalog.serving(name, version) or next(reversed(self.catalog.candidates(name, version)), None)
@@ -79,7 +85,7 @@ class Operations:
 
     async def infer(self, record: RequestRecord, name: str, version: str, request: InferRequest) -> dict[str, Array]:
         """Run a request, and note in `record` how it ran. The outputs are in the order that was asked for."""
-        record.request_id = request.id
+        record.request_id, record.decoded_ns = request.id, time.perf_counter_ns()
         deadline = request.timeout and time.monotonic() + request.timeout
         for last_try in (False, True):
             entry = self.catalog.serving(name, version) or await self._find_by(deadline, name, version)
@@ -99,6 +105,7 @@ class Operations:
                     priority=request.priority,
                     timeout=deadline and max(deadline - time.monotonic(), 1e-6),
                 )
+                record.answered_ns = time.perf_counter_ns()
                 break
             except DamagedPlan:
                 if last_try:
@@ -220,7 +227,7 @@ def _check_datatypes(plan: ModelPlan, request: InferRequest) -> None:
     """The runtime checks these too, but cannot say so in the protocol's names."""
     for port in plan.inputs:
         tensor = request.inputs.get(port.name)
-        if tensor is not None and tensor.dtype != (STRINGS if port.strings else port.dtype):
+        if tensor is not None and tensor.dtype != (STRINGS if port.strings else dtype_of(port.dtype)):
             raise BadRequest(
                 f"input {quote(port.name)} is {DATATYPES[tensor.dtype]}, "
                 f"but the model takes {metadata.datatype_of(port)}"

@@ -46,7 +46,7 @@ def _read_leniently(text: bytes, loads: Callable[[bytes], Any] = json.loads) -> 
         raise BadRequest(f"the body is not valid JSON: {error}") from None
 
 
-def decode(body: bytes, header_length: int | None) -> InferRequest:
+def decode(body: bytes | memoryview, header_length: int | None) -> InferRequest:
     """Read a request. Binary tensors are views of `body`."""
     split = len(body) if header_length is None else header_length
     if split > len(body):
@@ -55,7 +55,7 @@ def decode(body: bytes, header_length: int | None) -> InferRequest:
     text: bytes | memoryview = view[:split]
     arrays: dict[str, ArrayText] = {}
     if split > LARGE_JSON:
-        text, arrays = cut_out_data(body, split)
+        text, arrays = cut_out_data(bytes(body), split)
     document, exact_inputs = read_object(text), None
     request = InferRequest.begin(_read_id(document.get("id")), read_parameters(document))
     if document.get("inputs") is None:
@@ -95,7 +95,7 @@ def decode(body: bytes, header_length: int | None) -> InferRequest:
     return request
 
 
-def decode_raw(body: bytes, plan: ModelPlan) -> InferRequest:
+def decode_raw(body: bytes | memoryview, plan: ModelPlan) -> InferRequest:
     """Read a body that is nothing but the bytes of the model's one input, whose shape follows from their number."""
     if len(plan.inputs) != 1:
         raise BadRequest(f"{HEADER_LENGTH} is 0, which needs a model with one input; this one has {len(plan.inputs)}")
@@ -178,8 +178,8 @@ def is_binary(request: InferRequest, output: str) -> bool:
     return request.outputs[output].binary if request.outputs else request.binary
 
 
-def encode(model: str, version: str, request: InferRequest, outputs: Mapping[str, Array]) -> tuple[bytes, int | None]:
-    """The answer's body, and the length of its JSON if binary tensors follow."""
+def encode(model: str, version: str, request: InferRequest, outputs: Mapping[str, Array]) -> list[bytes | memoryview]:
+    """The answer's body in pieces: its JSON, and then each binary tensor."""
     entries = []
     blobs = []
     for name, tensor in outputs.items():
@@ -193,5 +193,4 @@ def encode(model: str, version: str, request: InferRequest, outputs: Mapping[str
     document: dict[str, object] = {"model_name": model, "model_version": version, "outputs": entries}
     if request.id:
         document["id"] = request.id
-    header = orjson.dumps(document)
-    return (b"".join([header, *blobs]), len(header)) if blobs else (header, None)
+    return [orjson.dumps(document), *blobs]

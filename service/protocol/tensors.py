@@ -260,7 +260,7 @@ def to_bytes(tensor: Array) -> bytes | memoryview:
     """A large tensor is not copied."""
     if tensor.dtype.kind == "O":
         return b"".join(struct.pack("<I", len(item)) + item for item in map(str.encode, tensor.flat))
-    return tensor.tobytes() if tensor.size < _SLICE else np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
+    return tensor.tobytes() if tensor.nbytes < _SLICE else np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
 
 
 def to_json(tensor: Array) -> bytes:

@@ -38,7 +38,7 @@ class Frontends:
     """
 
     def __init__(self, settings: Settings, handlers: Handlers) -> None:
-        self._settings = settings
+        self._given = self._settings = settings
         self._handlers = handlers
         self._phase = "starting"
         self._spawned: list[_Process] = []
@@ -50,19 +50,25 @@ class Frontends:
                 for flag, port in (("--grpc-port", settings.grpc_port), ("--metrics-port", settings.metrics_port)):
                     if port:
                         claims.enter_context(_claim(address[0], port, flag))
-        ports = [address[1], *filter(None, [settings.metrics_port])]
-        listen = partial(socket.create_server, family=family, backlog=_BACKLOG, dualstack_ipv6=address[0] == "::")
-        self._listeners = [
-            [listen((address[0], port), reuse_port=settings.frontends > 1) for port in ports]
-            for _ in range(settings.frontends)
-        ]
+        self._addresses = [(address[0], port) for port in (address[1], settings.metrics_port) if port]
+        self._listen = partial(
+            socket.create_server,
+            family=family,
+            backlog=_BACKLOG,
+            reuse_port=settings.fitted_to(gpus=1).frontends > 1,
+            dualstack_ipv6=address[0] == "::",
+        )
+        self._listeners: list[list[socket.socket]] = []
         host = f"[{address[0]}]" if family == socket.AF_INET6 else address[0]
         self.url = f"{'https' if settings.tls_cert else 'http'}://{host}:{address[1]}"
         self.grpc_address = f"{host}:{settings.grpc_port}" if settings.grpc_port else None
 
-    async def spawn(self) -> None:
-        """Start the processes, which can then import their code while the workers start."""
-        self._spawned = [await self._spawn(own) for own in self._listeners]
+    async def spawn(self, gpus: int = 0) -> None:
+        """Start those processes that are missing. Called before the workers start too, so that imports overlap."""
+        self._settings = self._given.fitted_to(gpus)
+        while len(self._spawned) < self._settings.frontends:
+            self._listeners.append([self._listen(address) for address in self._addresses])
+            self._spawned.append(await self._spawn(self._listeners[-1]))
 
     async def open(self, pool_address: str, scratch_root: Path, entries: Callable[[], Iterable[Entry]]) -> None:
         """Take connections from now on, and replace any frontend that dies."""

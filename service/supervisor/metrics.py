@@ -23,7 +23,7 @@ from gpu_runtime import WorkerStatus
 from gpu_runtime.drivers.nvidia import Readings
 from service.catalog import Entry, State
 from service.protocol.metadata import SERVER
-from service.telemetry.series import OUTCOMES, Histogram, Key, Series
+from service.telemetry.series import OUTCOMES, STEPS, Histogram, Key, Series
 
 Labels = TypeVar("Labels", bound=tuple[str, ...])
 
@@ -120,6 +120,13 @@ class Metrics:
         yield _family(CounterMetricFamily, "fuseline_requests", "Inference requests.", [*_VERSION, "outcome"], counts)
         for attribute, (name, text) in _HISTOGRAMS.items():
             yield _histograms(name, text, _VERSION, {key: getattr(s, attribute) for key, s in self._versions.items()})
+        seconds = {
+            (*key, step): ns / 1e9
+            for key, series in self._versions.items()
+            for step, ns in zip((*STEPS, "send"), series.steps.sums, strict=True)
+        }
+        text = "Time that requests spend in each step, from their headers until their answers are sent."
+        yield _family(CounterMetricFamily, "fuseline_request_step_seconds", text, [*_VERSION, "step"], seconds)
         yield _family(GaugeMetricFamily, "fuseline_queue_depth", "Requests waiting for a lane.", _VERSION, self._queued)
 
     def _models(self) -> Iterator[Metric]:

@@ -1,7 +1,9 @@
 """Counts that are cheap to keep on the request path, and that add up across processes."""
 
+import operator
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -10,6 +12,8 @@ BATCH_ROWS = tuple(1 << power for power in range(11))
 PLANNING_SECONDS = (0.5, 1, 2, 5, 10, 20, 60, 120, 300)
 
 OUTCOMES = ("ok", "invalid", "not_found", "cancelled", "unavailable", "timeout", "error")
+STEPS = ("receive", "decode", "queue", "copy", "compute", "encode", "other")
+"""Where a request's time goes until its answer is ready. `other` is waiting for a load, or for a busy frontend."""
 
 
 class Histogram:
@@ -31,6 +35,20 @@ class Histogram:
         return self
 
 
+class Totals:
+    __slots__ = ("sums",)
+
+    def __init__(self, count: int) -> None:
+        self.sums = [0] * count
+
+    def observe(self, values: Iterable[int]) -> None:
+        self.sums = list(map(operator.add, self.sums, values))
+
+    def __iadd__(self, other: "Totals") -> Self:
+        self.observe(other.sums)
+        return self
+
+
 @dataclass
 class Series:
     """One version's requests. Times and rows are those of requests that were answered."""
@@ -40,6 +58,8 @@ class Series:
     batches: int = 0
     input_seconds: float = 0
     output_seconds: float = 0
+    steps: Totals = field(default_factory=lambda: Totals(len(STEPS) + 1))
+    """Nanoseconds in each of `STEPS`, and then in sending."""
     total: Histogram = field(default_factory=Histogram)
     queue: Histogram = field(default_factory=Histogram)
     copy: Histogram = field(default_factory=Histogram)

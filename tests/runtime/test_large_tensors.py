@@ -40,7 +40,7 @@ def rig(request, shared_rig, runner, tmp_path_factory):
 
 
 def shared(rig, rows, seed=0, misaligned_by=0):
-    x = rig.client.shared_buffer(misaligned_by + 4 * rows * WIDTH)[misaligned_by:].view(np.float32).reshape(rows, WIDTH)
+    x = rig.client.input_buffer(misaligned_by + 4 * rows * WIDTH)[misaligned_by:].view(np.float32).reshape(rows, WIDTH)
     x[...] = np.random.default_rng(seed).standard_normal(x.shape)
     return x
 

@@ -83,26 +83,29 @@ def test_grpc_calls_are_capped_and_given_back(small):
         eventually(lambda: live(channel) == "OK", 10)
 
 
-def hold_bodies(stack, server, path):
+def hold_bodies(stack, server, path, headers):
     """Sends nine of the largest bodies but for their last byte. Gives the refused one's answer, and the others."""
     clients = {}
     for _ in range(9):
         client = stack.enter_context(closing(http.client.HTTPConnection(server.address, timeout=30)))
-        client.request("POST", path, LARGEST[:-1], {"Content-Length": str(REQUEST_BYTES)})
+        client.request("POST", path, LARGEST[:-1], {"Content-Length": str(REQUEST_BYTES), **headers})
         clients[client.sock] = client
     (refused,) = select.select(clients, [], [], 15)[0]
     return clients.pop(refused).getresponse(), list(clients.values())
 
 
-@pytest.mark.parametrize(("path", "status"), [(INDEX, 200), (INFER, 404)])
-def test_held_bodies_are_capped_and_given_back(small, path, status):
+@pytest.mark.parametrize(
+    ("path", "headers", "status"),
+    [(INDEX, {}, 200), (INFER, {}, 404), (INFER, {"Inference-Header-Content-Length": str(REQUEST_BYTES)}, 404)],
+)
+def test_held_bodies_are_capped_and_given_back(small, path, headers, status):
     """Each round needs all the room, so it shows that those before it left none taken."""
     for ending in ("answered", "abandoned", "answered"):
         with ExitStack() as stack:
-            refused, held = hold_bodies(stack, small, path)
+            refused, held = hold_bodies(stack, small, path, headers)
             assert (refused.status, refused.headers["retry-after"]) == (503, "1")
             assert b"too many large requests" in refused.read()
-            eventually(lambda: small.http.post(path, content=LARGEST).status_code == 503, 10)
+            eventually(lambda: small.http.post(path, content=LARGEST, headers=headers).status_code == 503, 10)
             assert small.http.post(path, content=LARGEST[: 64 << 10]).status_code == status
             for client in held if ending == "answered" else ():
                 client.send(LARGEST[-1:])

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tritonclient.grpc import service_pb2
 from service.errors import BadRequest
 from service.protocol import http_codec, tensors
 from service.protocol.classification import classify
+from service.protocol.known_headers import KnownHeaders
 from service.protocol.protobuf import MESSAGES
 from service.protocol.request import InferRequest
 
@@ -35,15 +37,15 @@ def test_any_tensor_survives_both_forms(datatype, shape, data):
     dtype = tensors.DTYPES[datatype]
     size = math.prod(shape) * dtype.itemsize
     tensor = tensors.from_bytes("x", dtype, shape, data.draw(st.binary(min_size=size, max_size=size)))
-    text, split = http_codec.encode("m", "1", InferRequest(), {"x": tensor})
+    (text,) = http_codec.encode("m", "1", InferRequest(), {"x": tensor})
     (entry,) = json.loads(text, parse_constant=pytest.fail)["outputs"]
-    assert (split, entry["datatype"], entry["shape"]) == (None, datatype, list(shape))
+    assert (entry["datatype"], entry["shape"]) == (datatype, list(shape))
     back = read(entry["data"], datatype, shape)
     assert back.dtype == dtype
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(*(t.astype(float) if "F" in datatype else t for t in (back, tensor)))
-    binary, split = http_codec.encode("m", "1", InferRequest(binary=True), {"x": tensor})
-    assert binary[split:] == tensor.tobytes()
+    _, binary = http_codec.encode("m", "1", InferRequest(binary=True), {"x": tensor})
+    assert binary == tensor.tobytes()
 
 
 @pytest.mark.parametrize(
@@ -235,3 +237,25 @@ def test_the_descriptors_are_those_of_the_proto_file(tmp_path):
     shipped = folder / "inference.binpb"
     sets = [FileDescriptorSet.FromString(path.read_bytes()) for path in (fresh, shipped)]
     assert sets[0] == sets[1], "run scripts/compile-proto"
+
+
+@pytest.mark.parametrize("datatype", ["INT64", "BF16", "BOOL"])
+@pytest.mark.parametrize("data", [None, [], [7]])
+@pytest.mark.parametrize("more", [{}, {"id": "r"}, {"parameters": {"priority": 2}, "outputs": [{"name": "y"}]}])
+def test_a_known_header_is_read_as_a_new_one_is(datatype, data, more):
+    size, known = 6 * tensors.DTYPES[datatype].itemsize, KnownHeaders()
+    binary = {"datatype": datatype, "shape": [2, 3], "parameters": {"binary_data_size": size}}
+    inputs = [{"name": "a", **binary}, {"name": "b", **binary}]
+    if data is not None:
+        inputs.insert(1, {"name": "listed", "datatype": "INT8", "shape": [len(data)], "data": data})
+    header = json.dumps({"inputs": inputs, **more}).encode()
+
+    def described(request):
+        return replace(request, inputs=[(n, t.dtype, t.shape, t.tobytes()) for n, t in request.inputs.items()])
+
+    for seed in range(3):
+        sent = header + np.random.default_rng(seed).bytes(2 * size)
+        assert described(known.decode(sent, len(header))) == described(http_codec.decode(sent, len(header)))
+    for wrong in (sent[:-1], sent + b"\0", header[:-1]):
+        with pytest.raises(BadRequest):
+            known.decode(wrong, len(header))

@@ -14,12 +14,14 @@ from onnx import helper
 from bench import tiny_models
 from bench.server import Server, binary_request
 from tests.service.support import (
+    ECHO,
     GRPC_LIVE,
     connect,
     eventually,
     grpc_channel,
     peers,
     read_to_end,
+    refusal,
     together,
     unfinished,
     write_certificate,
@@ -48,7 +50,7 @@ def impatient(folder, env, *flags, trust=None):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory, server_env):
-    with impatient(tmp_path_factory.mktemp("plain"), server_env) as running:
+    with impatient(tmp_path_factory.mktemp("plain"), server_env, "--max-unsent-bytes", "40MiB") as running:
         yield running
 
 
@@ -110,6 +112,19 @@ def test_a_client_that_reads_slowly_gets_its_answer(plain, secure):
             return (body + answer.read()).endswith(ANSWER.tobytes())
 
     assert together(lambda: read_slowly(plain), lambda: read_slowly(secure)) == [True, True]
+
+
+def test_unread_answers_are_capped_and_given_back(plain):
+    with unread_answer(plain), unread_answer(plain):
+        assert "have not read" in refusal(plain.post("wide", {"x": ANSWER[:1]}), 503)
+    eventually(lambda: plain.post("wide", {"x": ANSWER[:1]}).status_code == 200, 10)
+
+
+def test_a_large_body_arrives_whole_through_tls(secure):
+    secure.upload("echo", ECHO, "max=n:2000000")
+    for count in (5000, 300_001, 300_001):
+        x = np.random.default_rng(count).standard_normal(count, np.float32)
+        assert np.array_equal(secure.infer("echo", {"x": x})["y"], x)
 
 
 def test_a_busy_connection_is_not_taken_for_a_stalled_one(secure):

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -15,7 +16,7 @@ from bench.server import Server, binary_request, free_ports
 from gpu_runtime.drivers.nvidia import Readings
 from service.supervisor.metrics import Metrics
 from service.telemetry.series import Histogram
-from tests.service.support import EIGHT_ROWS, LINEAR, descendants, eventually, marked, serves, stalled, together
+from tests.service.support import ECHO, EIGHT_ROWS, LINEAR, descendants, eventually, marked, serves, stalled, together
 
 
 class Collector(BaseHTTPRequestHandler):
@@ -65,6 +66,10 @@ def post(server, model, inputs, headers=None, **fields):
     body, framing = binary_request(inputs, **fields)
     url = f"{server.url}/v2/models/{model}/infer"
     return httpx.post(url, content=body, headers=framing | (headers or {}), verify=False, trust_env=False, timeout=60)
+
+
+def timing_of(answer):
+    return {k: float(v) for k, v in (part.split(";dur=") for part in answer.headers["server-timing"].split(", "))}
 
 
 def logged(server):
@@ -146,7 +151,7 @@ def test_a_request_has_one_id_and_the_same_times_in_its_answer_its_log_line_and_
     headers = {"X-Request-Id": "from-the-proxy", "traceparent": f"00-{trace}-{parent}-01"}
     answer = post(watched, "linear", marked("stall"), headers, id="line\nbreak")
     assert answer.headers["x-request-id"] == "from-the-proxy"
-    timing = {k: float(v) for k, v in (part.split(";dur=") for part in answer.headers["server-timing"].split(", "))}
+    timing = timing_of(answer)
     assert timing["total"] >= timing["queue"] + timing["copy"] + timing["compute"] > 500
 
     (line,) = [line for line in logged(watched) if line.get("request_id") == "from-the-proxy"]
@@ -166,6 +171,28 @@ def test_a_request_has_one_id_and_the_same_times_in_its_answer_its_log_line_and_
     )
 
     assert " " not in post(watched, "linear", LINEAR.inputs(), {"X-Request-Id": "not usable"}).headers["x-request-id"]
+
+
+def test_the_steps_account_for_the_whole_request(watched):
+    """This one is slow to arrive, and its JSON is read by a helper process that has to start first."""
+    watched.upload("stepped", ECHO, "max=n:2000000")
+    tensor = {"name": "x", "datatype": "FP32", "shape": [200_000], "data": [0.5] * 200_000}
+    body = json.dumps({"inputs": [tensor]}).encode()
+
+    def slowly():
+        yield body[:100]
+        time.sleep(0.3)
+        yield body[100:]
+
+    answer = watched.http.post("/v2/models/stepped/infer", content=slowly()).raise_for_status()
+    timing = timing_of(answer)
+    assert sum(timing.values()) == pytest.approx(2 * timing["total"], abs=0.01)
+    assert timing["receive"] > 100 and timing["decode"] > 10 and timing["encode"] > 1
+    total = scrape(watched)
+    for step in timing.keys() - {"total"}:
+        seconds = total("fuseline_request_step_seconds_total", model="stepped", step=step)
+        assert 1e3 * seconds == pytest.approx(timing[step], abs=0.002)
+    assert total("fuseline_request_step_seconds_total", model="stepped", step="send") > 0
 
 
 def test_the_text_log_keeps_a_failure_on_one_line(server):

@@ -2,12 +2,13 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 
 from starlette.types import Receive
 
 from service.errors import BadRequest, ClientGone, TooLarge, quote
 from service.frontend.held_bytes import HeldBytes
+from service.frontend.rest.exchange import Exchange
 
 _PIECE = 1 << 20
 
@@ -33,7 +34,36 @@ class Buffers:
             self._held.release(size)
             raise
 
-    def release(self, body: bytes) -> None:
+    async def read_whole(
+        self, exchange: Exchange, headers: Mapping[bytes, bytes], allocate: Callable[[int], memoryview] | None = None
+    ) -> bytes | memoryview:
+        """As `read`, but sooner. With `allocate`, a body that is still arriving goes straight into memory from it."""
+        size = int(headers.get(b"content-length", -1))
+        if not 0 <= size <= self._limit or b"content-encoding" in headers:
+            return await self.read(headers, exchange.receive)
+        if (body := exchange.take_body()) is not None:
+            self._held.take(size)
+            return body
+        if allocate is None:
+            return await self.read(headers, exchange.receive)
+        memory, taken = allocate(size), 0
+
+        def count(piece: int) -> None:
+            """A body that is refused stops counting at once, so that no other is refused for its sake."""
+            nonlocal taken
+            whole, taken = taken + piece, 0
+            self._held.release(whole - piece)
+            self._held.take(whole)
+            taken = whole
+
+        try:
+            await exchange.receive_into(memory, count)
+        except BaseException:
+            self._held.release(taken)
+            raise
+        return memory
+
+    def release(self, body: bytes | memoryview) -> None:
         self._held.release(len(body))
 
 

@@ -1,25 +1,31 @@
 """`POST .../infer`, on bare ASGI: every microsecond here is paid by every request."""
 
 import asyncio
+import time
 from collections.abc import Mapping
+from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
-from service.errors import BadRequest, ClientGone, Unavailable, as_api_error, quote
+from service.errors import BadRequest, quote
 from service.frontend.helpers import MANY_VALUES
 from service.frontend.operations import Operations
+from service.frontend.rest.answering import ON_DISCONNECT as ON_DISCONNECT
+from service.frontend.rest.answering import Reply, answer
 from service.frontend.rest.body import Buffers
-from service.frontend.rest.replies import JSON, send_body, send_error
+from service.frontend.rest.exchange import EXCHANGE, Exchange
+from service.frontend.rest.replies import JSON
 from service.frontend.telemetry.record import RequestRecord
 from service.protocol import http_codec
+from service.protocol.known_headers import KnownHeaders
 from service.protocol.large_json import LARGE_JSON
-from service.protocol.request import InferRequest
-
-ON_DISCONNECT = "fuseline.on_disconnect"
-"""The connection calls what a request's scope holds under this key if the client goes away."""
 
 _HEADER_LENGTH = http_codec.HEADER_LENGTH.lower().encode()
-_LARGE_BINARY = 4 << 20
+_AS_JSON = ((b"content-type", JSON),)
+_AS_BYTES = (b"content-type", b"application/octet-stream")
+_ALIGNMENT = 256
+"""Devices copy at full speed from a multiple of this."""
+_KNOWN_HEADERS = KnownHeaders()
 
 
 async def infer(
@@ -32,44 +38,41 @@ async def infer(
     receive: Receive,
     send: Send,
 ) -> None:
-    record = RequestRecord("http", headers)
-    task = asyncio.current_task()
-    assert task
-    body = reply = b""
-    json_length = None
-    scope[ON_DISCONNECT] = task.cancel
+    exchange: Exchange = scope[EXCHANGE]
+    record = RequestRecord("http", headers, started_ns=exchange.started_ns)
+    await answer(operations, exchange, record, _run(operations, buffers, name, version, exchange, record))
+
+
+async def _run(
+    operations: Operations, buffers: Buffers, name: str, version: str, exchange: Exchange, record: RequestRecord
+) -> Reply:
+    operations.label(record, name, version)
+    split = _header_length(record.headers)
+    allocate = None if split is None or split > LARGE_JSON else partial(_allocate, operations, split)
+    body = await buffers.read_whole(exchange, record.headers, allocate)
+    record.received_ns = time.perf_counter_ns()
     try:
-        operations.label(record, name, version)
-        header_length = _header_length(headers)
-        body = await buffers.read(headers, receive)
-        request = await _decode(operations, name, version, body, header_length)
-        outputs = await operations.infer(record, name, version, request)
-        if any(
-            tensor.nbytes > _LARGE_BINARY if http_codec.is_binary(request, output) else tensor.size > MANY_VALUES
-            for output, tensor in outputs.items()
-        ):
-            reply, json_length = await asyncio.to_thread(
-                http_codec.encode, record.model, record.version, request, outputs
-            )
+        if split == 0:
+            plan = (await operations.find(name, version)).plan
+            assert plan
+            request = http_codec.decode_raw(body, plan)
+        elif split is not None and split <= LARGE_JSON:
+            request = _KNOWN_HEADERS.decode(body, split)
+        elif len(body) > LARGE_JSON:
+            request = await operations.helpers.run(http_codec.decode, body, split)
         else:
-            reply, json_length = http_codec.encode(record.model, record.version, request, outputs)
-    except asyncio.CancelledError:
-        stopping = operations.phase == "draining"
-        record.error = (
-            Unavailable("the server is stopping; try again") if stopping else ClientGone("the client went away")
-        )
-    except Exception as error:
-        record.error = as_api_error(error)
-    del scope[ON_DISCONNECT]
-    buffers.release(body)
-    operations.recorder.finish(record)
-    if record.error:
-        await send_error(send, record.error, record.reply_headers)
-    elif json_length is None:
-        await send_body(send, 200, JSON, reply, record.reply_headers)
+            request = http_codec.decode(body, split)
+        outputs = await operations.infer(record, name, version, request)
+    finally:
+        buffers.release(body)
+    arguments = record.model, record.version, request, outputs
+    for output, tensor in outputs.items():
+        if tensor.size > MANY_VALUES and (tensor.dtype.hasobject or not http_codec.is_binary(request, output)):
+            pieces = await asyncio.to_thread(http_codec.encode, *arguments)
+            break
     else:
-        record.reply_headers.append((_HEADER_LENGTH, b"%d" % json_length))
-        await send_body(send, 200, b"application/octet-stream", reply, record.reply_headers)
+        pieces = http_codec.encode(*arguments)
+    return pieces, _AS_JSON if len(pieces) == 1 else (_AS_BYTES, (_HEADER_LENGTH, b"%d" % len(pieces[0])))
 
 
 def _header_length(headers: Mapping[bytes, bytes]) -> int | None:
@@ -81,13 +84,7 @@ def _header_length(headers: Mapping[bytes, bytes]) -> int | None:
     return int(text)
 
 
-async def _decode(
-    operations: Operations, name: str, version: str, body: bytes, header_length: int | None
-) -> InferRequest:
-    if header_length == 0:
-        plan = (await operations.find(name, version)).plan
-        assert plan
-        return http_codec.decode_raw(body, plan)
-    if min(header_length or len(body), len(body)) > LARGE_JSON:
-        return await operations.helpers.run(http_codec.decode, body, header_length)
-    return http_codec.decode(body, header_length)
+def _allocate(operations: Operations, header_length: int, size: int) -> memoryview:
+    """Memory for a body, in which the tensors that follow its JSON begin at an aligned address."""
+    margin = -header_length % _ALIGNMENT
+    return operations.input_buffer(margin + size).data[margin:]

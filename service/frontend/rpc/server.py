@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -163,7 +164,7 @@ class _Service:
 
     async def _infer(self, record: RequestRecord, data: bytes, in_stream: bool) -> Answer:
         """The caller releases what the answer holds."""
-        operations, taken = self._operations, 0
+        operations, taken, record.received_ns = self._operations, 0, time.perf_counter_ns()
         try:
             message = codec.parse("ModelInferRequest", data)
             record.request_id = message.id[:MAX_ID_LENGTH]

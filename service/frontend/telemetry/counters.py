@@ -26,6 +26,7 @@ class RequestCounters:
         series.rows += answer.rows
         series.input_seconds += answer.input_ns / 1e9
         series.output_seconds += answer.output_ns / 1e9
+        series.steps.observe((*record.steps_ns, record.send_ns))
         series.total.observe(record.total_ns / 1e9)
         series.queue.observe(answer.queue_ns / 1e9)
         series.copy.observe((answer.input_ns + answer.output_ns) / 1e9)

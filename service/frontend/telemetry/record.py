@@ -1,12 +1,19 @@
-"""The record of one inference request. Every request, over either transport, ends in `Recorder.finish`."""
+"""The record of one inference request. Every request, over either transport, ends with the `Recorder`."""
 
+import itertools
+import re
+import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from gpu_runtime import Answer
 from service.errors import ApiError
+from service.telemetry.series import STEPS
+
+_USABLE_ID = re.compile(rb"[\w.:/+=-]{1,128}")
+_SERVER_TIMING = ", ".join(f"{step};dur=%.3f" for step in (*STEPS, "total")).encode()
 
 
 @dataclass(slots=True)
@@ -23,12 +30,21 @@ class RequestRecord:
     """Rows, the size of the batch, and the times spent in the queue, on copies and on compute."""
     error: ApiError | None = None
     started_ns: int = field(default_factory=time.perf_counter_ns)
+    received_ns: int = 0
+    decoded_ns: int = 0
     submitted_ns: int = 0
-    """When it was handed to the pool, on the same clock."""
+    answered_ns: int = 0
+    """When its body was complete, was read, went to the pool, and came back. 0 where it did not get that far."""
     total_ns: int = 0
     """From the request's headers until its answer was ready to send."""
-    reply_headers: list[tuple[bytes, bytes]] = field(default_factory=list)
-    """Observers may add to these. They go out with an HTTP answer."""
+    steps_ns: tuple[int, ...] = ()
+    """How the total divides among `STEPS`."""
+    send_ns: int = 0
+    """From then until the system had taken nearly all of the answer. Only known over HTTP."""
+    name: bytes = b""
+    """The client's `X-Request-Id`, or one that was made up."""
+    reply_headers: Sequence[tuple[bytes, bytes]] = ()
+    """They go out with an HTTP answer."""
 
     @property
     def status(self) -> int:
@@ -39,9 +55,39 @@ class RequestRecord:
 class Recorder:
     def __init__(self) -> None:
         self.observers: list[Callable[[RequestRecord], None]] = []
-        """Called on the event loop just before each answer is sent, so they must be quick."""
+        """Called on the event loop for every request, so they must be quick."""
+        self._prefix = secrets.token_hex(6).encode()
+        self._numbers = itertools.count(1)
 
     def finish(self, record: RequestRecord) -> None:
-        record.total_ns = time.perf_counter_ns() - record.started_ns
+        self.stamp(record)
+        self.count(record)
+
+    def stamp(self, record: RequestRecord) -> None:
+        """The half of `finish` that must precede the answer: its times, its name and its headers."""
+        now = time.perf_counter_ns()
+        record.total_ns = total = now - record.started_ns
+        record.steps_ns = steps = _steps(record, now)
+        offered = record.headers.get(b"x-request-id")
+        usable = offered and _USABLE_ID.fullmatch(offered)
+        record.name = offered if offered and usable else b"%b-%x" % (self._prefix, next(self._numbers))
+        if record.transport == "http":
+            timing = _SERVER_TIMING % (*[ns / 1e6 for ns in steps], total / 1e6)
+            record.reply_headers = (b"x-request-id", record.name), (b"server-timing", timing)
+
+    def count(self, record: RequestRecord) -> None:
         for observe in self.observers:
             observe(record)
+
+
+def _steps(record: RequestRecord, now: int) -> tuple[int, ...]:
+    """A request that failed spent the rest of its time in the step that it had reached."""
+    received = record.received_ns or now
+    decoded = record.decoded_ns or record.submitted_ns or now
+    receive, decode = received - record.started_ns, decoded - received
+    if (answer := record.answer) is None:
+        queue = now - (record.submitted_ns or now)
+        return receive, decode, queue, 0, 0, 0, now - decoded - queue
+    queue, copy, compute = answer.queue_ns, answer.input_ns + answer.output_ns, answer.compute_ns
+    answered = record.answered_ns or now
+    return receive, decode, queue, copy, compute, now - answered, max(0, answered - decoded - queue - copy - compute)

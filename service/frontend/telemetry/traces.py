@@ -38,7 +38,7 @@ class Tracer:
         )
         if span.is_recording():
             span.set_attributes({f"fuseline.{key}": value for key, value in describe(record).items()})
-            span.set_attribute("fuseline.request_id", dict(record.reply_headers).get(b"x-request-id", b"").decode())
+            span.set_attribute("fuseline.request_id", record.name.decode())
             if record.error and record.status >= 500:
                 span.set_status(StatusCode.ERROR, record.error.message)
             if answer := record.answer:

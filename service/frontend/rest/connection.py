@@ -1,0 +1,202 @@
+"""One HTTP connection: uvicorn's, with limits on headers and slow peers, and a way for bodies past its parser."""
+
+import asyncio
+import fcntl
+import math
+import sys
+import termios
+from contextlib import suppress
+from typing import Any, ClassVar, cast
+
+import httptools
+import orjson
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+
+from service.frontend.rest.answering import ON_DISCONNECT
+from service.frontend.rest.exchange import EXCHANGE, Exchange, Inflow
+from service.settings import Settings
+
+MAX_HEADER_BYTES = 64 << 10
+MIN_BYTES_PER_SECOND = 1024
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than the 60 s of common proxies, so that they close first and never reuse a connection that we are closing."""
+_SCRATCH = memoryview(bytearray(256 << 10))
+"""All connections read into it, and each has parsed what it read before the next one reads."""
+_FIRST_READ = _SCRATCH[: 16 << 10]
+"""A request's first read is short, since the part of a large body that comes with the headers has to be copied."""
+
+
+class Buffered(asyncio.BufferedProtocol):
+    """Stands in for a connection. uvloop lets a protocol choose its buffers only if it is no `asyncio.Protocol`."""
+
+    def __init__(self, connection: "Connection") -> None:
+        for name in dir(asyncio.BufferedProtocol):
+            if not name.startswith("_"):
+                setattr(self, name, getattr(connection, name))
+
+
+class Connection(HttpToolsProtocol):
+    """A request or an answer has `read_timeout` seconds in hand, and earns them back at `MIN_BYTES_PER_SECOND`."""
+
+    settings: ClassVar[Settings]
+    _read_by = math.inf
+    _write_by = math.inf
+    _idle_by = math.inf
+    _unsent = 0
+    _header_bytes: int | None = 0
+    """None once the headers are complete."""
+    _running: dict[str, Any] | None = None
+    """The scope of the request that is being answered. Pipelined ones may have been read since."""
+    _inflow: Inflow | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._read_by = self.loop.time() + self.settings.read_timeout
+        if len(self.connections) > self.settings.max_connections:
+            self._refuse(503, f"the server has its limit of {self.settings.max_connections} connections open")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if scope := self._running:
+            scope[EXCHANGE].cycle.disconnected = True
+            if drop_work := scope.get(ON_DISCONNECT):
+                drop_work()
+        self._running = self._inflow = None
+        super().connection_lost(exc)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if (inflow := self._inflow) is None:
+            return _FIRST_READ if self._header_bytes == 0 else _SCRATCH
+        return _SCRATCH[: inflow.left] if inflow.memory is None else inflow.memory[-inflow.left :]
+
+    def buffer_updated(self, size: int) -> None:
+        if self.transport.is_closing():
+            return
+        self._idle_by = math.inf
+        latest = self.loop.time() + self.settings.read_timeout
+        # A body that has been refused is read for one more timeout, so that its sender gets to hear why.
+        refused = self._header_bytes is None and self.cycle.response_complete
+        self._read_by = min(latest, self._read_by + (0 if refused else size / MIN_BYTES_PER_SECOND))
+        if (inflow := self._inflow) is None:
+            first = self._header_bytes == 0
+            self._parse(_SCRATCH[:size])
+            if first and size == len(_FIRST_READ) and self._header_bytes is None:
+                self.flow.pause_reading()  # The loop would read on before the route can say where the body goes.
+            return
+        inflow.advance(size)
+        if not inflow.left:
+            self._inflow = None
+            self._restart_parser()
+            self.on_message_complete()
+
+    def _divert(self, inflow: Inflow) -> None:
+        self._inflow = inflow
+        self.flow.resume_reading()
+
+    def _restart_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn sets up the first one.
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        between_requests = self._header_bytes is not None
+        cycle = self.cycle
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self._refuse(400, "the request is not valid HTTP/1.1; gRPC and TLS each need their own port or setting")
+        if between_requests and self._header_bytes is not None and self.cycle is cycle:
+            self._header_bytes += len(data)
+            if self._header_bytes > MAX_HEADER_BYTES:
+                self._refuse_headers()
+
+    def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade() or self.transport.is_closing():
+            return
+        if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > MAX_HEADER_BYTES:
+            self._refuse_headers()
+            return
+        super().on_headers_complete()
+        self._header_bytes = None
+        self._read_by = self.loop.time() + self.settings.read_timeout
+        # Each answer gets its own time, for on a busy connection some answer is always on its way.
+        self._write_by = math.inf
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cast(dict[str, Any], cycle.scope)
+        self._running[EXCHANGE] = Exchange(cycle, self._divert)
+        super()._start_asgi_task(cycle, app)
+
+    def on_body(self, body: bytes) -> None:
+        if self._header_bytes is None:
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self._header_bytes is None:
+            super().on_message_complete()
+            self._header_bytes, self._read_by = 0, math.inf
+            if self.cycle.response_complete:
+                self._idle_by = self.loop.time() + _KEEP_ALIVE_SECONDS
+
+    def on_response_complete(self) -> None:
+        """As uvicorn's, which would start a timer for each request to close an idle connection."""
+        if self._running:
+            del self._running[EXCHANGE]
+            self._running = None
+        if self.transport.is_closing():
+            return
+        self.flow.resume_reading()
+        if self.pipeline:
+            self._start_asgi_task(*self.pipeline.pop())
+        else:
+            self._idle_by = self.loop.time() + _KEEP_ALIVE_SECONDS
+
+    def check_progress(self) -> None:
+        now = self.loop.time()
+        unsent, latest = self._count_unsent(), now + self.settings.read_timeout
+        # Closing is a wait too: TLS holds the connection until the client answers.
+        if unsent or self.transport.is_closing():
+            self._write_by = min(latest, self._write_by + abs(unsent - self._unsent) / MIN_BYTES_PER_SECOND)
+        else:
+            self._write_by = math.inf
+        self._unsent = unsent
+        if now > self._write_by:
+            self.transport.abort()
+        elif now > self._idle_by:
+            self.transport.close()
+        elif self.flow.read_paused and self._read_by != math.inf:
+            self._read_by = latest
+        elif now > self._read_by:
+            self._refuse(408, f"the request stalled for {self.settings.read_timeout:g} s; send it without pauses")
+
+    def _count_unsent(self) -> int:
+        """The transport's count alone stands still while the kernel's megabytes drain, and under TLS is always 0."""
+        unsent = self.transport.get_write_buffer_size()
+        if (unsent or self.scheme == "https") and (link := self.transport.get_extra_info("socket")):
+            with suppress(OSError, ValueError):
+                unsent += int.from_bytes(fcntl.ioctl(link.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        return unsent
+
+    def _decline_upgrade(self, rest: bytes | memoryview) -> None:
+        """Java's client and `curl --http2` offer HTTP/2 with each request, and the parser then skips its body."""
+        method = self.parser.get_method()
+        if method == b"CONNECT":
+            self._refuse(405, "this server is not a proxy")
+            return
+        lines = [b"%b %b HTTP/1.1" % (method, self.url)]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self._restart_parser()
+        self._parse(b"\r\n".join([*lines, b"", rest]))
+
+    def _refuse_headers(self) -> None:
+        self._refuse(431, f"the request's URL and headers are over the limit of {MAX_HEADER_BYTES} bytes")
+
+    def _refuse(self, status: int, message: str) -> None:
+        answered = self._header_bytes is None and self.cycle.response_started
+        if not (answered or self.transport.is_closing()):
+            body = orjson.dumps({"error": message})
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n" % len(body)
+            self.transport.write(
+                STATUS_LINE[status] + head + (b"retry-after: 1\r\n" * (status == 503)) + b"\r\n" + body
+            )
+        self.transport.close()

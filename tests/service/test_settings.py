@@ -1,0 +1,19 @@
+"""Defaults that depend on the machine."""
+
+import pytest
+
+from gpu_runtime import host
+from service.settings import GiB, Settings
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cores", "memory", "frontends"),
+    [(0, 64, 256, 1), (1, 1, 16, 1), (1, 16, 128, 8), (1, 96, 512, 8), (4, 48, 512, 24), (1, 96, 8, 4), (1, 8, 1, 1)],
+)
+def test_frontends_follow_the_cores_on_a_gpu_unless_they_are_set(monkeypatch, gpus, cores, memory, frontends):
+    monkeypatch.setattr(host, "cores", lambda: cores)
+    monkeypatch.setattr(host, "memory_bytes", lambda: memory * GiB)
+    assert Settings().fitted_to(gpus).frontends == frontends
+    assert Settings(frontends=1).fitted_to(gpus).frontends == 1
+    monkeypatch.setenv("FUSELINE_FRONTENDS", "3")
+    assert Settings().fitted_to(gpus).frontends == 3
