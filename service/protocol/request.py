@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from planner.plan.seeds import LARGEST_SEED
 from service.errors import BadRequest, quote
 from service.protocol.tensors import Array, check_strings, whole_number
 
@@ -32,6 +33,8 @@ class InferRequest:
     """In seconds."""
     priority: int = 0
     """1 is the most urgent, and 0 is the default."""
+    given_seed: object = None
+    """As it was sent. Only a model with random operators looks at it."""
     _strings: int = field(default=0, init=False)
 
     @classmethod
@@ -48,7 +51,16 @@ class InferRequest:
             binary=_flag(parameters, "binary_data_output", "the request", default=False),
             timeout=timeout / 1e6 or None,
             priority=min(count(parameters, "priority", "the request"), _LEAST_URGENT),
+            given_seed=parameters.get("seed"),
         )
+
+    @property
+    def seed(self) -> int | None:
+        if self.given_seed is None:
+            return None
+        if (seed := whole_number(self.given_seed)) is None:
+            raise BadRequest(f"the seed is {quote(self.given_seed)}; use a whole number from 0 to {LARGEST_SEED}")
+        return seed
 
     def add_input(self, name: str, tensor: Array) -> None:
         if name in self.inputs:

@@ -131,6 +131,7 @@ class RequestParameters(BaseModel):
     binary_data_output: bool | None = None
     timeout: int | None = Field(None, ge=0, description="In microseconds.")
     priority: int | None = Field(None, ge=0, description="1 is the most urgent; 0 comes after all others.")
+    seed: int | None = Field(None, ge=0, description="Makes random operators repeat.")
 
 
 class InferenceRequest(BaseModel):
