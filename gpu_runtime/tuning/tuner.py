@@ -255,7 +255,7 @@ def _tasks(model: Model) -> list[_Task]:
                         dispatcher.dispatch(position, variant, dims) for variant in range(len(kernel.variants))
                     ]
                     ways = [(dispatch.program, dispatch.grid, dispatch.scalars) for dispatch in dispatches]
-                    key = digest(ways, choice.variant, [dims[name] for name in dispatcher.plan.symbols])
+                    key = digest(ways, choice.variant, model.plan.sizes_of(dims))
                     noise, penalties = model.device.timing_noise, _penalties(model, dispatcher, dispatches, dims)
                     tasks[same] = _Task(key, index, kernel, number, dims, dispatches, noise, penalties)
                 tasks[same].positions.append(position)
