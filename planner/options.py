@@ -23,6 +23,8 @@ class Options:
     fix: dict[str, tuple[int | float, ...]] = field(default_factory=dict)
     """Values for inputs that become constants, in row-major order. One value fills the whole input."""
     pad: tuple[str, ...] = ()
+    override: tuple[str, ...] = ()
+    """Weights that the file also lists as inputs, and that a request may send in their place."""
     task: Task = "auto"
     pooling: Pooling = "auto"
     """`task` and `pooling` choose what the service adds to the file's graph. The planner does not read them."""
@@ -33,7 +35,7 @@ class Options:
         bounds: dict[str, int] = {}
         hot: list[dict[str, int]] = []
         fix: dict[str, tuple[int | float, ...]] = {}
-        pad: list[str] = []
+        lists: dict[str, list[str]] = {"pad": [], "override": []}
         chosen: dict[str, Any] = {}
         for option, text in pairs:
             if option == "max":
@@ -42,8 +44,8 @@ class Options:
                 hot.append(_sizes(option, text))
             elif option == "fix":
                 fix |= _constants(text)
-            elif option == "pad":
-                pad += [name.strip() for name in text.split(",") if name.strip()]
+            elif option in lists:
+                lists[option] += [name.strip() for name in text.split(",") if name.strip()]
             elif option in _CHOICES:
                 chosen[option] = text.strip().lower()
                 if chosen[option] not in _CHOICES[option]:
@@ -51,7 +53,8 @@ class Options:
             else:
                 *most, last = (known.name for known in fields(cls))
                 raise InvalidOptions(f"{option!r} is not an option; the options are {', '.join(most)} and {last}")
-        return cls(bounds, tuple(hot), fix=fix, pad=tuple(dict.fromkeys(pad)), **chosen)
+        chosen |= {option: tuple(dict.fromkeys(names)) for option, names in lists.items()}
+        return cls(bounds, tuple(hot), fix=fix, **chosen)
 
     def changed(self, pairs: Sequence[tuple[str, str]]) -> "Options":
         """With these pairs applied. `max` and `fix` change only the names given, and an empty text clears an option."""
@@ -66,7 +69,7 @@ class Options:
         pairs += [("hot", ",".join(f"{name}:{size}" for name, size in dims.items())) for dims in self.hot]
         pairs += [(option, getattr(self, option)) for option in _CHOICES if getattr(self, option) != "auto"]
         pairs += [("fix", f"{name}:{','.join(map(repr, values))}") for name, values in self.fix.items()]
-        return pairs + [("pad", name) for name in self.pad]
+        return pairs + [("pad", name) for name in self.pad] + [("override", name) for name in self.override]
 
 
 def _sizes(option: str, text: str) -> dict[str, int]:

@@ -41,7 +41,7 @@ def bind_packed_inputs(
 
 
 def _check_types(model: ModelPlan, inputs: Mapping[str, NDArray[np.generic]]) -> None:
-    for port in model.inputs:
+    for port in model.ports_for(inputs):
         if inputs[port.name].dtype != dtype_of(port.dtype):
             raise InvalidInput(f"input {port.name!r} is {inputs[port.name].dtype}, but the model takes {port.dtype}")
 

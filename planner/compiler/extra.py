@@ -5,18 +5,24 @@
 | One large input | Its bounds leave room for a batch of small ones. |
 | A variable size of 1 that is broadcast | It needs equal sizes, as reading at `min(i, m - 1)` would defeat fusion. |
 | Two sizes under one name | It takes the file's word that they are equal, which makes for fewer symbols. |
+| A size of 1 at a Squeeze with no axes | Its tensors have another rank. |
+| A weight that is overridden | Its weights are packed, and folded into one another. |
+
+The last two can have the general plan's sizes. A *marker*, a symbol that is always 1, tells their shapes apart.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
+from itertools import combinations, islice
 from typing import NamedTuple
 
 from planner.compiler.batching import prove_batching
 from planner.compiler.bounds import large_bounds, shrink_defaults
 from planner.compiler.stages import RunStage
-from planner.errors import PlannerError
-from planner.importer.dimensions import Dimensions, NothingApart
+from planner.errors import PlannerError, UnsupportedModel
+from planner.importer.dimensions import Bounds, Dimensions, NothingApart
 from planner.importer.lowering import import_graph, request_inputs
 from planner.importer.model_file import ModelFile
 from planner.ir.graph import Graph
@@ -24,13 +30,16 @@ from planner.kernels.formulas import formula
 from planner.options import LARGEST_DIMENSION, Options
 from planner.plan import Requirement, Symbol
 from planner.plan.formula import Apply
-from planner.plan.model_plan import Batching
+from planner.plan.model_plan import MOST_OVERRIDES_APART, Batching
 from planner.target import Target
 
 _MOST_PLACES = 4
 """A name that more axes share, as in a decoder's cache, is taken at its word."""
 _FEW_KERNELS = 64
 """Where broadcasting ties more than two symbols, each gets a plan only if all those have no more kernels than this."""
+_SQUEEZED_PLANS = (3, 7)
+"""The most plans for squeezed sizes, and the most if they have few kernels in all."""
+_MARKER = Bounds(1, 1, True, "a marker")
 
 
 class Extra(NamedTuple):
@@ -64,14 +73,30 @@ class ExtraPlanner:
 
     def plans(self, general: RunStage) -> list[Extra]:
         extras = list(self._large(general, self._general, self._batching is not None, "large inputs"))
-        for dimensions, purpose in (*self._stretched(len(general.kernels)), *self._apart()):
-            if extra := self._departure(dimensions, purpose):
-                large = list(self._large(extra.run, dimensions, extra.batched, f"large inputs with {purpose}"))
-                if large and all(a.high <= b.high for a, b in zip(extra.limits, large[0].limits, strict=True)):
-                    extras.append(large[0]._replace(purpose=purpose, typical={}))
-                else:
-                    extras += [extra, *large]
+        kernels = len(general.kernels)
+        for dimensions, purpose in (*self._stretched(kernels), *self._apart(), *self._squeezed(kernels)):
+            extras += self._with_large(dimensions, purpose)
         return extras
+
+    def overriding(self, weights: Sequence[str]) -> Iterator[Extra]:
+        """A plan for each choice among these weights, or for all together if they are many. These are no offers."""
+        counts = range(1, len(weights) + 1) if len(weights) <= MOST_OVERRIDES_APART else [len(weights)]
+        for sent in (sent for count in counts for sent in combinations(weights, count)):
+            planner, purpose = copy(self), f"{' and '.join(sent)} from the request"
+            planner._options = replace(self._options, override=sent)
+            dimensions = _marked(planner._declared(), purpose)
+            import_graph(self._file, planner._options, dimensions)
+            if not (extras := planner._with_large(dimensions, purpose)):
+                raise UnsupportedModel(f"the model cannot be planned with {purpose}; leave override out")
+            yield from extras
+
+    def _with_large(self, dimensions: Dimensions, purpose: str) -> list[Extra]:
+        if (extra := self._departure(dimensions, purpose)) is None:
+            return []
+        large = list(self._large(extra.run, dimensions, extra.batched, f"large inputs with {purpose}"))
+        if large and all(a.high <= b.high for a, b in zip(extra.limits, large[0].limits, strict=True)):
+            return [large[0]._replace(purpose=purpose, typical={})]
+        return [extra, *large]
 
     def _import(self, dimensions: Dimensions) -> Graph | None:
         try:
@@ -110,10 +135,21 @@ class ExtraPlanner:
         if shared:
             yield declared.with_places_apart(shared), "unequal sizes under one name"
 
+    def _squeezed(self, kernels: int) -> Iterator[tuple[Dimensions, str]]:
+        """A plan for each set of squeezed sizes that are 1, the smallest sets first."""
+        free = [size for size, is_one in self._general.squeezed.items() if not is_one]
+        sets = (sizes for count in range(1, len(free) + 1) for sizes in combinations(free, count))
+        for sizes in islice(sets, _SQUEEZED_PLANS[kernels * _SQUEEZED_PLANS[True] <= _FEW_KERNELS]):
+            purpose = f"{' and '.join(sizes)} squeezed away"
+            dimensions = _marked(self._declared(), purpose)
+            dimensions.squeezed = self._general.squeezed | dict.fromkeys(sizes, True)
+            yield dimensions, purpose
+
     def _departure(self, dimensions: Dimensions, purpose: str) -> Extra | None:
         """A plan that has more symbols than the general one, if the graph leaves them free."""
         while graph := self._import(dimensions):
-            if not self._frees_a_symbol(graph, dimensions) or not (extra := self._planned(graph, dimensions, purpose)):
+            useful = purpose in dimensions.bounds or self._frees_a_symbol(graph, dimensions)
+            if not useful or not (extra := self._planned(graph, dimensions, purpose)):
                 break
             batch = self._batching.symbol if self._batching and extra.batched else dimensions.likely_batch
             if not shrink_defaults(dimensions, batch, extra.run, {}, self._target):
@@ -157,9 +193,14 @@ class ExtraPlanner:
         limits = tuple(
             Symbol(name, b.low, b.high)
             for name, b in dimensions.bounds.items()
-            if b.low < b.high or self._general.varies(name)
+            if b.low < b.high or b == _MARKER or self._general.varies(name)
         )
         try:
             return Extra(self._plan_run(graph), graph, dimensions, limits, batched, purpose, {})
         except PlannerError:
             return None
+
+
+def _marked(dimensions: Dimensions, marker: str) -> Dimensions:
+    dimensions.bounds[marker], dimensions.synonyms[marker] = _MARKER, marker
+    return dimensions

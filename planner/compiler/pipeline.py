@@ -18,7 +18,7 @@ from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.errors import InvalidOptions, UnsupportedModel
 from planner.importer import tables
 from planner.importer.dimensions import Dimensions
-from planner.importer.lowering import NeedsFixedShapes, import_graph, request_inputs
+from planner.importer.lowering import NeedsFixedShapes, import_graph, listed_weights, request_inputs
 from planner.importer.model_file import ModelFile
 from planner.ir import interpreter
 from planner.ir.dtypes import DType
@@ -66,6 +66,7 @@ def interpret(
     `noise` is the relative size of simulated rounding errors. `seed` is that of a request.
     """
     file = ModelFile(Path(path))
+    options = replace(options, override=tuple(name for name in options.override if name in inputs))
     dimensions = Dimensions.declared(request_inputs(file, options), options)
     dimensions = dimensions.with_places_apart(dimensions.bounds)
     axes = {f"{name}.{axis}": size for name, array in inputs.items() for axis, size in enumerate(np.shape(array))}
@@ -103,6 +104,8 @@ class _Model:
     """What is decided once for all of a model's plans."""
 
     def __init__(self, file: ModelFile, options: Options, target: Target, fused: bool, shared: Shared) -> None:
+        # Only extra plans take weights from requests.
+        self.overrides, options = options.override, replace(options, override=())
         self.file, self.options, self.target, self.fused = file, options, target, fused
         exact = options.precision == "auto" and tables.needs_fp32(file, options)
         self.precision = resolve_precision("fp32" if exact else options.precision, target)
@@ -125,6 +128,8 @@ class _Model:
         drafts = [*self.general_draft(), *self.hot_drafts()]
         if not drafts:
             raise InvalidOptions("hot names none of the model's variable dimensions")
+        if drafts[0].bound and self.overrides:
+            raise InvalidOptions("override needs a model that can be planned without hot; leave override out")
         return drafts if drafts[0].bound else [*drafts, *self.extra_drafts(drafts[0].run)]
 
     def general_draft(self) -> list[_Draft]:
@@ -156,7 +161,8 @@ class _Model:
     def extra_drafts(self, general: RunStage) -> list[_Draft]:
         extras = ExtraPlanner(self.file, self.options, self.target, self.dimensions, self.batching, self._plan_run)
         self.conditions = extras.conditions
-        return [_Draft(extra.run, extra.dimensions, {}, extra.graph, extra) for extra in extras.plans(general)]
+        plans = (*extras.plans(general), *extras.overriding(self.overrides))
+        return [_Draft(extra.run, extra.dimensions, {}, extra.graph, extra) for extra in plans]
 
     def plans(self, assembler: Assembler, drafts: Sequence[_Draft]) -> list[Plan]:
         plans = [self.plan(assembler, draft) for draft in drafts if not draft.extra]
@@ -165,7 +171,7 @@ class _Model:
                 with suppress(UnsupportedModel):
                     plans.append(replace(self.plan(assembler, draft), limits=extra.limits, batched=extra.batched))
                     bounds = ", ".join(f"{s.name} up to {s.high}" for s in extra.limits if s.low < s.high)
-                    self.notes.append(f"a further plan takes {extra.purpose}: {bounds}")
+                    self.notes.append(f"a further plan takes {extra.purpose}: {bounds}".removesuffix(": "))
         return plans
 
     def plan(self, assembler: Assembler, draft: _Draft) -> Plan:
@@ -212,6 +218,7 @@ class _Model:
             extra=tuple(plan for plan in plans if plan.limits),
             conditions=self.conditions,
             vocabulary=self.file.vocabulary.strings if has_strings else (),
+            listed_weights={name: name in self.overrides for name in listed_weights(self.file)},
         )
 
     def _as_declared(self, port: Port) -> Port:

@@ -69,6 +69,8 @@ class Dimensions:
     """Symbols that were made one with another by broadcasting, which would also allow them to be 1."""
     apart: dict[str, str] = field(default_factory=dict)
     """Axes that have been given symbols of their own, each with the name that it shares with another."""
+    squeezed: dict[str, bool] = field(default_factory=dict)
+    """Variable sizes that a Squeeze with no axes meets, each with whether this plan takes it to be 1."""
     declined_masks: set[str] = field(default_factory=set)
     """Values at which the size of a masked read has turned out not to cancel."""
 
@@ -122,6 +124,10 @@ class Dimensions:
 
     def copy(self) -> "Dimensions":
         return deepcopy(self)
+
+    def become(self, trial: "Dimensions") -> None:
+        """Take over what an import has found out in a copy."""
+        vars(self).update(vars(trial))
 
     def varies(self, name: str) -> bool:
         """Whether requests can choose the size that goes by this name."""

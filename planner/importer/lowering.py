@@ -1,10 +1,12 @@
 """The import's entry points: which inputs requests supply, and the graph once all is known about its symbols."""
 
+from contextlib import suppress
+
 import onnx
 
 from planner.errors import InvalidModel, InvalidOptions, UnsupportedModel
 from planner.importer.dimensions import Dimensions, Revised
-from planner.importer.model_file import ModelFile
+from planner.importer.model_file import ModelFile, text
 from planner.importer.refusals import NeedsFixedShapes
 from planner.importer.walk import Walk
 from planner.ir.graph import Graph
@@ -13,16 +15,30 @@ from planner.options import Options
 __all__ = ["Dimensions", "ModelFile", "NeedsFixedShapes", "import_graph", "request_inputs"]
 
 _MOST_ASSUMPTIONS = 4
+_MOST_ONES = 2
 
 
 def request_inputs(file: ModelFile, options: Options) -> list[onnx.ValueInfoProto]:
-    """The inputs that requests supply. Old files list their weights as inputs too."""
+    """The inputs that requests supply, and then the weights that `override` makes inputs."""
     graph = file.proto.graph
     weights = {tensor.name for tensor in graph.initializer}
     names = [value.name for value in graph.input if value.name not in weights]
     if unknown := [name for name in options.fix if name not in names]:
         raise InvalidOptions(f"fix names {unknown[0]!r}, but the model's inputs are {names}")
-    return [value for value in graph.input if value.name not in weights and value.name not in options.fix]
+    listed = listed_weights(file)
+    if unknown := [name for name in options.override if name not in listed]:
+        known = f"those are {list(listed)[:20]}" if listed else "export it with keep_initializers_as_inputs"
+        raise InvalidOptions(
+            f"override names {unknown[0]!r}, which is no weight that the file lists as an input; {known}"
+        )
+    sent = [onnx.helper.make_tensor_value_info(n, listed[n].data_type, listed[n].dims) for n in options.override]
+    return [value for value in graph.input if value.name not in weights and value.name not in options.fix] + sent
+
+
+def listed_weights(file: ModelFile) -> dict[str, onnx.TensorProto]:
+    """The weights that the file lists as inputs too, as old files do with all."""
+    inputs = {value.name for value in file.proto.graph.input}
+    return {text(weight.name): weight for weight in file.proto.graph.initializer if weight.name in inputs}
 
 
 def import_graph(file: ModelFile, options: Options, dimensions: Dimensions) -> Graph:
@@ -46,18 +62,38 @@ def _import(file: ModelFile, options: Options, dimensions: Dimensions, assumed: 
     while True:
         walk = Walk(file, dimensions, assumed)
         before = dict(dimensions.bounds)
+        dimensions.squeezed = {size: True for size, is_one in dimensions.squeezed.items() if is_one}
         try:
             graph = walk.model(request_inputs(file, options), options.fix)
             if dimensions.bounds == before:
                 return graph
         except Revised:
             continue
+        except InvalidModel:
+            if (squeezed := _with_a_size_of_one(file, options, dimensions, assumed)) is None:
+                raise
+            return squeezed
         except UnsupportedModel as error:
             if dimensions.bounds != before:
                 continue
             if isinstance(error, NeedsFixedShapes) and walk.undecided and len(assumed) < _MOST_ASSUMPTIONS:
                 return _only_valid_branch(file, options, dimensions, assumed, walk.undecided[0], error)
             raise
+
+
+def _with_a_size_of_one(
+    file: ModelFile, options: Options, dimensions: Dimensions, assumed: dict[str, bool]
+) -> Graph | None:
+    """A model that was traced with one row may be well formed only if a Squeeze with no axes drops that axis."""
+    for size in [size for size, is_one in dimensions.squeezed.items() if not is_one][:_MOST_ASSUMPTIONS]:
+        trial = dimensions.copy()
+        trial.squeezed[size] = True
+        if sum(trial.squeezed.values()) <= _MOST_ONES:
+            with suppress(InvalidModel):
+                graph = _import(file, options, trial, assumed)
+                dimensions.become(trial)
+                return graph
+    return None
 
 
 def _only_valid_branch(
@@ -77,5 +113,5 @@ def _only_valid_branch(
     if len(valid) != 1:
         raise refusal
     graph, trial = valid[0]
-    dimensions.bounds, dimensions.synonyms, dimensions.tied = trial.bounds, trial.synonyms, trial.tied
+    dimensions.become(trial)
     return graph

@@ -75,13 +75,13 @@ class Node:
             raise InvalidModel(f"axis {axis} is out of range for rank {rank}")
         return axis % rank
 
-    def require(self, condition: Expr, message: str) -> None:
+    def require(self, condition: Expr, message: str, narrows: bool = True) -> None:
         """State a condition on dimensions. It narrows a symbol's bounds if it can, and each request must meet it."""
         if condition is FALSE:
             raise InvalidModel(message)
         if condition is not TRUE and condition not in self.requirements:
             message = f"{message} at node {self.label!r}"
-            if len(condition.symbols) == 1:
+            if narrows and len(condition.symbols) == 1:
                 self.dimensions.narrow(condition, message)
             self.requirements[condition] = message
 

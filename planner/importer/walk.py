@@ -99,12 +99,13 @@ class Walk:
         return _within_limits(Tensor(shape, element_type(kind.elem_type), Input()))
 
     def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Tensor | None]:
-        for weight in graph.initializer:
+        weights = [weight for weight in graph.initializer if scope.depth or not scope.values.get(weight.name)]
+        for weight in weights:  # Those that are left out are overridden by inputs.
             self._define(scope, weight.name, None)
         for sparse in graph.sparse_initializer:
             self._refusals.add("weight", text(sparse.values.name), UnsupportedModel("sparse weights are not supported"))
             scope.values[sparse.values.name] = None
-        return self._body(graph.node, [value.name for value in graph.output], scope, graph.initializer)
+        return self._body(graph.node, [value.name for value in graph.output], scope, weights)
 
     def _body(
         self,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from planner.errors import InvalidModel
+from planner.importer.dimensions import Revised
 from planner.importer.node import Node, operator
 from planner.ir import index, shaping
 from planner.ir.dtypes import DType
@@ -47,14 +48,26 @@ def flatten(node: Node, x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(node: Node, x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] = ()) -> Tensor:
-    dropped = node.axes(given or axes, x.rank)
-    if not dropped:
-        if uncertain := [size for size in x.shape if size.symbols and size.low <= 1 <= size.high]:
-            raise NotConstant(uncertain[0])
-        dropped = [axis for axis, size in enumerate(x.shape) if size is ONE]
+    dropped = node.axes(given or axes, x.rank) or [axis for axis, size in enumerate(x.shape) if _is_one(node, size)]
+    before = dict(node.dimensions.bounds)
     for axis in dropped:
         node.same(x.shape[axis], 1)
+    if node.dimensions.bounds != before:
+        raise Revised  # At once, or a later node would tie the size to another where it should broadcast it.
     return shaping.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+def _is_one(node: Node, size: Expr) -> bool:
+    """A rank hangs on this, so a plan takes one answer for granted. Other plans take the other."""
+    if not size.symbols or not size.low <= 1 <= size.high:
+        return size is ONE
+    if any(symbol.value not in node.dimensions.bounds for symbol in size.symbols):
+        raise NotConstant(size)
+    if node.dimensions.squeezed.setdefault(str(size), False):
+        return True
+    problem = f"the size {size} must not be 1, unless the model is exported with axes for the Squeeze"
+    node.require(~equal(size, 1), problem, narrows=False)
+    return False
 
 
 @operator("Unsqueeze")

@@ -2,9 +2,8 @@
 
 import os
 import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -22,6 +21,8 @@ from planner.target import Target
 PLAN_FILE = "plan.json"
 WEIGHTS_FILE = "weights.bin"
 CHECKSUMS_FILE = "crc32.json"
+MOST_OVERRIDES_APART = 3
+"""Each choice among the weights that `override` names takes a plan. More than this must be sent all together."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class ModelPlan:
     """For shapes that the general plan cannot take, such as one large input. Each has `limits` of its own."""
     conditions: tuple[Requirement, ...] = ()
     """What the graph demands whatever the bounds. A request that breaks one is not advised to raise them."""
+    listed_weights: dict[str, bool] = field(default_factory=dict)
+    """The weights that the file lists as inputs, each with whether `override` lets requests send it."""
     vocabulary: tuple[str, ...] = ()
     """The strings in the model, in the order of their codes. Empty unless some port holds strings."""
 
@@ -117,18 +120,51 @@ class ModelPlan:
     def bind(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """The symbols' values for inputs of these shapes. Bounds are `select`'s concern, as a batch may be split."""
         expected = [port.name for port in self.inputs]
-        if unknown := [name for name in shapes if name not in expected]:
+        if unknown := [name for name in shapes if name not in expected and name not in self.listed_weights]:
             raise InvalidInput(f"the model has no input {unknown[0]!r}; its inputs are {expected}")
         if missing := [name for name in expected if name not in shapes]:
             raise InvalidInput(f"input {missing[0]!r} is missing; the model's inputs are {expected}")
-        try:
-            return bind_ports(self.inputs, shapes)
-        except InvalidInput:
-            for plan in self.extra:
-                with suppress(InvalidInput):
-                    ports = [port for port in plan.inputs if port.name in shapes]
-                    return {s.name: s.low for s in plan.limits} | bind_ports(ports, shapes)
-            raise
+        found, problems = [], []
+        for ports, limits in self._signatures(set(shapes)):
+            try:
+                found.append({s.name: s.low for s in limits} | bind_ports(ports, shapes))
+            except InvalidInput as problem:
+                problems.append(problem)
+                continue
+            if not self.extra or self._meets_requirements(found[-1]):
+                return found[-1]
+        if not found:
+            raise problems[0]
+        return found[0]
+
+    def ports_for(self, names: Collection[str]) -> Sequence[Port]:
+        """The inputs of a request that `bind` has accepted, with the weights that it overrides."""
+        return self._signatures(set(names))[0][0]
+
+    def _signatures(self, names: set[str]) -> list[tuple[Sequence[Port], Sequence[Symbol]]]:
+        """The ports and limits of the plans that take just these inputs, the usual ones first."""
+        extra = [([port for port in plan.inputs if port.name != SEEDS], plan.limits) for plan in self.extra]
+        every: list[tuple[Sequence[Port], Sequence[Symbol]]] = [(self.inputs, ()), *extra]
+        if fitting := [(ports, limits) for ports, limits in every if {port.name for port in ports} == names]:
+            return fitting
+        sent = [name for name in self.listed_weights if name in names]
+        allowed = [name for name, sendable in self.listed_weights.items() if sendable]
+        if refused := [name for name in sent if name not in allowed]:
+            raise InvalidInput(
+                f"{refused[0]!r} is a weight, and weights are fixed when a model is planned; leave it out, or upload "
+                f"the model with override={','.join(sent)}"
+            )
+        raise InvalidInput(f"override names more than {MOST_OVERRIDES_APART} weights, so send all {allowed} or none")
+
+    def _meets_requirements(self, dims: Mapping[str, int]) -> bool:
+        """Whether some plan would run the shape if its bounds were high enough."""
+        return any(
+            all(dims[name] == size for name, size in plan.bound.items())
+            and all(evaluate(requirement.holds, dims) for requirement in plan.requirements)
+            for plan in self.plans
+            if {symbol.name for symbol in self.symbols_of(plan)} == dims.keys()
+            and all(symbol.low <= dims[symbol.name] for symbol in self.symbols_of(plan))
+        )
 
     def most_rows(self, dims: Mapping[str, int]) -> int:
         """How many rows of this shape one run can take. It is 0 where requests can be neither merged nor split."""

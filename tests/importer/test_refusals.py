@@ -95,9 +95,9 @@ def test_opsets(tmp_path):
 
 
 def test_hot_is_advised_only_where_it_would_help(tmp_path):
-    assert "option hot" in refusal(tmp_path, "(float[n,m] x) => (y) { y = Squeeze(x) }", NeedsFixedShapes)
+    assert "option hot" in refusal(tmp_path, "(float[n,m] x) => (y) { y = DFT(x) }", NeedsFixedShapes)
     with pytest.raises(UnsupportedModel) as caught:
-        imported(saved(model_of("(float[n,m] x) => (y, z) { y = Squeeze(x) z = NonZero(x) }"), tmp_path))
+        imported(saved(model_of("(float[n,m] x) => (y, z) { y = DFT(x) z = NonZero(x) }"), tmp_path))
     assert not isinstance(caught.value, NeedsFixedShapes)
 
 

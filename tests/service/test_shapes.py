@@ -6,6 +6,7 @@ from bench.server import binary_outputs
 from tests.kernels.compare import assert_close, reference
 from tests.operators.support import model_of
 from tests.planner.test_extra_plans import decoder, ranker
+from tests.planner.test_other_signatures import layers
 from tests.service.test_batching import behind_a_stall
 
 
@@ -36,3 +37,16 @@ def test_two_sizes_under_one_name_merge_only_with_their_like(server):
     model = model_of("(float[batch,time] x, float[batch,time] m) => (y) { y = Concat<axis = 1>(x, m) }")
     sizes = [(3, 3), (3, 7), (3, 7), (3, 7), (3, 7), (3, 5), (3, 3)]
     assert 3 <= batches_taken(server, "joined", model, [((2, a), (2, b)) for a, b in sizes]) < 7
+
+
+def test_a_weight_can_be_sent_once_the_refusals_advice_is_followed(server):
+    model, x = layers("b"), np.ones((2, 4), np.float32)
+    requests = [{"x": x, "b": np.full(3, value, np.float32)} for value in (1, 2)] + [{"x": x}] * 2
+    server.upload("biased", model.SerializeToString())
+    refusal = server.post("biased", requests[0])
+    assert refusal.status_code == 400
+    server.upload("biased", model.SerializeToString(), refusal.json()["error"].split()[-1])
+    responses, _ = behind_a_stall(server, "biased", requests)
+    for inputs, response in zip(requests, responses, strict=True):
+        assert_close(binary_outputs(response.content, response.headers), reference(model)(inputs), 1e-4)
+    assert server.post("biased", {"x": x, "b": np.ones(3)}).json()["error"].startswith("input 'b' is ")
