@@ -1,4 +1,4 @@
-"""Where a server's time goes under load: CPU time for each request, and profiles of a frontend and the worker."""
+"""Where a server's time goes under load: each request's steps and CPU time, and profiles of its processes."""
 
 import shutil
 import subprocess
@@ -9,10 +9,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from bench.server import Server
+from service.telemetry.series import STEPS
 
 _MODULES = {"frontends": "service.frontend.main", "worker": "gpu_runtime.worker.main"}
+_COUNTS = {
+    "nv_inference_request_success": "requests",
+    "nv_inference_count": "rows",
+    "nv_inference_exec_count": "batches",
+}
 _SHOWN = 16
 
 
@@ -23,6 +30,21 @@ def processes(server: Server) -> dict[str, list[psutil.Process]]:
 
 def cpu_seconds(server: Server) -> Counter[str]:
     return Counter({role: sum(sum(p.cpu_times()[:2]) for p in group) for role, group in processes(server).items()})
+
+
+def counts(server: Server, model: str) -> Counter[str]:
+    """The server's own account of a model's requests so far, with the microseconds of each step."""
+    found: Counter[str] = Counter()
+    for family in text_string_to_metric_families(server.http.get("/metrics").text):
+        for name, labels, value, *_ in family.samples:
+            if labels.get("model") == model and (name in _COUNTS or "step" in labels):
+                found[_COUNTS.get(name) or labels["step"]] += round(1e6 * value if "step" in labels else value)
+    return found
+
+
+def describe(counts: Counter[str]) -> str:
+    steps = ", ".join(f"{step} {counts[step] / max(1, counts['requests']):.0f}" for step in (*STEPS, "send"))
+    return f"{counts['rows'] / max(1, counts['batches']):.1f} rows a batch; mean µs in the server: {steps}"
 
 
 def find_profiler() -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bench import models
 from bench.load import costs, workloads
@@ -18,7 +18,6 @@ from gpu_runtime import host
 
 _MINILM = Model("minilm", pooled=True)
 _RESNET = Model("resnet50")
-_STEPS = {"queue": "queue", "compute_input": "copy in", "compute_infer": "compute", "compute_output": "copy out"}
 
 
 class Served(NamedTuple):
@@ -112,11 +111,11 @@ class Traffic:
         port = server.port if transport == "HTTP" else server.grpc_port
         generators = generators or arguments.generators
         send = partial(drive, port, served.name, work.inputs, clients, arguments.seconds, generators, transport)
-        stats, used = server.stats(served.name), costs.cpu_seconds(server)
+        counts, used = costs.counts(server, served.name), costs.cpu_seconds(server)
         load = send()
         used = costs.cpu_seconds(server) - used
         print(f"  {served.name} over {transport}, {clients} clients: {load}")
-        print(f"    {_steps(stats, server.stats(served.name))}")
+        print(f"    {costs.describe(costs.counts(server, served.name) - counts)}")
         shares = {**used, "clients": load.cpu_seconds}.items()
         print("    CPU for a request:", ", ".join(f"{role} {1e6 * s / load.answered:.0f} µs" for role, s in shares))
         self._check(work, load, self._resolved[served])
@@ -137,18 +136,6 @@ class Traffic:
     def _row(self, title: str, served: str, beside: str, target: str, holds: bool) -> None:
         self._run.expect(holds, f"{title}: {'; '.join(filter(None, (served, beside, target)))}")
         self._table.append(f"| {title} | {served} | {beside} | {target}{'' if holds else ' (missed)'} |")
-
-
-def _steps(before: dict[str, Any], after: dict[str, Any]) -> str:
-    """The server's own account of the requests between two readings of its statistics."""
-
-    def mean_ms(step: str) -> float:
-        earlier, later = before["inference_stats"][step], after["inference_stats"][step]
-        return float(1e-6 * (later["ns"] - earlier["ns"]) / max(1, later["count"] - earlier["count"]))
-
-    rows, batches = (after[count] - before[count] for count in ("inference_count", "execution_count"))
-    steps = ", ".join(f"{title} {mean_ms(step):.3f}" for step, title in _STEPS.items())
-    return f"{rows / max(1, batches):.1f} rows a batch; mean ms in the server {mean_ms('success'):.3f}: {steps}"
 
 
 ROWS: dict[str, Callable[..., None]] = {
@@ -206,9 +193,9 @@ def batching(run: Run) -> None:
     for switch in ("--batching", "--no-batching"):
         with run.server(switch, "--frontends", arguments.frontends, "--lanes", arguments.lanes) as server:
             tolerance = models.TOLERANCES[server.upload("m", model.path, query)["precision"]]
-            before = server.stats("m")
+            before = costs.counts(server, "m")
             load = drive(server.port, "m", work.inputs, arguments.clients, arguments.seconds, arguments.generators)
-            print(f"  {switch}: {load}; {_steps(before, server.stats('m'))}")
+            print(f"  {switch}: {load}; {costs.describe(costs.counts(server, 'm') - before)}")
         error = work.worst_error(load)
         claim = f"{load.failures} requests failed, and the worst error is {error:.1e}"
         run.expect(not load.failures and error <= tolerance, claim)
