@@ -97,7 +97,7 @@ class Worker:
         device, scheduler = self._device, self._scheduler
         with scheduler.lock:
             models = {key: _status_of(hosted) for key, hosted in scheduler.models.items()}
-            weights = [hosted.model.persistent for hosted in scheduler.models.values() if hosted.model]
+            weights = {hosted.model.persistent for hosted in scheduler.models.values() if hosted.model}
         return WorkerStatus(
             pid=os.getpid(),
             device=device.name,

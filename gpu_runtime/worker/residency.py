@@ -2,14 +2,15 @@
 
     device memory = Σ persistent + lanes * the largest workspace
 
-A model's `prepare` bytes are also needed while it loads, but before the lanes grow for it.
+A model's `prepare` bytes are also needed while it loads, but before the lanes grow for it. Models that were compiled
+together count their persistent bytes once, and those are freed with the last of them.
 """
 
 import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from gpu_runtime.drivers.base import Device
@@ -130,11 +131,15 @@ class Residency:
         self._make_room(model)
         start, others = time.monotonic(), list(self._resident.values())
         first = model.plan.plans[0].memory
-        if self._device.allocated_bytes + first.persistent + first.prepare > self.budget:
+        companion = _companion(model.plan, others)
+        if not companion and self._device.allocated_bytes + first.persistent + first.prepare > self.budget:
             self._fit_lanes(others)
         try:
-            with self._watched(hosted):
-                model.load_weights(self._queue, weights_in_folder(hosted.assignment.folder))
+            if companion:
+                model.persistent = companion.persistent
+            else:
+                with self._watched(hosted):
+                    model.load_weights(self._queue, weights_in_folder(hosted.assignment.folder))
             _check_unchanged(hosted.assignment)
             self._fit_lanes([*others, model])
             if tuner is not None:
@@ -159,7 +164,10 @@ class Residency:
         """The most bytes in use while `plan` loads beside `others`, and afterwards."""
         lanes = len(self._scheduler.lanes)
         before = lanes * max((other.plan.workspace_bytes for other in others), default=0)
-        weights = plan.persistent_bytes + sum(other.plan.persistent_bytes for other in others)
+        weights = sum({other.plan.weights_id or other: other.plan.persistent_bytes for other in others}.values())
+        if _companion(plan, others):
+            return weights + max(before, lanes * plan.workspace_bytes)
+        weights += plan.persistent_bytes
         return weights + max(before + plan.plans[0].memory.prepare, lanes * plan.workspace_bytes)
 
     def _make_room(self, model: Model) -> None:
@@ -197,6 +205,8 @@ class Residency:
         for lane_index in range(len(self._scheduler.lanes)):
             with self._scheduler.borrow(lane_index) as lane:
                 lane.forget(model)
+        if _companion(model.plan, self._resident.values()):
+            model.persistent = None
         model.free()
 
     def _fit_lanes(self, models: Sequence[Model]) -> None:
@@ -224,6 +234,11 @@ class Residency:
     def _borrow(self, hosted: HostedModel, lane_index: int) -> Iterator[Lane]:
         with self._scheduler.borrow(lane_index) as lane, self._watched(hosted):
             yield lane
+
+
+def _companion(plan: ModelPlan, models: Iterable[Model]) -> Model | None:
+    """One of `models` that already holds this plan's weights."""
+    return next((model for model in models if plan.weights_id and model.plan.weights_id == plan.weights_id), None)
 
 
 def _check_unchanged(assignment: Assignment) -> None:
