@@ -1,15 +1,29 @@
 """The models as a frontend sees them. The supervisor changes every frontend's copy before it answers for a change."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+from gpu_runtime import WorkerStatus
 from planner import ModelPlan
 from service.errors import ApiError, NotFound, Unavailable, quote
+from service.task import Task
 
 State = Literal["ready", "loading", "standby", "unloaded", "failed"]
 """A `standby` version is an older one that no request has named since the server started. The first one loads it."""
 UploadStage = Literal["planning", "loading", "checking", "storing"]
+
+
+@dataclass(frozen=True)
+class ServedTask:
+    """The plan that takes a version's texts or pictures. To the pool, it is a model of its own."""
+
+    task: Task
+    key: str
+    plan: ModelPlan
+    folder: Path
+    """In the plan cache. It holds the tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,19 @@ class Entry:
     """As its `config.pbtxt` gives it, if that does."""
     default: bool = True
     """Whether it may answer requests that name no version. Only a `version_policy` forbids that."""
+    task: ServedTask | None = None
+    created: float = 0
+    """When it was stored, in seconds since the Unix epoch."""
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """All of the pool's names for it."""
+        return (self.key, self.task.key) if self.task else (self.key,)
+
+
+def is_isolated(entry: Entry, workers: Sequence[WorkerStatus]) -> bool:
+    states = ({worker.models[key].state for worker in workers if key in worker.models} for key in entry.keys)
+    return any(held == {"isolated"} for held in states)
 
 
 @dataclass
@@ -70,6 +97,10 @@ class Catalog:
     def serving(self, name: str, version: str) -> Entry | None:
         """The version if it is ready. An empty `version` means the newest of the defaults that is."""
         return self._serving.get((name, version))
+
+    def defaults(self) -> list[Entry]:
+        """Of each model, the version that answers requests which name none."""
+        return [entry for name in sorted(self._models) if (entry := self.serving(name, ""))]
 
     def versions(self, name: str, version: str = "") -> list[Entry]:
         """From oldest to newest: all of them, or the one named."""

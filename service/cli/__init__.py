@@ -12,7 +12,7 @@ __all__ = ["main"]
 
 _COMMANDS = {
     "serve": "run the service",
-    "upload": "send a model, with its external data files, to a running service",
+    "upload": "send a model, with the files that go with it, to a running service",
     "plan": "print a model's plan, without a server",
     "bench": "time a model and each of its kernels",
     "devices": "list the devices, and say which work and how to fix the rest",

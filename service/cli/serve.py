@@ -9,7 +9,9 @@ import uvloop
 from pydantic import ByteSize, ValidationError
 
 from planner import Options
+from service.cli import sources
 from service.cli.shared import CommandError, add_model_options, model_options
+from service.model_files.hub_layout import is_hub_folder
 from service.settings import Settings
 from service.supervisor.main import serve
 from service.telemetry import logs
@@ -18,9 +20,8 @@ _FLAGS = {name: field for name, field in Settings.model_fields.items() if field.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "models", nargs="*", type=Path, metavar="MODEL", help="an ONNX file to load, or a folder in Triton's layout"
-    )
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"{sources.HELP}; or a folder in Triton's layout")
+    sources.add_file_flag(parser)
     parser.add_argument("--name", help="the name of the one model given (default: its file's or folder's)")
     group = parser.add_argument_group(
         "settings",
@@ -40,21 +41,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     settings, options = _settings(arguments), model_options(arguments)
-    paths: list[Path] = arguments.models
-    for path in paths:
-        if not path.exists():
-            raise CommandError(f"{path} does not exist")
-    if arguments.name and len(paths) != 1:
-        raise CommandError("--name needs exactly one model")
-    if options != Options() and (not paths or any(path.is_dir() for path in paths)):
-        raise CommandError("model options apply to the files named; a folder's go in its config.pbtxt, as parameters")
+    given: list[str] = arguments.models
+    repositories = [text for text in given if Path(text).is_dir() and not is_hub_folder(Path(text))]
+    for flag in ("name", "file"):
+        if getattr(arguments, flag) and len(given) != 1:
+            raise CommandError(f"--{flag} needs exactly one model")
+    if (options != Options() or arguments.file) and (not given or repositories):
+        raise CommandError(
+            "model options and --file apply to the models named; "
+            "those of a folder in Triton's layout go in its config.pbtxt, as parameters"
+        )
     if settings.tls_cert:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, lambda: b"")
         except ssl.SSLError:
             raise CommandError("--tls-cert and --tls-key must be a PEM certificate and its unencrypted key") from None
+    models = [sources.find(text, arguments.file, arguments.name) for text in given if text not in repositories]
     logs.configure(settings)
-    uvloop.run(serve(settings, paths, arguments.name, options))
+    uvloop.run(serve(settings, models, options, [(Path(text), arguments.name) for text in repositories]))
 
 
 def _settings(arguments: argparse.Namespace) -> Settings:

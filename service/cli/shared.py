@@ -22,6 +22,8 @@ _OPTIONS = {
     "precision": ("auto|fp32|tf32|fp16", "auto is tf32 on tensor cores and fp32 elsewhere"),
     "fix": ("INPUT:VALUE", "turn an input into a constant"),
     "pad": ("DIM", "changes nothing: different lengths share a batch wherever that is proved safe"),
+    "task": ("embed|rerank|classify", "what the model does with text or pictures (default: from its files)"),
+    "pooling": ("mean|cls|last|max", "how tokens become one vector (default: from its files, or else mean)"),
 }
 
 

@@ -13,15 +13,18 @@ import httpx
 from tqdm import tqdm
 
 import planner
-from service.cli.shared import CommandError, add_model_file, add_model_options, model_options
-from service.model_files.files import MODEL, beside, check_model_name, data_key, name_for
+from service.cli import sources
+from service.cli.shared import CommandError, add_model_options, model_options
+from service.model_files.files import MODEL, beside, check_model_name, companions, data_key
 
 _PIECE = 1 << 20
+_ROUTES = {"embed": ["/v1/embeddings"], "rerank": ["/v1/rerank"], "classify": ["/predict"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_file(parser)
-    parser.add_argument("--name", help="the model's name (default: the file's)")
+    parser.add_argument("model", metavar="MODEL", help=sources.HELP)
+    sources.add_file_flag(parser)
+    parser.add_argument("--name", help="the model's name (default: its file's or folder's)")
     parser.add_argument(
         "--url",
         default=os.environ.get("FUSELINE_URL") or "http://127.0.0.1:8000",
@@ -31,12 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    name, options = arguments.name or name_for(arguments.model), model_options(arguments)
+    options = model_options(arguments)
+    model = sources.find(arguments.model, arguments.file, arguments.name)
+    name = model.name
     check_model_name(name)
-    locations = planner.external_files(arguments.model)
-    files = beside(arguments.model, locations)
-    parts = [("model", MODEL, arguments.model)]
+    locations = planner.external_files(model.path)
+    files = beside(model.path, locations)
+    parts = [("model", MODEL, model.path)]
     parts += {data_key(location): ("data", location, files[data_key(location)]) for location in locations}.values()
+    parts += [("file", file_name, path) for file_name, path in companions(model.companions).items()]
     url = arguments.url.rstrip("/") if "://" in arguments.url else f"http://{arguments.url}"
     key = os.environ.get("FUSELINE_ADMIN_KEY", "").strip()
     form = _Form(parts)
@@ -48,7 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
     except (httpx.TransportError, httpx.InvalidURL) as error:
         raise CommandError(f"no answer from {url}: {error}; start `fuseline serve`, or pass --url") from None
     version = _answer(response)
-    print(f"{name} version {version['version']} is serving at {url}/v2/models/{name}/infer")
+    routes = [*_ROUTES.get(version.get("task"), ()), f"/v2/models/{name}/infer"]
+    print(f"{name} version {version['version']} is serving at {' and '.join(url + route for route in routes)}")
     for note in version["notes"]:
         print(f"  {note}")
 

@@ -1,4 +1,4 @@
-"""Helper processes that read large requests. Parsing holds the interpreter's lock, so a thread would not do.
+"""Helper processes that read large requests, texts and pictures. A thread could hold the interpreter's lock for long.
 
 Calls and results are pickled straight to and from a socket, which copies neither a body nor a tensor within a process.
 """
@@ -19,7 +19,6 @@ Result = TypeVar("Result")
 MANY_VALUES = 1 << 16
 MAX_SECONDS = 60.0
 """For reading one request."""
-_HELPERS = 2
 
 
 @dataclass(frozen=True)
@@ -42,36 +41,62 @@ class _Helper:
 class HelperPool:
     """Helpers start when they are first needed, and exit with their frontend."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, size: int = 2, seconds: float | None = None, advice: str = "send its tensors as binary data"
+    ) -> None:
+        """A call that takes over `seconds`, or else `MAX_SECONDS`, is stopped, and refused with `advice`."""
+        self.size = size
+        self._seconds, self._advice = seconds, advice
         self._idle: list[_Helper] = []
-        self._turns = asyncio.Semaphore(_HELPERS)
+        self._busy = 0
+        self._turns = asyncio.Semaphore(size)
 
     async def run(self, decode: Callable[..., Result], *arguments: object) -> Result:
         """Call a module-level function in a helper. One that has begun keeps its turn even if its client goes."""
+        return await self._submit(decode, arguments, self._newest)
+
+    async def prepare(self, load: Callable[..., object], *arguments: object) -> None:
+        """Start all helpers, and call `load` in one after another while the rest go on working."""
+        for _ in range(self.size):
+            await self._submit(load, arguments, self._oldest)
+
+    def _newest(self) -> _Helper | None:
+        return self._idle.pop() if self._idle else None
+
+    def _oldest(self) -> _Helper | None:
+        return self._idle.pop(0) if self._idle and len(self._idle) + self._busy >= self.size else None
+
+    async def _submit(
+        self, decode: Callable[..., Result], arguments: tuple[object, ...], take: Callable[[], _Helper | None]
+    ) -> Result:
         await self._turns.acquire()
-        job = asyncio.create_task(self._run(decode, arguments))
+        for gone in [helper for helper in self._idle if helper.process.returncode is not None]:
+            self._idle.remove(gone)
+            gone.stop()
+        job = asyncio.create_task(self._run(take(), decode, arguments))
+        self._busy += 1
         job.add_done_callback(self._finish)
         result = await asyncio.shield(job)
         if isinstance(result, Exception):
             raise result
         return result  # type: ignore[return-value]
 
-    async def _run(self, decode: Callable[..., object], arguments: tuple[object, ...]) -> object:
-        while self._idle and self._idle[-1].process.returncode is not None:
-            self._idle.pop().stop()
-        helper = self._idle.pop() if self._idle else _Helper(*await children.start("service.frontend.helpers"))
+    async def _run(self, idle: _Helper | None, decode: Callable[..., object], arguments: tuple[object, ...]) -> object:
+        helper = idle or _Helper(*await children.start("service.frontend.helpers"))
+        seconds = self._seconds or MAX_SECONDS
         try:
-            result = await asyncio.wait_for(asyncio.to_thread(helper.call, decode, arguments), MAX_SECONDS)
+            result = await asyncio.wait_for(asyncio.to_thread(helper.call, decode, arguments), seconds)
         except TimeoutError:
             helper.stop()
-            return TooLarge(f"the request took over {MAX_SECONDS:g} s to read; send its tensors as binary data")
+            return TooLarge(f"the request took over {seconds:g} s to read; {self._advice}")
         except (EOFError, OSError, pickle.UnpicklingError):
             helper.stop()
-            return Unavailable("the process that reads large requests stopped; try again")
+            return Unavailable("the process that was reading the request stopped; try again")
         self._idle.append(helper)
         return result
 
     def _finish(self, job: asyncio.Task[Any]) -> None:
+        self._busy -= 1
         self._turns.release()
         if not job.cancelled():
             job.exception()

@@ -56,6 +56,8 @@ class Frontend:
             if entry is None:
                 self.operations.stats.counts.pop((name, version), None)
                 self._observers.counters.forget((name, version))
+            elif entry.task:
+                self.operations.tasks.prepare(entry.task)
 
     async def listen(self, descriptors: list[int], grpc_address: str | None) -> None:
         listeners = [socket.socket(fileno=descriptor) for descriptor in descriptors]

@@ -14,11 +14,12 @@ from gpu_runtime.tensors.dtypes import dtype_of
 from planner import ModelPlan, Options
 from planner.plan import Port
 from planner.plan.strings import StringCodes
-from service.catalog import Catalog, Entry
+from service.catalog import Catalog, Entry, is_isolated
 from service.errors import BadRequest, TimedOut, Unavailable, quote
 from service.frontend.access import Access
 from service.frontend.held_bytes import HeldBytes
 from service.frontend.helpers import MANY_VALUES, HelperPool
+from service.frontend.tasks.runner import TaskRunner
 from service.frontend.telemetry import stats
 from service.frontend.telemetry.record import Recorder, RequestRecord
 from service.model_files import scratch, triton_layout
@@ -51,6 +52,7 @@ class Operations:
         self.phase = "starting"
         """Then `serving`, then `draining`."""
         self._client = Client(pool_address)
+        self.tasks = TaskRunner(self._client, settings.frontends)
 
     def not_ready(self) -> str | None:
         """Why the server should get no traffic, or None if it is ready."""
@@ -192,11 +194,6 @@ class Operations:
     async def workers(self) -> list[WorkerStatus]:
         workers: list[WorkerStatus] = await self.supervisor.call("workers")
         return workers
-
-
-def is_isolated(entry: Entry, workers: list[WorkerStatus]) -> bool:
-    states = {worker.models[entry.key].state for worker in workers if entry.key in worker.models}
-    return states == {"isolated"}
 
 
 @asynccontextmanager

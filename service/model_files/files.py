@@ -1,4 +1,4 @@
-"""The files of one version: the model, and external data that is matched to it by name."""
+"""The files of one version: the model, its external data, and companions such as its tokenizer."""
 
 import os
 import re
@@ -11,12 +11,13 @@ from urllib.parse import unquote
 from service.errors import BadRequest, quote
 
 Files = dict[str, Path]
-"""Local paths, keyed by `MODEL` and by `data_key`s. The store keeps them under these keys."""
+"""Local paths, keyed by `MODEL`, `data_key`s and `companion_key`s. The store keeps them under these keys."""
 
 MODEL = "model.onnx"
 MAX_FILES = 4096
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 _DATA = "data/"
+_COMPANION = "file/"
 _LONGEST_FILE_NAME = 240
 
 
@@ -48,6 +49,16 @@ def data_key(file_name: str) -> str:
     return _DATA + key
 
 
+def companion_key(path: str) -> str:
+    """The key for a file that goes with the model, from its path in the model's folder."""
+    return _COMPANION + data_key(path).removeprefix(_DATA)
+
+
+def companions(files: Mapping[str, Path]) -> dict[str, Path]:
+    """By their paths in the model's folder."""
+    return {_file_name(key): path for key, path in files.items() if key.startswith(_COMPANION)}
+
+
 def beside(model: Path, locations: Sequence[str]) -> Files:
     """A model on this machine, with the data files that lie beside it."""
     files = {MODEL: model}
@@ -61,7 +72,7 @@ def beside(model: Path, locations: Sequence[str]) -> Files:
 
 def arrange(files: Mapping[str, Path], locations: Sequence[str], folder: Path) -> Path:
     """Lay the files out in an empty folder as the model names them, and return the model's path there."""
-    sent = {_parts(unquote(key.removeprefix(_DATA))): path for key, path in files.items() if key != MODEL}
+    sent = {_parts(_file_name(key)): path for key, path in files.items() if key != MODEL}
     needed = {_inside(location): location for location in locations}
     _link(files[MODEL], folder / MODEL)
     for relative, location in needed.items():
@@ -89,6 +100,10 @@ def _match(
     namesakes = [path for name, path in sent.items() if name[-1] == wanted[-1]]
     rivals = {name for name in needed if name[-1] == wanted[-1]}
     return namesakes[0] if len(namesakes) == len(rivals) == 1 else None
+
+
+def _file_name(key: str) -> str:
+    return unquote(key.partition("/")[2])
 
 
 def _parts(file_name: str) -> tuple[str, ...]:

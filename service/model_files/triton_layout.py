@@ -10,6 +10,7 @@ from google.protobuf import json_format
 from planner import Options
 from service.errors import BadRequest, quote
 from service.model_files.files import MAX_FILES, MODEL, Files, data_key, name_for
+from service.model_files.hub_layout import read_companions
 from service.model_files.triton_config import FolderConfig, options_of, read_text
 from service.protocol.protobuf import MESSAGES
 
@@ -22,6 +23,8 @@ class FolderVersion:
     options: Options
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     max_batch_size: int | None = None
+    companions: Files = field(default_factory=dict)
+    """The tokenizer and the like. They are read only if the configuration names a task."""
 
 
 def find_models(root: Path, name: str | None = None) -> dict[str, Path]:
@@ -54,7 +57,8 @@ def read_version(folder: Path, version_folder: Path) -> FolderVersion:
         if len(found) != 1 or not found[0].is_file():
             raise BadRequest(f"the folder {quote(version_folder.name)} has no {quote(model.name)}")
         model = found[0]
-    return FolderVersion(model, options, labels, found_config.max_batch_size)
+    companions = read_companions(folder) | read_companions(version_folder) if options.task != "auto" else {}
+    return FolderVersion(model, options, labels, found_config.max_batch_size, companions)
 
 
 def read_load(parameters: Mapping[str, object], folder: Path) -> tuple[Files, Options | None]:

@@ -15,7 +15,7 @@ from gpu_runtime.ipc.control import Handler, Handlers
 from planner import Options
 from service.errors import as_api_error
 from service.model_files import scratch
-from service.model_files.files import name_for
+from service.model_files.hub_layout import LocalModel
 from service.settings import Settings
 from service.store import open_store
 from service.supervisor.frontends import Frontends
@@ -28,8 +28,10 @@ from service.supervisor.models.uploads import Uploads
 log = logging.getLogger("service.supervisor")
 
 
-async def serve(settings: Settings, paths: Sequence[Path], name: str | None, options: Options) -> None:
-    """Serve until SIGTERM or SIGINT, then drain. `paths` are model files, or folders in Triton's layout."""
+async def serve(
+    settings: Settings, models: Sequence[LocalModel], options: Options, repositories: Sequence[tuple[Path, str | None]]
+) -> None:
+    """Serve until SIGTERM or SIGINT, then drain. `repositories` are in Triton's layout, each with a name or none."""
     _allow_open_files()
     main = asyncio.current_task()
     assert main
@@ -58,10 +60,9 @@ async def serve(settings: Settings, paths: Sequence[Path], name: str | None, opt
             stack.push_async_callback(_drain, frontends, uploads, settings.drain_timeout)
             for worker in await pool.status():
                 log.info("running on %s, through %s", worker.device, worker.driver)
-            await registry.start([(path, name) for path in paths if path.is_dir()])
-            for path in paths:
-                if not path.is_dir():
-                    await _add_file(registry, name or name_for(path), path, options)
+            await registry.start(repositories)
+            for model in models:
+                await _add_local(registry, model, options)
             await frontends.declare_ready()
             grpc = f", and gRPC at {frontends.grpc_address}" if frontends.grpc_address else ""
             print(f"Fuseline is ready at {frontends.url}{grpc}", flush=True)
@@ -85,6 +86,7 @@ def _handlers(pool: Pool, registry: Registry, uploads: Uploads, frontends: Front
         "plan": Explainer(registry, pool).plan,
         "metrics": scrape,
         "upload": uploads.add,
+        "change": uploads.change,
         "upload_status": uploads.status,
         "workers": pool.status,
         "ask_frontends": frontends.ask,
@@ -95,13 +97,13 @@ async def _cards(workers: Sequence[WorkerStatus]) -> list[Readings]:
     return await asyncio.to_thread(read_cards, {worker.pci_address for worker in workers if worker.pci_address})
 
 
-async def _add_file(registry: Registry, name: str, path: Path, options: Options) -> None:
-    log.info("loading %s as %s", path, name)
+async def _add_local(registry: Registry, model: LocalModel, options: Options) -> None:
+    log.info("loading %s as %s", model.path, model.name)
     try:
-        await registry.add_file(name, path, options)
+        await registry.add_local(model, options)
     except Exception as error:
         refusal = as_api_error(error)
-        raise type(refusal)(f"{path}: {refusal.message}") from None
+        raise type(refusal)(f"{model.path}: {refusal.message}") from None
 
 
 async def _drain(frontends: Frontends, uploads: Uploads, seconds: float) -> None:

@@ -21,7 +21,7 @@ from prometheus_client.utils import floatToGoString
 
 from gpu_runtime import WorkerStatus
 from gpu_runtime.drivers.nvidia import Readings
-from service.catalog import Entry, State
+from service.catalog import Entry, State, is_isolated
 from service.protocol.metadata import SERVER
 from service.telemetry.series import OUTCOMES, STEPS, Histogram, Key, Series
 
@@ -94,7 +94,7 @@ class Metrics:
                     self._series.setdefault(key, Series())
                     self._series[key] += series
         self._queued = {
-            key: sum(worker.models[entry.key].queued for worker in workers if entry.key in worker.models)
+            key: sum(worker.models[own].queued for worker in workers for own in entry.keys if own in worker.models)
             for key, entry in known.items()
             if entry.state == "ready"
         }
@@ -132,8 +132,7 @@ class Metrics:
     def _models(self) -> Iterator[Metric]:
         states = Counter(dict.fromkeys((*get_args(State), "isolated"), 0))
         for entry in self._entries:
-            held = {worker.models[entry.key].state for worker in self._workers if entry.key in worker.models}
-            states["isolated" if held == {"isolated"} else entry.state] += 1
+            states["isolated" if is_isolated(entry, self._workers) else entry.state] += 1
         by_state = {(state,): count for state, count in states.items()}
         yield _family(GaugeMetricFamily, "fuseline_model_versions", "Versions in each state.", ["state"], by_state)
         yield _histograms("fuseline_planning_duration_seconds", "Time to plan a model.", (), {(): self._planning})

@@ -54,7 +54,7 @@ def test_every_route_asks_for_the_right_key(locked):
             locked.http.request(method, url, headers=headers).status_code
             for headers in ({}, {"authorization": "Bearer admin-ke"}, USER, ADMIN)
         )
-        changes = method in ("PUT", "DELETE") or path.endswith("load")
+        changes = method in ("PUT", "PATCH", "DELETE") or path.endswith("load")
         assert (anyone, wrong) == ((200, 200) if "/health/" in path or path == "/" else (401, 401)), path
         assert (user == 403, user == 401, admin in (401, 403)) == (changes, False, False), path
 

@@ -1,6 +1,6 @@
-"""The FastAPI application, which has every route but `infer` and answers every error as `{"error": ...}`."""
+"""The FastAPI application, which has every route but those that run a model."""
 
-from functools import cache, partial
+from functools import cache
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -13,6 +13,9 @@ from service.frontend.operations import Operations
 from service.frontend.rest import management, monitoring, reference, swagger, v2
 from service.frontend.rest.body import Buffers
 from service.frontend.rest.replies import send_error
+from service.frontend.rest.tasks import listing
+from service.frontend.rest.tasks.reference import add_task_routes
+from service.protocol.error_forms import error_form
 from service.version import VERSION
 
 
@@ -20,18 +23,20 @@ def create_app(operations: Operations, buffers: Buffers) -> FastAPI:
     app = FastAPI(
         title="Fuseline",
         version=VERSION,
-        description="Upload an ONNX model under `/api`, and call it under `/v2` with any Triton or KServe client.",
+        description="Upload an ONNX model under `/api`. Send it texts or pictures, or call it with any Triton or "
+        "KServe client.",
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_route, RequestValidationError: _bad_parameter},
     )
     app.add_middleware(_answer_errors)
+    app.include_router(listing.routes(operations))
     app.include_router(v2.routes(operations, buffers))
     app.include_router(management.routes(operations))
     app.include_router(monitoring.routes(operations))
     app.include_router(swagger.routes())
-    app.openapi = cache(partial(reference.document, app))  # type: ignore[method-assign]
+    app.openapi = cache(lambda: add_task_routes(reference.document(app)))  # type: ignore[method-assign]
     return app
 
 
@@ -40,14 +45,15 @@ def _answer_errors(app: ASGIApp) -> ASGIApp:
         try:
             await app(scope, receive, send)
         except Exception as error:
-            await send_error(send, as_api_error(error))
+            await send_error(send, as_api_error(error), path=scope["path"])
 
     return guarded
 
 
 async def _no_route(request: Request, error: HTTPException) -> JSONResponse:
     message = f"{request.method} {quote(request.scope['path'])}: {error.detail.lower()}; /docs lists the routes"
-    return JSONResponse({"error": message}, error.status_code, error.headers)
+    body = error_form(request.scope["path"]).of(error.status_code, message)
+    return JSONResponse(body, error.status_code, error.headers)
 
 
 async def _bad_parameter(_: Request, error: RequestValidationError) -> JSONResponse:

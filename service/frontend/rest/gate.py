@@ -12,9 +12,11 @@ from service.frontend.rest.app import create_app
 from service.frontend.rest.body import Buffers
 from service.frontend.rest.infer import infer
 from service.frontend.rest.replies import send_error
+from service.frontend.rest.tasks.routes import ROUTES as TASK_ROUTES
+from service.frontend.rest.tasks.routes import run_task
 
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
-_HEALTH = ("/v2/health/live", "/v2/health/ready")
+_HEALTH = ("/v2/health/live", "/v2/health/ready", "/health")
 _PAGES = ("/", "/openapi.json", *swagger.PATHS)
 """These hold nothing about the server's models, and are where a person goes to enter a key."""
 
@@ -37,13 +39,15 @@ class Gate:
                 access.check_browser(method, headers)
                 access.check_key(Role.USER if inference else role_for(method, path), headers.get(b"authorization"))
         except Exception as error:
-            await send_error(send, as_api_error(error))
+            await send_error(send, as_api_error(error), path=path)
             return
         if inference and method == "POST":
             name, version = inference.groups("")
             await infer(self._operations, self._buffers, name, version, headers, scope, receive, send)
-        elif inference:
-            await send_error(send, WrongMethod(f"{method} is not allowed here; use POST"), [(b"allow", b"POST")])
+        elif path in TASK_ROUTES and method == "POST":
+            await run_task(self._operations, self._buffers, headers, scope, receive, send)
+        elif inference or (path in TASK_ROUTES and path not in _PAGES):
+            await send_error(send, WrongMethod(f"{method} is not allowed here; use POST"), [(b"allow", b"POST")], path)
         else:
             await self._app({**scope, "method": "GET"} if method == "HEAD" else scope, receive, send)
 
@@ -52,4 +56,5 @@ def role_for(method: str, path: str) -> Role:
     """A route that is not known to change nothing is the administrator's."""
     if method in ("GET", "HEAD"):
         return Role.ANYONE if path in _PAGES + _HEALTH else Role.USER
-    return Role.USER if path == "/v2/repository/index" or _INFER.fullmatch(path) else Role.ADMIN
+    reads = path == "/v2/repository/index" or path in TASK_ROUTES or _INFER.fullmatch(path)
+    return Role.USER if reads else Role.ADMIN

@@ -8,44 +8,51 @@ from fastapi.responses import JSONResponse
 
 from gpu_runtime import WorkerStatus
 from planner import Options
-from service.catalog import Entry, UploadStatus
-from service.frontend.operations import Operations, is_isolated
+from service.catalog import Entry, UploadStatus, is_isolated
+from service.errors import BadRequest
+from service.frontend.operations import Operations
 from service.frontend.rest import schemas
-from service.frontend.rest.reference import UPLOAD, Name, Version, errors, model_routes
+from service.frontend.rest.reference import OPTIONS, UPLOAD, Name, Version, errors, model_routes
 from service.frontend.rest.upload import receive_files
 from service.model_files import scratch
 from service.model_files.files import check_model_name
 from service.protocol.metadata import tensor_metadata
+
+Wait = Annotated[bool, Query(description="If false, answer 202 as soon as any files have arrived.")]
+_NEW_VERSION: dict[str, Any] = {
+    "status_code": 201,
+    "response_model": schemas.Version,
+    "responses": {202: {"model": schemas.Upload, "description": "Accepted; poll `Location`."}}
+    | errors(400, 404, 413, 422, 503, 507),
+}
 
 
 def routes(operations: Operations) -> APIRouter:
     router = APIRouter(prefix="/api", tags=["Management"], responses=errors(401, 403))
     supervisor = operations.supervisor
 
-    @router.put(
-        "/models/{name}",
-        status_code=201,
-        response_model=schemas.Version,
-        responses={202: {"model": schemas.Upload, "description": "Accepted; poll `Location`."}}
-        | errors(400, 404, 413, 422, 503, 507),
-        openapi_extra=UPLOAD,
-    )
-    async def upload(
-        name: Name,
-        request: Request,
-        response: Response,
-        wait: Annotated[bool, Query(description="If false, answer 202 as soon as the files have arrived.")] = True,
-    ) -> Any:
+    @router.put("/models/{name}", openapi_extra=UPLOAD, **_NEW_VERSION)
+    async def upload(name: Name, request: Request, response: Response, wait: Wait = True) -> Any:
         """Uploads a new version, which takes the traffic once it is planned, warm, checked and stored."""
         check_model_name(name)
-        options = Options.parse(pair for pair in request.query_params.multi_items() if pair[0] != "wait")
+        options = Options.parse(_option_pairs(request))
         async with scratch.staging(operations.scratch) as folder:
             limit = operations.settings.max_upload_bytes
             files = await receive_files(dict(request.headers.raw), request.receive, folder, limit)
-            result: Entry | UploadStatus = await supervisor.call("upload", name, folder, files, options, wait)
+            result = await supervisor.call("upload", name, folder, files, options, wait)
+        return await answer(result, response)
+
+    @router.patch("/models/{name}", openapi_extra=OPTIONS, **_NEW_VERSION)
+    async def change_options(name: Name, request: Request, response: Response, wait: Wait = True) -> Any:
+        """Makes a new version from the newest one's files. Options that are left out stay, and empty ones are reset."""
+        if not (pairs := _option_pairs(request)):
+            raise BadRequest(f"the URL has no option to change; write it as /api/models/{name}?max=batch_size:64")
+        return await answer(await supervisor.call("change", name, pairs, wait), response)
+
+    async def answer(result: Entry | UploadStatus, response: Response) -> Any:
         if isinstance(result, UploadStatus):
             return JSONResponse(_describe_upload(result).model_dump(), 202, {"Location": f"/api/uploads/{result.id}"})
-        response.headers["Location"] = f"/v2/models/{name}/versions/{result.version}"
+        response.headers["Location"] = f"/v2/models/{result.name}/versions/{result.version}"
         return _describe(result, await operations.workers())
 
     @router.get("/uploads/{id}", responses=errors(404))
@@ -72,10 +79,11 @@ def routes(operations: Operations) -> APIRouter:
         version: Version,
         format: Annotated[Literal["json", "html"], Query(description="`html` is one self-contained page.")] = "json",
         times: Annotated[bool, Query(description="Also time each kernel, which borrows a lane once.")] = False,
+        task: Annotated[bool, Query(description="The plan that runs texts or pictures, and not the file's.")] = False,
     ) -> Response:
         """The general plan at its bounds: kernels, tensors and memory."""
         await operations.find(name, version)
-        content = await supervisor.call("plan", name, version, format == "html", times)
+        content = await supervisor.call("plan", name, version, format == "html", times, task)
         return Response(content, media_type="text/html" if format == "html" else "application/json")
 
     @model_routes(router, "", schemas.Deleted, method="DELETE", statuses=(400, 404, 503))
@@ -91,6 +99,10 @@ def routes(operations: Operations) -> APIRouter:
     return router
 
 
+def _option_pairs(request: Request) -> list[tuple[str, str]]:
+    return [pair for pair in request.query_params.multi_items() if pair[0] != "wait"]
+
+
 def _describe(entry: Entry, workers: list[WorkerStatus]) -> schemas.Version:
     version = schemas.Version.model_validate(
         {
@@ -102,7 +114,7 @@ def _describe(entry: Entry, workers: list[WorkerStatus]) -> schemas.Version:
         }
     )
     if plan := entry.plan:
-        states = [worker.models[entry.key].state for worker in workers if entry.key in worker.models]
+        states = [worker.models[key].state for worker in workers for key in entry.keys if key in worker.models]
         version.resident = "resident" in states
         version.precision = plan.precision
         version.bounds = plan.bounds
@@ -113,6 +125,10 @@ def _describe(entry: Entry, workers: list[WorkerStatus]) -> schemas.Version:
         version.inputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.inputs]
         version.outputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.outputs]
         version.notes = list(plan.notes)
+        if served := entry.task:
+            version.task = served.task.kind
+            version.notes += served.task.notes
+            version.memory.workspace = max(plan.workspace_bytes, served.plan.workspace_bytes)
     return version
 
 

@@ -1,22 +1,24 @@
 """What the API reference needs beyond the routes' own signatures."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from fastapi import APIRouter, Depends, FastAPI, Path, Request
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
+from planner.options import Pooling, Precision, Task
 from service.frontend.rest import schemas
 from service.model_files.files import NAME_PATTERN
+from service.protocol.error_forms import Error
 from service.protocol.http_codec import HEADER_LENGTH
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 _NAME: dict[str, Any] = {"type": "string", "pattern": f"^{NAME_PATTERN}$", "examples": ["minilm"]}
 _VERSION = {"type": "string", "pattern": "^[1-9][0-9]*$", "examples": ["1"]}
-_BINARY = {"type": "string", "format": "binary"}
-_REFERENCE = "#/components/schemas/{model}"
+BINARY = {"type": "string", "format": "binary"}
+REFERENCE = "#/components/schemas/{model}"
 _MEANINGS = {
     400: "The request or the file is bad.",
     401: "A key is missing or wrong.",
@@ -33,6 +35,11 @@ _OPTIONS = {
     "hot": "A shape that gets a plan of its own, as in `batch_size:1,sequence_length:128`.",
     "fix": "Turns an input into a constant, as in `sr:16000`.",
     "pad": "Accepted, and changes nothing: different lengths share a batch wherever that is proved safe.",
+}
+_CHOICES = {
+    "precision": (Precision, "`auto` is tf32 on tensor cores and fp32 elsewhere."),
+    "task": (Task, "What the model does with texts or pictures. `auto` reads that from its files."),
+    "pooling": (Pooling, "How tokens become one vector. `auto` reads that from the files, or else is `mean`."),
 }
 _MINILM_EXAMPLE = {
     "inputs": [
@@ -54,28 +61,29 @@ Name = Annotated[str, Path(json_schema_extra=_NAME)]
 Version = Annotated[str, Depends(_version_in_path)]
 """Empty on a route that names no version."""
 
-UPLOAD = {
+OPTIONS: dict[str, Any] = {
     "parameters": [
         *(
             {"name": name, "in": "query", "description": text, "schema": {"type": "array", "items": {"type": "string"}}}
             for name, text in _OPTIONS.items()
         ),
-        {
-            "name": "precision",
-            "in": "query",
-            "description": "`auto` is tf32 on tensor cores and fp32 elsewhere.",
-            "schema": {"type": "string", "enum": ["auto", "fp32", "tf32", "fp16"], "default": "auto"},
-        },
+        *(
+            {"name": name, "in": "query", "description": text, "schema": {"type": "string", "enum": get_args(choices)}}
+            for name, (choices, text) in _CHOICES.items()
+        ),
     ],
+}
+UPLOAD = OPTIONS | {
     "requestBody": {
         "required": True,
         "content": {
-            "application/octet-stream": {"schema": _BINARY},
+            "application/octet-stream": {"schema": BINARY},
             "multipart/form-data": {
                 "schema": {
                     "type": "object",
                     "required": ["model"],
-                    "properties": {"model": _BINARY, "data": {"type": "array", "items": _BINARY}},
+                    "properties": {"model": BINARY}
+                    | {part: {"type": "array", "items": BINARY} for part in ("data", "file")},
                 }
             },
         },
@@ -83,8 +91,8 @@ UPLOAD = {
 }
 
 
-def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {status: {"model": schemas.Error, "description": _MEANINGS[status]} for status in statuses}
+def errors(*statuses: int, form: type[BaseModel] = Error) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": form, "description": _MEANINGS[status]} for status in statuses}
 
 
 def json_body(schema: type[BaseModel]) -> dict[str, Any]:
@@ -123,7 +131,7 @@ def document(app: FastAPI) -> dict[str, Any]:
     whole = get_openapi(title=app.title, version=app.version, description=app.description, routes=app.routes)
     components = whole["components"]
     for schema in (schemas.InferenceRequest, schemas.InferenceResponse):
-        definition = schema.model_json_schema(ref_template=_REFERENCE)
+        definition = schema.model_json_schema(ref_template=REFERENCE)
         components["schemas"] |= definition.pop("$defs") | {schema.__name__: definition}
     for unused in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(unused, None)
@@ -144,12 +152,12 @@ def _in_path(name: str, schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _json(model: str) -> dict[str, Any]:
-    return {"schema": {"$ref": _REFERENCE.format(model=model)}}
+    return {"schema": {"$ref": REFERENCE.format(model=model)}}
 
 
 def _infer(operation_id: str, **path: dict[str, Any]) -> dict[str, Any]:
     split = {"description": "The bytes of JSON before the binary tensors.", "schema": {"type": "integer", "minimum": 0}}
-    binary = {"application/octet-stream": {"schema": _BINARY}}
+    binary = {"application/octet-stream": {"schema": BINARY}}
     refusals = {
         str(status): {"description": _MEANINGS[status], "content": {"application/json": _json("Error")}}
         for status in (400, 401, 403, 404, 413, 503, 504, 507)

@@ -6,6 +6,7 @@ import orjson
 from starlette.types import Send
 
 from service.errors import ApiError
+from service.protocol.error_forms import error_form
 
 JSON = b"application/json"
 Headers = Sequence[tuple[bytes, bytes]]
@@ -17,6 +18,8 @@ async def send_body(send: Send, status: int, content_type: bytes, body: bytes, e
     await send({"type": "http.response.body", "body": body})
 
 
-async def send_error(send: Send, error: ApiError, extra: Headers = ()) -> None:
+async def send_error(send: Send, error: ApiError, extra: Headers = (), path: str = "") -> None:
+    """In the form that clients of the route at `path` read."""
     headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
-    await send_body(send, error.status, JSON, orjson.dumps({"error": error.message}), [*headers, *extra])
+    body = orjson.dumps(error_form(path).of(error.status, error.message))
+    await send_body(send, error.status, JSON, body, [*headers, *extra])

@@ -6,10 +6,7 @@ from pydantic import BaseModel, Field
 
 from service.catalog import State
 from service.protocol.tensors import DATATYPES, MAX_RANK
-
-
-class Error(BaseModel):
-    error: str = Field(description="What is wrong, where, and what to do.")
+from service.task import Kind
 
 
 class Health(BaseModel):
@@ -165,6 +162,7 @@ class Version(BaseModel):
     reason: str | None = Field(None, description="Why it failed.")
     options: list[tuple[str, str]] = []
     resident: bool | None = Field(None, description="False while it is evicted. Its next request brings it back.")
+    task: Kind | None = Field(None, description="What it does with texts or pictures, if it takes those.")
     precision: str | None = None
     bounds: dict[str, int] | None = Field(None, description="The largest size of each dimension.")
     hot: list[dict[str, int]] | None = None

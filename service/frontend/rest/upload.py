@@ -1,4 +1,4 @@
-"""Writes an upload to disk as it arrives: the model alone as the body, or multipart with its data files."""
+"""Writes an upload to disk as it arrives: the model alone as the body, or multipart with its other files."""
 
 import asyncio
 from collections.abc import Mapping
@@ -14,10 +14,13 @@ from starlette.types import Receive
 
 from service.errors import BadRequest, quote
 from service.frontend.rest.body import stream
-from service.model_files.files import MAX_FILES, MODEL, Files, data_key
+from service.model_files.files import MAX_FILES, MODEL, Files, companion_key, data_key
 
 _BATCH = 4 << 20
-_PARTS = "send one part 'model', and one part 'data' for each external data file"
+_PARTS = (
+    "send one part 'model', a part 'data' for each external data file, and a part 'file' for each other file, under "
+    "its path in the model's folder, as in -F 'file=@1_Pooling/config.json;filename=1_Pooling/config.json'"
+)
 
 
 async def receive_files(headers: Mapping[bytes, bytes], receive: Receive, folder: Path, limit: int) -> Files:
@@ -116,9 +119,9 @@ class _Multipart:
     def _on_part(self) -> None:
         part, file_name = _read_disposition(self._disposition)
         self._disposition = b""
-        if part not in ("model", "data"):
+        if part not in ("model", "data", "file"):
             raise BadRequest(f"the upload has a part {quote(part)}; {_PARTS}, and put options in the URL")
-        key = MODEL if part == "model" else data_key(file_name)
+        key = MODEL if part == "model" else data_key(file_name) if part == "data" else companion_key(file_name)
         if key in self._files:
             raise BadRequest(f"the upload has {quote(part if key == MODEL else file_name)} twice; {_PARTS}")
         if len(self._files) >= MAX_FILES:

@@ -17,20 +17,17 @@ class Explainer:
         """By the pool's key. Timing takes a lane from requests, so it is done once for each version, one at a time."""
         self._timing = asyncio.Lock()
 
-    async def plan(self, name: str, version: str, html: bool, timed: bool) -> bytes:
-        plan = await self._registry.plan(name, version)
-        times = await self._time(name, version) if timed else None
+    async def plan(self, name: str, version: str, html: bool, timed: bool, of_task: bool) -> bytes:
+        key, plan = await self._registry.plan(name, version, of_task)
+        times = await self._time(key) if timed else None
         if html:
             return await asyncio.to_thread(lambda: plan_html(plan, name, times).encode())
         return await asyncio.to_thread(lambda: orjson.dumps(plan_json(plan, times)))
 
-    async def _time(self, name: str, version: str) -> Times:
-        catalog = self._registry.catalog
-        entry = catalog.serving(name, version)
-        if entry is None:
-            raise catalog.refusal(name, version)
+    async def _time(self, key: str) -> Times:
         async with self._timing:
-            self._times = {other.key: self._times[other.key] for other in catalog if other.key in self._times}
-            if entry.key not in self._times:
-                self._times[entry.key] = Times(*await self._pool.profile(entry.key))
-            return self._times[entry.key]
+            served = {other for entry in self._registry.catalog for other in entry.keys}
+            self._times = {other: times for other, times in self._times.items() if other in served}
+            if key not in self._times:
+                self._times[key] = Times(*await self._pool.profile(key))
+            return self._times[key]

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from gpu_runtime import Client, DamagedPlan, Pool
 from planner import InvalidInput, ModelPlan, Options, Target
-from service.catalog import UploadStage
+from service.catalog import ServedTask, UploadStage
 from service.errors import Unavailable, Unsupported
 from service.model_files import scratch
 from service.model_files.files import Files
@@ -18,6 +18,7 @@ from service.settings import Settings
 from service.supervisor.models.plan_cache import PlanCache, Stamp
 from service.supervisor.models.planning import Planning
 from service.supervisor.models.sample import Sample, compare
+from service.task import TASK_FOLDER, Task
 from service.telemetry.series import PLANNING_SECONDS, Histogram
 
 Fetch = Callable[[Path], Awaitable[Files]]
@@ -32,6 +33,16 @@ class Loaded:
     """For the first device."""
     folders: dict[Target, Path]
     stamp: Stamp
+    task: ServedTask | None
+
+    @property
+    def models(self) -> list[tuple[str, ModelPlan, dict[Target, Path]]]:
+        """What the pool holds for it: the file's own plan and the task's, each with its key and folders."""
+        models = [(self.key, self.plan, self.folders)]
+        if self.task:
+            folders = {target: folder / TASK_FOLDER for target, folder in self.folders.items()}
+            models.append((self.task.key, self.task.plan, folders))
+        return models
 
 
 class Loader:
@@ -65,10 +76,11 @@ class Loader:
 
     async def unload(self, loaded: Loaded) -> None:
         self._in_use.pop(loaded.key, None)
-        await self._pool.unload(loaded.key)
+        await asyncio.gather(*(self._pool.unload(key) for key, _, _ in loaded.models))
 
     async def lift_isolation(self, loaded: Loaded) -> None:
-        await self._pool.load(loaded.key, loaded.folders)
+        for key, _, folders in loaded.models:
+            await self._pool.load(key, folders)
 
     def intact(self, loaded: Loaded) -> bool:
         """Whether a worker could still load it again, as it must after an eviction or a fault."""
@@ -82,16 +94,23 @@ class Loader:
         folders = {target: self._cache.folder(digest, options, target, check) for target in self._pool.targets}
         async with self._planning_now.setdefault(tuple(folders.values()), asyncio.Lock()):
             plan = await self._plan(folders, options, fetch, check)
-        loaded = Loaded(f"{name}@{uuid.uuid4().hex[:12]}", plan, folders, self._cache.stamp(folders.values()))
+        key, stamp = f"{name}@{uuid.uuid4().hex[:12]}", self._cache.stamp(folders.values())
+        task = await asyncio.to_thread(_read_task, key, folders[plan.target] / TASK_FOLDER)
+        loaded = Loaded(key, plan, folders, stamp, task)
         self._in_use[loaded.key] = loaded
         report("loading")
-        await self._pool.load(loaded.key, folders)
+        held = []  # A load that fails or is cancelled undoes itself.
         try:
+            for key, _, own_folders in loaded.models:
+                await self._pool.load(key, own_folders)
+                held.append(key)
             if check:
                 report("checking")
-                await self._check(loaded)
+                for key, plan, own_folders in loaded.models:
+                    await self._check(key, plan, own_folders[plan.target])
         except BaseException:
-            await self.unload(loaded)
+            del self._in_use[loaded.key]
+            await asyncio.gather(*map(self._pool.unload, held))
             raise
         return loaded
 
@@ -113,13 +132,16 @@ class Loader:
                     await asyncio.to_thread(scratch.remove, draft)
         return next(plan for plan in plans.values() if plan)
 
-    async def _check(self, loaded: Loaded) -> None:
-        plan = loaded.plan
-        sample = await asyncio.to_thread(Sample.read, loaded.folders[plan.target], plan)
+    async def _check(self, key: str, plan: ModelPlan, folder: Path) -> None:
+        sample = await asyncio.to_thread(Sample.read, folder, plan)
         if not sample.outputs:
             return
         try:
-            answer = await self._client.infer(loaded.key, plan, sample.inputs)
+            answer = await self._client.infer(key, plan, sample.inputs)
         except InvalidInput as error:
             raise Unsupported(f"the device refused a trial input that the interpreter takes: {error}") from None
         await asyncio.to_thread(compare, answer.outputs, sample, plan.precision)
+
+
+def _read_task(key: str, folder: Path) -> ServedTask | None:
+    return ServedTask(Task.read(folder), f"{key}+task", ModelPlan.read(folder), folder) if folder.exists() else None

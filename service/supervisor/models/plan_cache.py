@@ -14,8 +14,10 @@ from pathlib import Path
 
 import planner
 from planner import ModelPlan, Options, Target
+from service import task
 from service.errors import Unavailable
 from service.model_files import scratch
+from service.supervisor import tasks
 
 _CHECKSUMS = "checksums.json"
 _PIECE = 1 << 20
@@ -74,9 +76,9 @@ class PlanCache:
         found = []
         for folder in folders:
             with suppress(OSError):
-                for entry in os.scandir(folder):
-                    status = entry.stat()
-                    found.append((entry.path, status.st_ino, status.st_size, status.st_mtime_ns))
+                for path in _files(folder):
+                    status = path.stat()
+                    found.append((str(path), status.st_ino, status.st_size, status.st_mtime_ns))
                 os.utime(folder)
         return tuple(sorted(found))
 
@@ -93,7 +95,7 @@ class PlanCache:
                     if age > _ABANDONED_SECONDS:
                         scratch.remove(folder)
                 elif age > _IN_USE_SECONDS:
-                    idle.append((age, sum(file.stat().st_size for file in folder.iterdir()), folder))
+                    idle.append((age, sum(file.lstat().st_size for file in _files(folder)), folder))
         kept = 0
         for _, size, folder in sorted(idle):
             kept += size
@@ -101,28 +103,34 @@ class PlanCache:
                 scratch.remove(folder)
 
 
+def _files(folder: Path) -> list[Path]:
+    return [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
+
+
 def _checksums(folder: Path) -> dict[str, str]:
-    """One for each stretch of each file, so that all cores share the weights."""
-    paths = [path for path in folder.iterdir() if path.name != _CHECKSUMS]
+    """One for each stretch of each file, so that all cores share the weights. A link is known by its target."""
+    links = {str(path.relative_to(folder)): str(path.readlink()) for path in _files(folder) if path.is_symlink()}
+    paths = [path for path in _files(folder) if path.name != _CHECKSUMS and not path.is_symlink()]
     stretches = [(path, start) for path in paths for start in range(0, path.stat().st_size + 1, _STRETCH)]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        return dict(threads.map(lambda stretch: _checksum(*stretch), stretches))
+        return links | dict(threads.map(lambda stretch: _checksum(folder, *stretch), stretches))
 
 
-def _checksum(path: Path, start: int) -> tuple[str, str]:
+def _checksum(folder: Path, path: Path, start: int) -> tuple[str, str]:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         file.seek(start)
         for _ in range(_STRETCH // _PIECE):
             digest.update(file.read(_PIECE))
-    return f"{path.name}+{start}", digest.hexdigest()
+    return f"{path.relative_to(folder)}+{start}", digest.hexdigest()
 
 
 @cache
 def _code_digest() -> str:
-    """Of all that writes a plan's folder: the planner, the libraries that it reads models with, and the sample."""
-    sources = [path for path in Path(planner.__file__).parent.rglob("*") if path.is_file() and path.suffix != ".pyc"]
-    digest = hashlib.sha256(f"{version('onnx')} {version('numpy')}".encode())
-    for path in [*sorted(sources), Path(__file__).with_name("sample.py")]:
+    """Of all that writes a plan's folder: the planner, the tasks, the libraries that they use, and the sample."""
+    roots = (Path(package.__file__ or "").parent for package in (planner, tasks))
+    sources = [path for root in roots for path in root.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    digest = hashlib.sha256(" ".join(map(version, ("onnx", "numpy", "tokenizers"))).encode())
+    for path in [*sorted(sources), Path(task.__file__), Path(__file__).with_name("sample.py")]:
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()

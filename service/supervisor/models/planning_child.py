@@ -14,20 +14,25 @@ from pathlib import Path
 import planner
 from planner import Options, Target
 from service.errors import ApiError, Unsupported, as_api_error
-from service.model_files.files import MODEL, Files, arrange
+from service.model_files.files import MODEL, Files, arrange, companions
 from service.supervisor.models.sample import make_sample
+from service.supervisor.tasks.planning import plan_with_task
+from service.task import TASK_FOLDER
 
 
 def plan(files: Files, scratch: Path, options: Options, folders: Mapping[Target, Path], check: bool) -> None:
-    """Write each target's plan and its sample into that target's folder."""
+    """Write each target's plans and their samples into that target's folder."""
     model = arrange(files, planner.external_files(files[MODEL]), scratch)
     for target, folder in folders.items():
-        compiled = planner.compile_model(model, options, target)
+        compiled, task = plan_with_task(model, companions(files), options, target)
         compiled.save(folder)
-        model_plan = compiled.plan
-        del compiled
-        if check:
-            make_sample(model, options, model_plan).save(folder, model_plan)
+        planned = [(model, options, compiled.plan, folder)]
+        if task:
+            task.save(folder / TASK_FOLDER, folder)
+            planned.append((task.model, task.options, task.compiled.plan, folder / TASK_FOLDER))
+        del compiled, task  # They hold the weights.
+        for path, own_options, model_plan, own_folder in planned if check else ():
+            make_sample(path, own_options, model_plan).save(own_folder, model_plan)
 
 
 _JOBS: dict[str, Callable[..., object]] = {"locate": planner.external_files, "plan": plan}

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from service.catalog import Catalog, Entry, State, UploadStage
 from service.errors import BadRequest, NoRoom, Unavailable, as_api_error, quote
 from service.model_files import scratch, triton_layout
 from service.model_files.files import Files, check_model_name
+from service.model_files.hub_layout import LocalModel
 from service.model_files.triton_config import FolderConfig
 from service.store import Damaged, Record, Store, StoreError, digest_files
 from service.supervisor.models.loader import Fetch, Loaded, Loader
@@ -40,6 +41,7 @@ class _Version:
     labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     max_batch_size: int | None = None
     default: bool = True
+    created: float = 0
     loaded: Loaded | None = None
     starting: asyncio.Task[None] | None = None
 
@@ -127,13 +129,26 @@ class Registry:
             for older in list(self._models.get(name, {}).values()):
                 if older.state == "unloaded":
                     await self._set(older, "standby")
-            version = _Version(name, record.version, options=options, loaded=loaded)
+            version = _Version(name, record.version, options=options, created=record.created, loaded=loaded)
             self._models.setdefault(name, {})[record.version] = version
             return await self._set(version, "ready")
 
-    async def add_file(self, name: str, model: Path, options: Options) -> None:
-        """Add a file on this machine, unless it is what the model's newest version already holds."""
-        files = await self._loader.planning.local_files(model)
+    async def check_change(self, name: str, pairs: Sequence[tuple[str, str]]) -> tuple[Record, Options]:
+        """The model's newest stored version, and its options with these changes."""
+        self._refuse_folder_model(name)
+        await self.sync()
+        record = await self._record(name, self._known(name)[-1].number)
+        return record, Options.parse(record.options).changed(pairs)
+
+    async def change(self, name: str, pairs: Sequence[tuple[str, str]], report: Callable[[UploadStage], None]) -> Entry:
+        """Add a version with the stored files and changed options. Changes take turns, so that none undoes another."""
+        async with self._lock(f"{name}/options"), scratch.staging(self._scratch) as folder:
+            record, options = await self.check_change(name, pairs)
+            return await self.add(name, await self._fetch(record)(folder), options, report)
+
+    async def add_local(self, model: LocalModel, options: Options) -> None:
+        """Add files on this machine, unless they are what the model's newest version already holds."""
+        name, files = model.name, await self._loader.planning.local_files(model.path) | model.companions
         if serving := self.catalog.serving(name, ""):
             record = await self._record(name, int(serving.version))
             digest = await asyncio.to_thread(digest_files, files)
@@ -202,13 +217,16 @@ class Registry:
             if version.loaded and version.loaded.key == key:
                 await asyncio.shield(self._begin(version))
 
-    async def plan(self, name: str, number: str) -> ModelPlan:
+    async def plan(self, name: str, number: str, of_task: bool) -> tuple[str, ModelPlan]:
+        """The file's own plan or the task's, after the pool's key for it."""
         await self.wake(name, number)
         entry = self.catalog.serving(name, number)
         loaded = entry and self._known(name, entry.version)[0].loaded
         if not loaded:
             raise self.catalog.refusal(name, number)
-        return loaded.plan
+        if of_task and not loaded.task:
+            raise BadRequest(f"model {quote(name)} takes only tensors, so it has no task's plan; leave task out")
+        return loaded.models[of_task][:2]
 
     async def sync(self) -> None:
         """Match a listing of the store that was taken after this call began."""
@@ -313,11 +331,11 @@ class Registry:
             check_model_name(version.name)
             found = triton_layout.read_version(folder, triton_layout.find_versions(folder).get(version.number, folder))
             version.options, version.labels, version.max_batch_size = found.options, found.labels, found.max_batch_size
-            files = await self._loader.planning.local_files(found.model)
+            files = await self._loader.planning.local_files(found.model) | found.companions
             digest, fetch = await asyncio.to_thread(digest_files, files), _at_hand(files)
         else:
             record = await self._record(version.name, version.number)
-            version.options = Options.parse(record.options)
+            version.options, version.created = Options.parse(record.options), record.created
             digest, fetch = record.digest, self._fetch(record)
         return await self._loader.load(version.name, digest, version.options, fetch)
 
@@ -336,10 +354,12 @@ class Registry:
     async def _set(self, version: _Version, state: State, reason: str = "") -> Entry:
         version.state, version.reason = state, reason
         entry = Entry(version.name, str(version.number), state, reason, options=tuple(version.options.pairs()))
-        entry = replace(entry, max_batch_size=version.max_batch_size, default=version.default)
+        entry = replace(entry, max_batch_size=version.max_batch_size, default=version.default, created=version.created)
         if version.loaded:
             plan = replace(version.loaded.plan, programs={})
             entry = replace(entry, key=version.loaded.key, plan=plan, labels=version.labels)
+            if task := version.loaded.task:
+                entry = replace(entry, task=replace(task, plan=replace(task.plan, programs={})))
             log.info("version %d of %s is ready", version.number, version.name)
         await self._tell(version, entry)
         return entry

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from planner import Options
@@ -10,6 +11,8 @@ from service.errors import ApiError, NotFound, Unavailable, as_api_error, quote
 from service.model_files import scratch
 from service.model_files.files import Files
 from service.supervisor.models.registry import Registry
+
+Report = Callable[[UploadStage], None]
 
 _PENDING = 32
 _REMEMBERED = 256
@@ -23,16 +26,36 @@ class Uploads:
 
     async def add(self, name: str, folder: Path, files: Files, options: Options, wait: bool) -> Entry | UploadStatus:
         """Take the files' folder out of the caller's hands. The work goes on whether or not anyone waits."""
-        if len(self._tasks) >= _PENDING:
-            raise Unavailable(f"{_PENDING} uploads are being planned already; try again when some have finished", 10)
-        upload = UploadStatus(uuid.uuid4().hex, name)
+        upload = self._admit(name)
         ours = folder.rename(folder.with_name(upload.id))
         files = {key: ours / path.relative_to(folder) for key, path in files.items()}
+
+        async def work(report: Report) -> Entry:
+            try:
+                return await self._registry.add(name, files, options, report)
+            finally:
+                await asyncio.to_thread(scratch.remove, ours)
+
+        return await self._begin(upload, work, wait)
+
+    async def change(self, name: str, pairs: Sequence[tuple[str, str]], wait: bool) -> Entry | UploadStatus:
+        """Like an upload of the model's stored files, with these changes to its options."""
+        await self._registry.check_change(name, pairs)
+        return await self._begin(self._admit(name), lambda report: self._registry.change(name, pairs, report), wait)
+
+    def _admit(self, name: str) -> UploadStatus:
+        if len(self._tasks) >= _PENDING:
+            raise Unavailable(f"{_PENDING} uploads are being planned already; try again when some have finished", 10)
+        return UploadStatus(uuid.uuid4().hex, name)
+
+    async def _begin(
+        self, upload: UploadStatus, work: Callable[[Report], Awaitable[Entry]], wait: bool
+    ) -> Entry | UploadStatus:
         self._uploads[upload.id] = upload
         finished = [old.id for old in self._uploads.values() if old.state in ("ready", "failed")]
         for old in finished[:-_REMEMBERED]:
             del self._uploads[old]
-        task = asyncio.create_task(self._run(upload, ours, files, options))
+        task = asyncio.create_task(self._run(upload, work))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         if not wait:
@@ -55,16 +78,14 @@ class Uploads:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _run(self, upload: UploadStatus, folder: Path, files: Files, options: Options) -> Entry | ApiError:
+    async def _run(self, upload: UploadStatus, work: Callable[[Report], Awaitable[Entry]]) -> Entry | ApiError:
         def report(stage: UploadStage) -> None:
             upload.state = stage
 
         try:
-            entry = await self._registry.add(upload.name, files, options, report)
+            entry = await work(report)
             upload.state, upload.version = "ready", entry.version
             return entry
         except Exception as error:
             upload.state, upload.error = "failed", as_api_error(error).with_traceback(None)
             return upload.error
-        finally:
-            await asyncio.to_thread(scratch.remove, folder)

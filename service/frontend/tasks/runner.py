@@ -1,0 +1,168 @@
+"""Runs a version's task: helpers tokenize or decode, and the pool does the rest."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_runtime import Answer, Client
+from gpu_runtime.host import cores
+from service.catalog import ServedTask
+from service.errors import ApiError, BadRequest, TooLarge, quote
+from service.frontend.helpers import HelperPool
+from service.frontend.tasks import pictures, submission, tokenizing
+from service.frontend.tasks.tokenizing import Item, TokenizerFile, Truncation
+from service.frontend.telemetry.record import RequestRecord
+from service.task import PICTURE, RAW, SCALED, TOKENIZER_FILE, TextFormat
+
+log = logging.getLogger(__name__)
+
+Matrix = NDArray[np.float32]
+
+MAX_LISTED_CHARACTERS = 1 << 18
+"""For `/tokenize`, whose answer is up to 70 times as large."""
+_PART_ITEMS = 256
+_PART_CHARACTERS = 1 << 17
+"""A large request is tokenized in parts of a few tens of milliseconds, and other requests take turns with those."""
+_PARTS_IN_FLIGHT = 2
+"""One is tokenized while another runs."""
+TOKENIZING_HELPERS = 2
+_MOST_THREADS = 8
+
+
+class Results(NamedTuple):
+    rows: Matrix
+    """A vector or the scores, for each input."""
+    tokens: int
+
+
+class TaskRunner:
+    def __init__(self, client: Client, frontends: int) -> None:
+        self._client = client
+        own_cores = cores() // frontends
+        self._threads = min(max(own_cores // TOKENIZING_HELPERS, 1), _MOST_THREADS)
+        self._tokenizers = HelperPool(TOKENIZING_HELPERS, advice="send shorter texts")
+        self._decoders = HelperPool(min(max(own_cores, 2), _MOST_THREADS), pictures.MAX_SECONDS, "shrink the picture")
+        self._preparing: set[asyncio.Task[None]] = set()
+
+    def prepare(self, served: ServedTask) -> None:
+        """Start helpers in the background, so that a new version's first request does not wait for them."""
+        job = asyncio.create_task(self._prepare(served))
+        self._preparing.add(job)
+        job.add_done_callback(self._preparing.discard)
+
+    async def _prepare(self, served: ServedTask) -> None:
+        try:
+            if served.task.text:
+                await self._tokenizers.prepare(tokenizing.prepare, self._tokenizer(served))
+            else:
+                await self._decoders.run(pictures.prepare)
+        except ApiError as error:
+            log.warning("the helpers of %s could not be prepared: %s", served.key, error.message)
+
+    async def embed(
+        self,
+        record: RequestRecord,
+        served: ServedTask,
+        inputs: Sequence[str | list[int]],
+        cut: Truncation,
+        prompt_name: str | None,
+        dimensions: int | None,
+        normalize: bool,
+    ) -> Results:
+        form, width = _text_format(served), served.task.width
+        if dimensions and dimensions > width:
+            raise BadRequest(f"dimensions is {dimensions}, but the model's vectors have {width}; ask for at most that")
+        prompt, skipped = _prompt(form, prompt_name), 0
+        if prompt and "pooled" in form.feeds.values():
+            if not all(isinstance(one, str) for one in inputs):
+                raise BadRequest("the model leaves its prompt out of pooling, which token ids do not show; send text")
+            skipped = await self._tokenizers.run(tokenizing.prompt_length, self._tokenizer(served), form, prompt)
+        items = [(prompt + one,) if isinstance(one, str) else one for one in inputs]
+        vectors, tokens = await self._run_texts(record, served, items, cut, SCALED if normalize else RAW, skipped)
+        if dimensions and dimensions < width:
+            vectors = vectors[:, :dimensions].copy()
+            if normalize:
+                vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return Results(vectors, tokens)
+
+    async def score(
+        self, record: RequestRecord, served: ServedTask, items: Sequence[tuple[str, ...]], cut: Truncation, raw: bool
+    ) -> Results:
+        """Each item is a text or a pair."""
+        if prompt := _text_format(served).default_prompt:
+            items = [(prompt + first, *rest) for first, *rest in items]
+        return await self._run_texts(record, served, items, cut, RAW if raw else SCALED)
+
+    async def score_picture(self, record: RequestRecord, served: ServedTask, content: bytes | str, raw: bool) -> Matrix:
+        pixels = await self._decoders.run(pictures.decode, content, served.task.picture)
+        output = RAW if raw else SCALED
+        record.submitted_ns = time.perf_counter_ns()
+        record.answer = await self._client.infer(served.key, served.plan, {PICTURE: pixels}, outputs=[output])
+        return np.asarray(record.answer.outputs[output], np.float32)
+
+    async def tokenize(self, served: ServedTask, texts: list[str], special: bool, prompt_name: str | None) -> bytes:
+        """As JSON."""
+        prompt = _prompt(_text_format(served), prompt_name)
+        if (size := sum(len(prompt) + len(text) for text in texts)) > MAX_LISTED_CHARACTERS:
+            raise TooLarge(f"the texts have {size} characters, over the limit of {MAX_LISTED_CHARACTERS}; send fewer")
+        texts = [prompt + text for text in texts]
+        return await self._tokenizers.run(tokenizing.describe, self._tokenizer(served), texts, special)
+
+    async def _run_texts(
+        self,
+        record: RequestRecord,
+        served: ServedTask,
+        items: Sequence[Item],
+        cut: Truncation,
+        output: str,
+        prompt_length: int = 0,
+    ) -> Results:
+        tokenizer, form = self._tokenizer(served), _text_format(served)
+        results = np.empty((len(items), served.task.width), np.float32)
+        answers: list[Answer] = []
+        tokens = 0
+
+        async def run(part: slice) -> None:
+            nonlocal tokens
+            rows = await self._tokenizers.run(tokenizing.encode, tokenizer, form, items[part], cut, part.start)
+            tokens += len(rows.ids)
+            record.submitted_ns = record.submitted_ns or time.perf_counter_ns()
+            answer = await submission.run_rows(self._client, served, rows, prompt_length, output)
+            results[part] = answer.outputs.pop(output)
+            answers.append(answer)
+
+        await submission.a_few_at_a_time(run, _parts(items), _PARTS_IN_FLIGHT)
+        record.answer = submission.together(answers, {})
+        return Results(results, tokens)
+
+    def _tokenizer(self, served: ServedTask) -> TokenizerFile:
+        return TokenizerFile(_text_format(served).tokenizer_digest, served.folder / TOKENIZER_FILE, self._threads)
+
+
+def _text_format(served: ServedTask) -> TextFormat:
+    assert served.task.text
+    return served.task.text
+
+
+def _prompt(form: TextFormat, name: str | None) -> str:
+    if name is None:
+        return form.default_prompt
+    if name not in form.prompts:
+        advice = f"use one of {quote(list(form.prompts))}" if form.prompts else "it has none, so leave that out"
+        raise BadRequest(f"prompt_name is {quote(name)}, which is not a prompt of the model; {advice}")
+    return form.prompts[name]
+
+
+def _parts(items: Sequence[Item]) -> Iterator[slice]:
+    start = characters = 0
+    for position, item in enumerate(items):
+        if position - start == _PART_ITEMS or characters > _PART_CHARACTERS:
+            yield slice(start, position)
+            start, characters = position, 0
+        characters += sum(map(len, item)) if isinstance(item, tuple) else len(item)
+    yield slice(start, len(items))

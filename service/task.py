@@ -1,0 +1,95 @@
+"""What a model does with text or pictures, as plain data. Planning writes it, and frontends follow it.
+
+A version with a task has two plans over one copy of its weights: the file's own, for `/v2`, and the task's, which has
+the same graph with scaling in front of it, or pooling and normalising behind it.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+Kind = Literal["embed", "rerank", "classify"]
+Feed = Literal["ids", "mask", "types", "positions", "pooled"]
+"""What an input gets for each token. `pooled` is the mask without the prompt's tokens."""
+
+TASK_FOLDER = "task"
+"""Within a plan's folder. It holds the task's plan, its record and its tokenizer."""
+TOKENIZER_FILE = "tokenizer.json"
+_RECORD_FILE = "task.json"
+
+PICTURE = "picture"
+"""The one input of a picture's plan: bytes, as `[batch, height, width, channels]`."""
+RAW = "task.raw"
+"""An output of every task's plan: the pooled vector, or the logits."""
+SCALED = "task.scaled"
+"""The other output: the vector at length 1, or the scores from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class Template:
+    """The special tokens around one text or a pair, such as `[CLS] a [SEP] b [SEP]`."""
+
+    special_ids: tuple[tuple[int, ...], ...]
+    """Those before each text, and then those after the last."""
+    special_types: tuple[tuple[int, ...], ...]
+    text_types: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.special_ids))
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    """How texts become the plan's inputs."""
+
+    tokenizer_digest: str
+    vocabulary: int
+    single: Template
+    pair: Template
+    pad_id: int
+    longest: int
+    """In tokens, with the special ones."""
+    truncation_side: Literal["left", "right"]
+    feeds: dict[str, Feed]
+    """By input."""
+    prompts: dict[str, str]
+    default_prompt: str
+
+
+@dataclass(frozen=True)
+class PictureFormat:
+    """How a picture becomes the plan's input: it is resized, and its middle is cut out."""
+
+    resize: int | tuple[int, int]
+    """The length of its shorter side, or its height and width."""
+    crop: tuple[int, int]
+    resample: int
+    """Pillow's number for the filter."""
+    channels: Literal["RGB", "BGR", "L"]
+    """`L` is grey."""
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: Kind
+    width: int
+    """The size of a vector, or the number of scores."""
+    text: TextFormat | None
+    picture: PictureFormat | None
+    pooling: str | None
+    labels: tuple[str, ...]
+    notes: tuple[str, ...]
+    """What was assumed, where the files did not say."""
+
+    def save(self, folder: Path) -> None:
+        (folder / _RECORD_FILE).write_bytes(_ADAPTER.dump_json(self))
+
+    @staticmethod
+    def read(folder: Path) -> "Task":
+        return _ADAPTER.validate_json((folder / _RECORD_FILE).read_bytes())
+
+
+_ADAPTER = TypeAdapter(Task)
