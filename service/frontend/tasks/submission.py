@@ -8,57 +8,76 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime import Answer, Client
+from planner.plan.records import Packing
 from service.catalog import ServedTask
 from service.frontend.tasks.tokenizing import Rows
 
-_PARTS_IN_FLIGHT = 4
-"""Enough to keep the lanes busy, and few enough to leave the queue to other requests."""
-_PADDING_SHARE = 0.1
-_FREE_PADDING = 16
+Numbers = NDArray[np.integer[Any]]
+
+_BATCHES_IN_FLIGHT = 2
+"""For each part of a request. It keeps the lanes busy, and leaves the queue to other requests."""
 
 
 async def run_rows(client: Client, served: ServedTask, rows: Rows, prompt_length: int, output: str) -> Answer:
     """One row of `output` for each of `rows`. The first `prompt_length` tokens of each are left out of pooling."""
-    plan, form = served.plan, served.task.text
+    plan, form, lengths = served.plan, served.task.text, rows.lengths
     assert form
-    starts = np.cumsum(rows.lengths) - rows.lengths
-    fixed = next(port.shape[1] for port in plan.inputs)
-    result = np.empty((len(rows.lengths), served.task.width), np.float32)
+    ends = np.cumsum(lengths)
+    starts = ends - lengths
+    positions = np.arange(ends[-1]) - np.repeat(starts, lengths)
+    feeds: dict[str, NDArray[Any]] = {
+        "ids": rows.ids,
+        "types": rows.types,
+        "mask": np.ones_like(rows.ids),
+        "positions": positions,
+        "pooled": positions >= prompt_length,
+    }
+    tokens = {port.name: feeds[form.feeds[port.name]].astype(port.dtype) for port in plan.inputs}
+    result = np.empty((len(lengths), served.task.width), np.float32)
     answers = []
+    fixed = plan.inputs[0].shape[1]
+    widths = np.full_like(lengths, fixed) if isinstance(fixed, int) else lengths
 
-    async def run(group: NDArray[np.intp]) -> None:
-        lengths = rows.lengths[group, None]
-        positions = np.arange(fixed if isinstance(fixed, int) else lengths.max())
-        mask = positions < lengths
-        at = starts[group, None] + positions * mask
-        values = {
-            "ids": np.where(mask, rows.ids[at], form.pad_id),
-            "types": rows.types[at] * mask,
-            "mask": mask,
-            "positions": positions * mask,
-            "pooled": mask & (positions >= prompt_length),
-        }
-        inputs = {port.name: values[form.feeds[port.name]].astype(port.dtype) for port in plan.inputs}
+    async def run_packed(group: slice) -> None:
+        inputs = {name: values[starts[group.start] : ends[group.stop - 1]] for name, values in tokens.items()}
+        answers.append(await client.infer_packed(served.key, plan, inputs, lengths[group].tolist(), outputs=[output]))
+        result[group] = answers[-1].outputs[output]
+
+    async def run_rectangle(group: Numbers) -> None:
+        """Rows are padded only where the model takes one fixed length."""
+        steps = np.arange(widths[group[0]])
+        real = steps < lengths[group, None]
+        at = starts[group, None] + steps * real
+        inputs = {name: values[at] for name, values in tokens.items()}
+        for name, values in inputs.items():
+            values[~real] = form.pad_id if form.feeds[name] == "ids" else 0
         answers.append(await client.infer(served.key, plan, inputs, outputs=[output]))
         result[group] = answers[-1].outputs[output]
 
-    most = next(s.high for s in plan.symbols if s.name == plan.batching.symbol) if plan.batching else 1
-    await a_few_at_a_time(run, _similar_lengths(rows.lengths, most, "mask" in form.feeds.values()), _PARTS_IN_FLIGHT)
+    if plan.packing:
+        await a_few_at_a_time(run_packed, _batches(ends, plan.packing), _BATCHES_IN_FLIGHT)
+    else:
+        # What keeps a model from packing, such as a convolution, would also let padding change its answers.
+        groups = _equal_lengths(widths, served.most_rows)
+        await a_few_at_a_time(run_rectangle, groups, _BATCHES_IN_FLIGHT)
     return together(answers, {output: result})
 
 
-def _similar_lengths(lengths: NDArray[np.int32], most: int, may_pad: bool) -> Iterator[NDArray[np.intp]]:
-    """The rows' positions, in groups that little padding makes equally long."""
-    order = np.argsort(-lengths, kind="stable")
-    first = real = 0
-    ordered = lengths[order].tolist()
-    for position, length in enumerate(ordered):
-        padding = (position - first + 1) * ordered[first] - real - length
-        if position - first == most or padding > may_pad * (_PADDING_SHARE * real + _FREE_PADDING):
-            yield order[first:position]
-            first, real = position, 0
-        real += length
-    yield order[first:]
+def _batches(ends: Numbers, packing: Packing) -> Iterator[slice]:
+    """Runs of rows that each fit a batch. `ends` has the number of tokens up to each row's end."""
+    first = 0
+    while first < len(ends):
+        fitting = int(np.searchsorted(ends, (ends[first - 1] if first else 0) + packing.most_tokens, "right"))
+        stop = min(fitting, first + packing.most_rows)
+        yield slice(first, stop)
+        first = stop
+
+
+def _equal_lengths(lengths: Numbers, most: int) -> Iterator[Numbers]:
+    """The rows' positions, in groups of at most `most`."""
+    for length in np.unique(lengths):
+        rows = np.flatnonzero(lengths == length)
+        yield from np.split(rows, range(most, len(rows), most))
 
 
 async def a_few_at_a_time(work: Callable[[Any], Awaitable[None]], parts: Iterable[Any], at_once: int) -> None:

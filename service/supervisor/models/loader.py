@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from gpu_runtime import Client, DamagedPlan, Pool
 from planner import InvalidInput, ModelPlan, Options, Target
+from planner.plan.samples import SAMPLE_SEED
 from service.catalog import ServedTask, UploadStage
 from service.errors import Unavailable, Unsupported
 from service.model_files import scratch
@@ -137,7 +138,7 @@ class Loader:
         if not sample.outputs:
             return
         try:
-            answer = await self._client.infer(key, plan, sample.inputs)
+            answer = await self._client.infer(key, plan, sample.inputs, seed=SAMPLE_SEED)
         except InvalidInput as error:
             raise Unsupported(f"the device refused a trial input that the interpreter takes: {error}") from None
         await asyncio.to_thread(compare, answer.outputs, sample, plan.precision)

@@ -151,6 +151,7 @@ def test_the_files_own_tensors_stay_under_v2_and_share_the_weights(server):
     close(server.infer("vectors", folders.tensors("the cat"))["last_hidden_state"][0], expected)
     versions = [version for model in server.get("/api/models") for version in model["versions"]]
     assert [version["task"] for version in versions] == ["classify", "classify", "rerank", "embed"]
+    assert server.get("/api/models/vectors/plan?task=true")["packing"]
     assert server.worker()["persistent_bytes"] == sum(version["memory"]["persistent"] for version in versions)
     assert "ReduceL2" in server.http.get("/api/models/vectors/plan?task=true").text
     assert "ReduceL2" not in server.http.get("/api/models/vectors/plan").text

@@ -40,7 +40,6 @@ def routes(operations: Operations) -> APIRouter:
         entry = await find(operations, model, choice.ANY_TASK)
         assert entry.task
         task, plan = entry.task.task, entry.task.plan
-        rows = next((s.high for s in plan.symbols if plan.batching and s.name == plan.batching.symbol), 1)
         labels = {"id2label": dict(enumerate(task.labels)), "label2id": {n: i for i, n in enumerate(task.labels)}}
         kinds: dict[str, dict[str, Any]] = {
             "embed": {"embedding": {"pooling": task.pooling, "dimensions": task.width}},
@@ -55,7 +54,7 @@ def routes(operations: Operations) -> APIRouter:
             model_type=kinds[task.kind],
             max_concurrent_requests=operations.settings.queue_requests,
             max_input_length=task.text.longest if task.text else None,
-            max_batch_tokens=rows * task.text.longest if task.text else None,
+            max_batch_tokens=entry.task.most_rows * task.text.longest if task.text else None,
             max_client_batch_size=MAX_INPUTS if task.text else 1,
             tokenization_workers=TOKENIZING_HELPERS,
             version=VERSION,
