@@ -2,11 +2,13 @@
 
     python -m bench.soak [--minutes 10] [--cycles 100]
 
-Clients send mixed models and shapes, as binary and JSON, while versions are swapped, workers are killed and other
-clients hang up. After that one model is loaded and unloaded many times. The exit status is 1 if any check fails.
+Clients send mixed models and shapes, as binary and JSON; bursts of mixed lengths, for packed batches; and large
+tensors, some with timeouts too short to meet. Meanwhile versions are swapped, workers are killed and other clients hang
+up. After that one model is loaded and unloaded many times. The exit status is 1 if any check fails.
 """
 
 import argparse
+import http.client
 import random
 import socket
 import statistics
@@ -17,7 +19,8 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -27,7 +30,9 @@ import psutil
 
 from bench import tiny_models
 from bench.load.generator import http_request
+from bench.load.workloads import mixed_lengths
 from bench.server import Server, binary_outputs, binary_request
+from bench.tiny_models import Tensors, Tiny
 from service.protocol.http_codec import HEADER_LENGTH
 from service.protocol.tensors import DATATYPES
 
@@ -42,6 +47,8 @@ STEADY = {
     "centred": (tiny_models.centred(), "max=batch:20"),
     "wide": (tiny_models.linear(2, 256, 256), "max=batch:8"),
 }
+PACKED, LARGE = tiny_models.attending(), tiny_models.negated(1 << 15)
+BURST = 24
 
 
 class Soak:
@@ -53,6 +60,9 @@ class Soak:
         self._version = 0
         for name, (model, query) in STEADY.items():
             server.upload(name, model.onnx, query)
+        server.upload("large", LARGE.onnx, "max=batch:8")
+        if not server.upload("packed", PACKED.onnx, "precision=fp32")["packing"]:
+            raise RuntimeError("the model that takes mixed lengths does not pack")
         self.swap()
 
     def run(self, seconds: float) -> None:
@@ -63,8 +73,8 @@ class Soak:
                 time.sleep(pause)
                 action()
 
-        jobs = [(self.request, 0.0)] * 6 + [(self.hang_up, 0.05), (self.swap, 2), (self.measure, 1)]
-        jobs.append((self.kill_worker, min(30, seconds / 3)))
+        jobs = [(self.request, 0.0)] * 6 + [(self.large_request, 0.02)] * 2 + [(self.burst, 0.1), (self.hang_up, 0.05)]
+        jobs += [(self.swap, 2), (self.measure, 1), (self.kill_worker, min(30, seconds / 3))]
         with ThreadPoolExecutor(len(jobs)) as threads:
             for job in [threads.submit(repeat, *job) for job in jobs]:
                 job.result()
@@ -80,24 +90,58 @@ class Soak:
             ]
             document = {"inputs": entries, "parameters": {"binary_data_output": True}}
             body, headers = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY), {}
+        self._post(name, model, inputs, body, headers)
+
+    def large_request(self) -> None:
+        """If the memory of one that timed out were reused too soon, the next would get a wrong answer."""
+        inputs = LARGE.inputs(random.getrandbits(32), random.randint(1, 3))
+        timeout = random.choice([0, random.randint(1, 3000)])
+        self._post("large", LARGE, inputs, *binary_request(inputs, parameters={"timeout": timeout}), bool(timeout))
+
+    def burst(self) -> None:
+        """Rows of mixed lengths that arrive together."""
+        lengths = random.choices([1, 2, *mixed_lengths()], k=BURST)
+        requests = [PACKED.inputs(random.getrandbits(32), 1, length) for length in lengths]
+        with ExitStack() as stack:
+            connect = partial(http.client.HTTPConnection, self.server.address, timeout=HUNG_SECONDS)
+            clients = [stack.enter_context(closing(connect())) for _ in requests]
+            for client, inputs in zip(clients, requests, strict=True):
+                client.request("POST", "/v2/models/packed/infer", *binary_request(inputs))
+            for client, inputs in zip(clients, requests, strict=True):
+                try:
+                    answer = client.getresponse()
+                    self._judge(PACKED, inputs, answer.status, answer.read(), answer.getheader(HEADER_LENGTH))
+                except TimeoutError:
+                    self._count("hung")
+
+    def _post(
+        self, name: str, model: Tiny, inputs: Tensors, body: bytes, headers: dict[str, str], hurried: bool = False
+    ) -> None:
         try:
             url = f"/v2/models/{name}/infer"
             response = self.server.http.post(url, content=body, headers=headers, timeout=HUNG_SECONDS)
         except httpx.TimeoutException:
             return self._count("hung")
-        if response.status_code == 503:
+        if hurried and response.status_code == 504:
+            return self._count("timeouts that were asked for")
+        split = response.headers.get(HEADER_LENGTH)
+        if name == "swapped" and split:
+            model = SWAPPED[int(orjson.loads(response.content[: int(split)])["model_version"]) % 2]
+        self._judge(model, inputs, response.status_code, response.content, split)
+
+    def _judge(self, model: Tiny, inputs: Tensors, status: int, body: bytes, split: str | None) -> None:
+        if status == 503:
             time.sleep(0.1)
-            return self._count("503")
-        if response.status_code != 200:
-            print(response.status_code, response.text)
-            return self._count("failed")
-        if name == "swapped":
-            header = orjson.loads(response.content[: int(response.headers[HEADER_LENGTH])])
-            model = SWAPPED[int(header["model_version"]) % 2]
-        self._count("right" if model.is_right(inputs, binary_outputs(response.content, response.headers)) else "wrong")
+            self._count("503")
+        elif status != 200 or split is None:
+            print(status, body[:1000])
+            self._count("failed")
+        else:
+            self._count("right" if model.is_right(inputs, binary_outputs(body, {HEADER_LENGTH: split})) else "wrong")
 
     def hang_up(self) -> None:
-        request = http_request("wide", SWAPPED[0].inputs(rows=40))
+        name, inputs = random.choice([("wide", SWAPPED[0].inputs(rows=40)), ("large", LARGE.inputs(rows=2))])
+        request = http_request(name, inputs)
         with socket.create_connection(("127.0.0.1", self.server.port)) as connection:
             connection.sendall(request[: random.choice([20, len(request) // 2, len(request)])])
             time.sleep(random.random() / 1000)
@@ -125,7 +169,9 @@ class Soak:
         self.measure()
 
     def measure(self) -> None:
-        """The resident memory and open files of all the server's processes together."""
+        """The resident memory and open files of all the server's processes together, while it has all of them."""
+        if self.server.worker()["state"] != "ready":
+            return
         parent = psutil.Process(self.server.process.pid)
         with suppress(psutil.Error):
             family = [parent, *parent.children(recursive=True)]
@@ -159,6 +205,10 @@ def main() -> int:
         device_bytes = server.worker()["allocated_bytes"]
         soak.run(60 * arguments.minutes)
         sound = soak.report(f"{arguments.minutes:g} minutes")
+        packed = server.stats("packed")
+        rows, batches = packed["inference_count"], packed["execution_count"]
+        print(f"  {rows:,} rows of mixed lengths ran in {batches:,} batches")
+        sound &= rows > batches
         while server.worker()["state"] != "ready":
             time.sleep(0.1)
         for _ in range(arguments.cycles):

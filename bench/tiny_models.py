@@ -87,6 +87,47 @@ def embedding(seed: int = 0) -> Tiny:
     return Tiny(onnx, answer, make_inputs)
 
 
+def attending(longest: int = 512) -> Tiny:
+    """Each token attends to those of its row, and knows its position, so a neighbour in a batch would show."""
+    random = np.random.default_rng(0)
+    words, places = (random.standard_normal((count, 16), np.float32) / 2 for count in (VOCABULARY, longest))
+    nodes = [
+        helper.make_node("Shape", ["ids"], ["lengths"], start=1),
+        helper.make_node("Slice", ["places", "start", "lengths"], ["positions"]),
+        helper.make_node("Gather", ["words", "ids"], ["looked_up"]),
+        helper.make_node("Add", ["looked_up", "positions"], ["x"]),
+        helper.make_node("Transpose", ["x"], ["keys"], perm=[0, 2, 1]),
+        helper.make_node("MatMul", ["x", "keys"], ["scores"]),
+        helper.make_node("Softmax", ["scores"], ["shares"]),
+        helper.make_node("MatMul", ["shares", "x"], ["hidden"]),
+        helper.make_node("ReduceMean", ["hidden", "tokens"], ["pooled"], keepdims=0),
+    ]
+
+    def answer(inputs: Tensors) -> Tensors:
+        x = words[inputs["ids"]] + places[: inputs["ids"].shape[1]]
+        shares = np.exp(x @ x.transpose(0, 2, 1))
+        hidden = shares / shares.sum(-1, keepdims=True) @ x
+        return {"hidden": hidden, "pooled": hidden.mean(1)}
+
+    def make_inputs(seed: int = 0, rows: int = 2, length: int = 5) -> Tensors:
+        return {"ids": np.random.default_rng(seed).integers(0, VOCABULARY, (rows, length))}
+
+    onnx = build(
+        nodes,
+        {"ids": (np.int64, ["batch", "length"])},
+        {"hidden": (np.float32, ["batch", "length", 16]), "pooled": (np.float32, ["batch", 16])},
+        {"words": words, "places": places, "start": np.array([0]), "tokens": np.array([1])},
+    )
+    return Tiny(onnx, answer, make_inputs)
+
+
+def negated(width: int) -> Tiny:
+    """y = -x, for tensors that are large both ways."""
+    port = (np.float32, ["batch", width])
+    onnx = build([helper.make_node("Neg", ["x"], ["y"])], {"x": port}, {"y": port})
+    return Tiny(onnx, lambda inputs: {"y": -inputs["x"]}, linear(0, width, 1).inputs)
+
+
 def centred() -> Tiny:
     """Subtracts the mean over the batch, so rows depend on each other."""
     nodes = [helper.make_node("ReduceMean", ["x", "rows"], ["mean"]), helper.make_node("Sub", ["x", "mean"], ["y"])]
