@@ -46,6 +46,7 @@ async def serve(
             await frontends.spawn()
             store = await asyncio.to_thread(open_store, settings.store)
             pool = await stack.enter_async_context(Pool(settings.pool_settings()))
+            await frontends.spawn(pool.gpus)
             client = Client(pool.address)
             stack.push_async_callback(client.close)
             loader = Loader(settings, pool, client, scratch_root)
