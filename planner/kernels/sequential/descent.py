@@ -16,7 +16,7 @@ from planner.kernels.writer.source import Source, WrittenVariant
 from planner.target import Target
 
 _CPU_BLOCKS = ((64, 64, 8),)
-_GPU_BLOCKS = ((1, 128, 1), (8, 16, 1), (32, 4, 1))
+_GPU_BLOCKS = ((8, 16, 1), (32, 4, 1), (1, 64, 1))
 """The rows and the trees of a work-group, and how many trees one thread walks side by side."""
 
 
