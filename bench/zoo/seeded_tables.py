@@ -142,6 +142,7 @@ def _listed(strings: Sequence[str]) -> str:
 def _exported(text: str, opset: int, ml_opset: int, attributes: dict[str, Attributes]) -> onnx.ModelProto:
     """The values of a ZipMap's maps are declared without a shape, which the text form cannot say."""
     model = model_of(text, opset, ml_opset, **attributes)
+    model.producer_name = "skl2onnx" if "output_label" in text else "OnnxMLTools"
     for output in model.graph.output:
         if output.type.HasField("sequence_type"):
             output.type.sequence_type.elem_type.map_type.value_type.tensor_type.ClearField("shape")

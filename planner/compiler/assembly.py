@@ -9,7 +9,7 @@ from planner.compiler.stages import RunStage
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr
-from planner.ir.primitives import Constant
+from planner.ir.primitives import Constant, Input
 from planner.ir.scalar import Array, minimum
 from planner.ir.tensor import Tensor, extents
 from planner.kernels.formulas import formula
@@ -171,7 +171,9 @@ class Assembler:
 
 
 def port(name: str, tensor: Tensor, owner: str) -> Port:
-    return Port(name, tensor.dtype.stored.value, tuple(map(formula, tensor.shape)), owner, tensor.dtype is DType.STRING)
+    shape, strings = tuple(map(formula, tensor.shape)), tensor.dtype is DType.STRING
+    examples = tuple(tensor.op.examples.items()) if isinstance(tensor.op, Input) else ()
+    return Port(name, tensor.dtype.stored.value, shape, owner, strings, examples=examples)
 
 
 def _placement(

@@ -113,7 +113,8 @@ def typical_shapes(
         name: clamped(name, 128 if limits.high <= DEFAULT_TOKENS else max(224, limits.high // 32))
         for name, limits in bounds.items()
     }
-    counts = _TYPICAL_BATCHES[: 1 if start else None]
+    bulk = [bounds[batch].bulk] if batch and bounds[batch].bulk else []
+    counts = [*_TYPICAL_BATCHES, *bulk][: 1 if start else None]
     shapes = [base | {batch: clamped(batch, size)} | dict(start) for size in counts] if batch else [base | dict(start)]
     symbols, conditions = [Symbol(name, b.low, b.high) for name, b in bounds.items()], list(requirements)
     return [valid for shape in shapes if (valid := valid_near(shape, symbols, conditions, batch)) is not None]

@@ -47,6 +47,8 @@ class Bounds:
     reason: str = _DEFAULT
     ordinary: int = 0
     """The size that one input should be allowed, even where a batch of them would take too much memory."""
+    bulk: int = 0
+    """For a table's rows, the size of a large request. Kernels are also chosen and tuned for that."""
 
     @property
     def is_limit(self) -> bool:

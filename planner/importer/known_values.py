@@ -23,6 +23,7 @@ _LARGEST_FORMULA = 48
 """Nodes in a body that is copied into its readers."""
 _MOST_ELEMENTS = 256
 """In a tensor that is evaluated element by element."""
+_MOST_LAYERS = 16
 FOLDING_BYTES = 1 << 28
 """The largest intermediate that the interpreter may build while planning."""
 
@@ -58,6 +59,20 @@ def _absorbed(load: Expr) -> Expr:
 def _formula_at(axes: tuple[Expr, ...], body: Expr, access: tuple[Expr, ...]) -> Expr:
     """Each layer of a model repeats the same arithmetic on shapes."""
     return branch(access[0], substitute(body, binding(axes, access[1:])), 0)
+
+
+def in_terms_of_stored(expr: Expr) -> Expr:
+    """With the first few layers of Maps written out, and elements of constants put in."""
+
+    def visit(load: Expr) -> Expr:
+        op = load.value.op
+        return inline(load, op.axes, op.body) if isinstance(op, Map) else _absorbed(load)
+
+    for _ in range(_MOST_LAYERS):
+        if len(expr.loads) > _MOST_ELEMENTS:
+            break
+        expr = map_loads(expr, visit)
+    return expr
 
 
 def interpreted_bytes(tensor: Tensor) -> int:

@@ -1,14 +1,19 @@
 """What a file's `ai.onnx.ml` nodes say about the model as a whole."""
 
+from contextlib import suppress
+from dataclasses import replace
+
 import onnx
 
-from planner.importer.dimensions import Bounds, Dimensions
+from planner.importer.dimensions import Bounds, Dimensions, Revised
 from planner.importer.lowering import request_inputs
 from planner.importer.model_file import ModelFile, text
 from planner.options import Options
 
 DEFAULT_ROWS = 4096
 """The default bound on a table's rows. They are small, and clients send many at once."""
+_BULK_ROWS = 1024
+_CONVERTERS = ("skl2onnx", "OnnxMLTools")
 _DOMAIN = "ai.onnx.ml"
 _ONLY_RELABEL = ("ArrayFeatureExtractor", "CategoryMapper", "LabelEncoder", "ZipMap")
 
@@ -16,20 +21,25 @@ _ONLY_RELABEL = ("ArrayFeatureExtractor", "CategoryMapper", "LabelEncoder", "Zip
 def declared_dimensions(file: ModelFile, options: Options) -> Dimensions:
     """`Dimensions.declared`, with room for a table's rows."""
     dimensions = Dimensions.declared(request_inputs(file, options), options)
-    if _takes_table(file, options):
-        chosen = dimensions.resolve("max", options.max)
-        for name, bounds in dimensions.bounds.items():
-            if name not in chosen and not (bounds.given and bounds.high > DEFAULT_ROWS):
-                dimensions.bounds[name] = Bounds(0, DEFAULT_ROWS)
+    if not _takes_table(file, options):
+        return dimensions
+    chosen = dimensions.resolve("max", options.max)
+    for name, bounds in dimensions.bounds.items():
+        kept = name in chosen or (bounds.given and bounds.high > DEFAULT_ROWS)
+        dimensions.bounds[name] = replace(bounds if kept else Bounds(0, DEFAULT_ROWS), bulk=_BULK_ROWS)
+    if file.proto.producer_name in _CONVERTERS:
+        # Each column of a data frame is an input with unnamed rows. No node ties those of a dropped column to the rest.
+        for name in list(dimensions.bounds)[1:]:
+            with suppress(Revised):
+                dimensions.unify(next(iter(dimensions.bounds)), name)
     return dimensions
 
 
 def _takes_table(file: ModelFile, options: Options) -> bool:
-    """Whether the model has such nodes, and its inputs are rows of a fixed width."""
+    """Whether the model has such nodes or comes from their converters, and its inputs are rows of a fixed width."""
     shapes = [value.type.tensor_type.shape.dim for value in request_inputs(file, options)]
-    return bool(_nodes(file)) and all(
-        len(shape) < 2 or (len(shape) == 2 and shape[1].dim_value > 0) for shape in shapes
-    )
+    flat = all(len(shape) < 2 or (len(shape) == 2 and shape[1].dim_value > 0) for shape in shapes)
+    return flat and (file.proto.producer_name in _CONVERTERS or bool(_nodes(file)))
 
 
 def needs_fp32(file: ModelFile, options: Options) -> bool:

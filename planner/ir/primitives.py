@@ -4,7 +4,7 @@ Each says what the element at `axes` is. A primitive's variables are its own: th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -18,7 +18,7 @@ Reduction = Literal["add", "mul", "min", "max"]
 @dataclass(frozen=True, eq=False)
 class Primitive:
     def _expression_fields(self) -> list[str]:
-        return [field.name for field in fields(self) if field.type is Expr]
+        return [own.name for own in fields(self) if own.type is Expr]
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -32,7 +32,8 @@ class Primitive:
 
 @dataclass(frozen=True, eq=False)
 class Input(Primitive):
-    pass
+    examples: dict[int | None, int] = field(default_factory=dict)
+    """For a column that must hold a known category, one of those. The key None stands for all columns."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,6 +41,8 @@ class Port:
     """Whether callers send or get strings, of which the tensor holds the codes. See `planner.plan.strings`."""
     labels: tuple[int | str, ...] = ()
     """If the file gives this output as maps, their keys, which name the tensor's columns."""
+    examples: tuple[tuple[int | None, int], ...] = ()
+    """Each column of an input that must hold a known category, and one of those. None stands for all columns."""
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,8 @@ def sample_inputs(plan: Plan, dims: Mapping[str, int], ones: float = 0.9) -> dic
         count = min(math.prod(shape), _DISTINCT_VALUES)
         values = random.random(count) < ones if dtype.kind in "biu" else random.standard_normal(count)
         inputs[port.name] = np.resize(np.zeros(1, dtype) if port.strings else values.astype(dtype), shape)
+        for column, category in port.examples:
+            inputs[port.name][..., column] = category
     return inputs
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
+from bench.zoo import seeded_tables
 from tests.kernels.compare import reference
 from tests.planner import layers
 from tests.planner.graphs import Graph
@@ -305,6 +306,26 @@ def recurrent_layer():
     g, draw = Graph(), np.random.default_rng(0).standard_normal
     weights = (0.3 * draw((1, 4 * 13, width), np.float32) for width in (7, 13))
     return Case(g.model(g.LSTM(g.input("x", "length", "batch", 7), *weights, hidden_size=13)), SEQUENCES[1:])
+
+
+@case
+def forest():
+    nodes, draw = seeded_tables.trees(70, 9, 20, 5), np.random.default_rng(0).standard_normal
+    attributes = nodes | seeded_tables.votes(nodes, "target", lambda size: draw((size, 2))) | {"n_targets": 2}
+    text = "(float[rows,5] x) => (y) { y = TreeEnsembleRegressor(x) }"
+    return Case(seeded_tables.model_of(text, TreeEnsembleRegressor=attributes), [{"rows": 131}, {"rows": 1}])
+
+
+@case
+def calibrated_svm():
+    text = """(float[rows,2] x) => (label, y) {
+        label, y = SVMClassifier<
+            classlabels_ints=[4, 5, 6], vectors_per_class=[1, 1, 1], kernel_type="RBF", kernel_params=[0.5, 0.0, 0.0],
+            support_vectors=[1.0, 0.0, -1.0, 0.5, 0.0, -1.0], coefficients=[1.0, -1.0, -1.0, 1.0, 1.0, -1.0],
+            rho=[0.1, -0.1, 0.0], prob_a=[-2.0, -3.0, -2.5], prob_b=[0.1, 0.0, -0.2]
+        >(x)
+    }"""
+    return Case(seeded_tables.model_of(text), [{"rows": 9}, {"rows": 1}])
 
 
 @case

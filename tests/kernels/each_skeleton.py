@@ -49,6 +49,8 @@ RUNS = [
     Run("reductions_along_each_axis", "fp32"),
     Run("scan_sort_and_scatter", "fp32"),
     Run("recurrent_layer", "fp32"),
+    Run("forest", "fp32"),
+    Run("calibrated_svm", "fp32"),
     Run("encoder", "fp16", "", "chained"),
     Run("products_of_whole_lines", "fp16", "^tma 128x96", "chained"),
 ]

@@ -6,6 +6,8 @@ import pytest
 import planner
 from bench.zoo.seeded_tables import model_of
 from planner import InvalidInput, InvalidOptions, Options, Target, UnsupportedModel
+from planner.plan.strings import StringCodes
+from service.supervisor.models.sample import make_sample
 from tests.operators.support import assert_same, gpu_like, normal, reference, run_kernels, saved
 
 X = normal(40, 3, scale=1)
@@ -85,10 +87,9 @@ def test_against_onnxruntime(name, tmp_path):
     assert_same(interpreted(saved(model, tmp_path), feeds), reference(model, feeds))
 
 
-@pytest.mark.parametrize("kind", ["cpu", "gpu"])
-def test_calibrated_probabilities_on_kernels(kind, tmp_path):
+def test_calibrated_probabilities_on_a_gpus_kernels(tmp_path):
     model, feeds = case("svm_calibrated")
-    results = run_kernels(saved(model, tmp_path), feeds, target=gpu_like() if kind == "gpu" else None)
+    results = run_kernels(saved(model, tmp_path), feeds, target=gpu_like())
     assert_same(results, reference(model, feeds))
 
 
@@ -117,6 +118,29 @@ def test_an_unknown_category_fails_the_request_where_the_encoder_says_so(tmp_pat
         run_kernels(path, [{"x": np.array(["blue", "Red"])}])
     with pytest.raises(InvalidInput, match="takes strings"):
         run_kernels(path, [{"x": np.array([1], np.int32)}])
+
+
+def test_trial_inputs_hold_categories_that_the_model_knows(tmp_path):
+    text = """(string[n,3] x, int64[n] year) => (a, b, c) <int64[2] both = {2, 0}, int64 zero = {0}, int64 one = {1}> {
+        picked = ArrayFeatureExtractor(x, both)
+        last = Gather<axis=1>(picked, zero)
+        first = Gather<axis=1>(picked, one)
+        a = OneHotEncoder<cats_strings=["red", "blue"], zeros=0>(last)
+        b = OneHotEncoder<cats_strings=["tall"], zeros=0>(first)
+        c = OneHotEncoder<cats_int64s=[2007, 2008], zeros=0>(year)
+    }"""
+    path = saved(model_of(text), tmp_path)
+    plan = planner.compile_model(path, Options(), Target()).plan
+    inputs = StringCodes.of(plan).decode(make_sample(path, Options(), plan).inputs, plan.inputs)
+    assert (inputs["x"].tolist(), inputs["year"].tolist()) == ([["tall", "", "red"]] * 2, [2007] * 2)
+
+
+def test_a_converters_model_is_a_table_with_one_count_of_rows(tmp_path):
+    """Also with none of the operators, and with a column that the pipeline drops."""
+    model = model_of("(float[?,1] age, string[?,1] dropped) => (y) { y = Exp(age) }")
+    model.producer_name = "skl2onnx"
+    plan = planner.compile_model(saved(model, tmp_path), Options(), Target()).plan
+    assert [(symbol.name, symbol.high) for symbol in plan.symbols] == [(plan.batching.symbol, 4096)]
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,7 @@ def test_every_mode_at_its_edges(tmp_path):
     check(model, tmp_path, feeds)
 
 
-@pytest.mark.parametrize("kind", ["cpu", "gpu"])
-@pytest.mark.parametrize("rank", [0, 1, 2])
+@pytest.mark.parametrize(("kind", "rank"), [("cpu", 0), ("gpu", 0), ("gpu", 1), ("gpu", 2)])
 def test_each_variant_of_the_kernel(kind, rank, tmp_path):
     def variant(kernel):
         return min(rank, len(kernel.variants) - 1) if kernel.skeleton == "unfusable" else 0

@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 
 from planner.errors import InvalidModel
-from planner.importer.known_values import inputs_behind
+from planner.importer.known_values import in_terms_of_stored, inputs_behind
 from planner.importer.node import Node, operator
 from planner.ir.dtypes import DType
-from planner.ir.expr import ZERO, Expr
+from planner.ir.expr import ZERO, Expr, const
+from planner.ir.primitives import Input
 from planner.ir.scalar import Array, cast, checked, clamped, equal, less_equal, select
-from planner.ir.tensor import Indices, Tensor, compute, constant
+from planner.ir.tensor import Indices, Tensor, axes_for, compute, constant
 from planner.operators.ml.keys import key_of, keys_of
 
 _LISTS = {"strings": object, "int64s": np.int64, "floats": np.float32}
 """The types of LabelEncoder's attributes, by the ends of their names."""
 _NO_STRING = "_Unused"
 _CATEGORIES_SHOWN = 8
+_MOST_COLUMNS = 1024
 
 
 def _positions(node: Node, x: Tensor, keys: Array) -> Tensor:
@@ -102,6 +104,8 @@ def one_hot_encoder(
     whole = x if x.dtype is DType.STRING else compute(x.shape, lambda i: cast(x[i], DType.I64))
     positions = _positions(node, whole, categories)
     refusal = _unknown_category(node, x, categories)
+    if not zeros:
+        _note_example(x, int((node.vocabulary.codes(categories) if cats_strings else categories)[0]))
 
     def element(i: Indices) -> Expr:
         position = positions[i[:-1]]
@@ -110,6 +114,17 @@ def one_hot_encoder(
         )
 
     return compute((*x.shape, categories.size), element, DType.F32)
+
+
+def _note_example(x: Tensor, category: int) -> None:
+    """Tell the input columns that `x` comes from what they can hold, or trial inputs would be refused."""
+    axes = axes_for(x.shape)
+    width = x.shape[-1].constant if x.rank > 1 else None
+    for at in [(*axes[:-1], const(column)) for column in range(min(width, _MOST_COLUMNS))] if width else [axes]:
+        loads = {load for load in in_terms_of_stored(x[at]).loads if isinstance(load.value.op, Input)}
+        if len(loads) == 1:
+            (load,) = loads
+            load.value.op.examples[load.args[-1].constant if load.value.rank else None] = category
 
 
 def _unknown_category(node: Node, x: Tensor, categories: Array) -> str:
