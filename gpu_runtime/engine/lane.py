@@ -234,8 +234,9 @@ class Lane:
             joined.append((buffer, offset, staged))
         return tuple(joined)
 
-    def send_samples(self, model: Model, index: int, dims: Dims) -> None:
-        run = self.run_for(model, index, dims)
+    def send_samples(self, model: Model, index: int, dims: Dims, lengths: Sequence[int] | None = None) -> None:
+        """With `lengths`, `dims` are the sizes of that packed batch."""
+        run = self.run_for(model, index, dims) if lengths is None else self.packed_run(model, lengths)
         for name, values in sample_inputs(run.plan, dims).items():
             run.inputs[name].array[...] = values
         self.send(run)

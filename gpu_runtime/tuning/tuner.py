@@ -22,7 +22,7 @@ from gpu_runtime.tensors.comparison import relative_error, tolerances
 from gpu_runtime.tuning.harness import KernelHarness
 from planner.plan import Kernel
 from planner.plan.formula import evaluate
-from planner.plan.samples import sample_dims
+from planner.plan.samples import sample_dims, sample_lengths
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,8 @@ class _Task:
     kernel: Kernel
     choice: int
     dims: dict[str, int]
+    lengths: list[int] | None
+    """Of the rows, if they differ."""
     dispatches: list[Dispatch]
     noise: float
     penalties: list[float]
@@ -171,7 +173,7 @@ class Tuner:
         dispatches = model.dispatchers[index].dispatches(dims)
         if time.monotonic() < deadline:
             lane.workspace.fill(lane.queue, 0xFF)  # No variant may pass on results that an earlier run left behind.
-            lane.send_samples(model, index, dims)
+            lane.send_samples(model, index, dims, tasks[0].lengths)
         reached = 0
         for task in sorted(tasks, key=lambda task: task.positions[0]):
             if (stored := self._store.read(task.key)) is not None and _OUT_OF_TIME.encode() not in stored:
@@ -251,13 +253,15 @@ def _tasks(model: Model) -> list[_Task]:
                     continue
                 same = index, number, choice.variant, wanted, kernel.variants
                 if same not in tasks:
+                    if (lengths := sample_lengths(model.plan, dispatcher.plan, dims)) and dispatcher.plan.packing:
+                        dims = dispatcher.plan.packing.sizes(lengths)
                     dispatches = [
                         dispatcher.dispatch(position, variant, dims) for variant in range(len(kernel.variants))
                     ]
                     ways = [(dispatch.program, dispatch.grid, dispatch.scalars) for dispatch in dispatches]
                     key = digest(ways, choice.variant, model.plan.sizes_of(dims))
                     noise, penalties = model.device.timing_noise, _penalties(model, dispatcher, dispatches, dims)
-                    tasks[same] = _Task(key, index, kernel, number, dims, dispatches, noise, penalties)
+                    tasks[same] = _Task(key, index, kernel, number, dims, lengths, dispatches, noise, penalties)
                 tasks[same].positions.append(position)
     return [task for task in tasks.values() if all(task.dispatches[task.default].grid)]
 

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.plan.formula import evaluate
+from planner.plan.formula import TOKENS, evaluate
 from planner.plan.model_plan import ModelPlan
 from planner.plan.records import Plan, Requirement, Symbol
 from planner.plan.seeds import SEEDS
 
 _LARGEST_MOVE = 2048
+_SPREAD = 0.8
+"""The standard deviation of the logarithm of sample lengths."""
 _DISTINCT_VALUES = 100_003
 SAMPLE_SEED = 0
 """For runs whose answers are compared."""
@@ -51,12 +54,27 @@ def sample_dims(
     return next(sample_shapes(model, plan, [size], wanted=wanted), None)
 
 
+def sample_lengths(model: ModelPlan, plan: Plan, dims: Mapping[str, int]) -> list[int] | None:
+    """For a plan that packs, as many rows and tokens as the shape has, spread as texts are: many short, a few long.
+
+    None where the plan does not pack, or takes only some lengths.
+    """
+    if (packing := plan.packing) is None or plan.requirements or dims[packing.rows] < 2:
+        return None
+    rows, mean = dims[packing.rows], dims[packing.length]
+    symbol = next(symbol for symbol in model.symbols if symbol.name == packing.length)
+    weights = [math.exp(NormalDist(0, _SPREAD).inv_cdf((row + 0.5) / rows)) for row in range(rows)]
+    return [_clamped(int(weight * rows * mean / sum(weights)), symbol) for weight in weights]
+
+
 def sample_inputs(plan: Plan, dims: Mapping[str, int], ones: float = 0.9) -> dict[str, NDArray[np.generic]]:
     """Floats are normal. The share `ones` of the integers is 1 and the rest 0, which suits indices and masks alike."""
     random = np.random.default_rng(0)
     inputs = {}
     for port in (port for port in plan.inputs if port.name != SEEDS):
         dtype, shape = np.dtype(port.dtype), [evaluate(size, dims) for size in port.shape]
+        if plan.packing and TOKENS in dims:
+            shape = list(plan.packing.shape_of(port, dims))
         count = min(math.prod(shape), _DISTINCT_VALUES)
         values = random.random(count) < ones if dtype.kind in "biu" else random.standard_normal(count)
         inputs[port.name] = np.resize(np.zeros(1, dtype) if port.strings else values.astype(dtype), shape)

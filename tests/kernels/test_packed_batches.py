@@ -5,9 +5,10 @@ import pytest
 
 from gpu_runtime import Session
 from planner import InvalidInput
+from planner.plan.formula import TOKENS
 from tests.kernels.compare import TOLERANCES, reference, target_like
 from tests.kernels.nvidia import HOPPER, choosers, every_program, open_card
-from tests.planner.graphs import compiled, run_kernels
+from tests.planner.graphs import Graph, compiled, run_kernels
 from tests.planner.packed_graphs import BOUNDS, ENCODERS, assert_each_as_alone, rows_of, run_packed
 
 MIXES = ([5, 1, 160, 64, 0, 65, 128, 33, 0], [1] * 32, [129])
@@ -52,6 +53,16 @@ def test_lengths_are_checked_as_shapes_are(cpu):
                 run_packed(session, built.plan, rows_of(model, lengths), lengths)
         with pytest.raises(InvalidInput, match=r"takes the shapes \{'x': \(5, 3\)\}"):
             session.run({"x": np.zeros((6, 3), np.float32)}, [2, 3])
+
+
+def test_kernels_are_tuned_on_rows_of_mixed_lengths(cpu):
+    g = Graph()
+    x = g.input("x", "batch", "length", 8)
+    model = g.model(g.Sub(x, g.ReduceSum(x, [1])))
+    with Session(compiled(model, target_like(cpu, "gpu"), max={"length": 512}), cpu, tune=True) as session:
+        assert not [trial for trial in session.trials if trial.failure]
+        full = max((trial.dims for trial in session.trials), key=lambda dims: dims["batch"])
+    assert full["batch"] == 32 and full["length"] == 512 and 3800 < full[TOKENS] <= 4096
 
 
 def test_attention_over_packed_rows_compiles_for_tensor_cores():

@@ -74,7 +74,7 @@ class _Launch(interpreter.Space):
                 live = np.broadcast_to(self.evaluate(step.when), shape)
                 at, values = (np.broadcast_to(a, shape)[live] for a in (self.evaluate(store.address), value))
                 assert np.unique(at).size == at.size, "an element is stored twice"
-                self.slots[store.slot][self._checked(at, store.slot)] = values
+                self.slots[store.parameter][self._checked(at, store.parameter)] = values
 
     def _root(self):
         first, second, *rest = self.spec.operands

@@ -31,7 +31,7 @@ class Encoder:
     def attend(self, x, bias=None, turn=lambda x: x, queries=None):
         g = self.g
         query, key = turn(self.heads(queries or x)), turn(self.heads(x))
-        scores = g.Mul(g.MatMul(query, g.Transpose(key, perm=[0, 1, 3, 2])), 0.25)
+        scores = g.Mul(g.MatMul(query, g.Transpose(key, perm=[0, 1, 3, 2])), 0.125)
         hidden = g.Mul(g.Sub(1.0, g.Cast(g.Unsqueeze(self.mask, [1, 2]), to=TensorProto.FLOAT)), -1e4)
         scores = g.Add(g.Add(scores, bias) if bias else scores, hidden)
         mixed = g.Transpose(g.MatMul(g.Softmax(scores), self.heads(x)), perm=[0, 2, 1, 3])
@@ -44,7 +44,7 @@ class Encoder:
         return g.Div(g.ReduceSum(g.Mul(x, weights), [1], keepdims=0), count)
 
     def with_positions(self, positions):
-        return self.g.Add(self.words, self.g.Gather(self.g.weight(LONGEST + 2, WIDTH), positions))
+        return self.g.Add(self.words, self.g.Gather(self.g.weight(LONGEST + 2, WIDTH, fan_in=16), positions))
 
 
 def bert():
