@@ -1,6 +1,7 @@
 """Model options, and their one text form, shared by query parameters, flags and the store."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
@@ -70,6 +71,15 @@ class Options:
         pairs += [(option, getattr(self, option)) for option in _CHOICES if getattr(self, option) != "auto"]
         pairs += [("fix", f"{name}:{','.join(map(repr, values))}") for name, values in self.fix.items()]
         return pairs + [("pad", name) for name in self.pad] + [("override", name) for name in self.override]
+
+
+def written(option: str, values: Mapping[str, object], places: Mapping[str, str]) -> str:
+    """An option for a message to advise. `places` has the dimension of each `INPUT.AXIS`.
+
+    A name such as `Min(512, length)` would not survive a shell, a URL or `parse`, so its place stands for it.
+    """
+    safe = {name: place for place, name in reversed(list(places.items())) if not re.fullmatch(r"[\w./-]+", name)}
+    return f"{option}={','.join(f'{safe.get(name, name)}:{value}' for name, value in values.items())}"
 
 
 def _sizes(option: str, text: str) -> dict[str, int]:

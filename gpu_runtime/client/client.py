@@ -19,6 +19,7 @@ from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.records import Answer
 from gpu_runtime.tensors.inputs import bind_inputs, bind_packed_inputs, with_seeds
 from planner import InvalidInput, ModelPlan
+from planner.plan.fixed import without_fixed
 
 _KEPT_SIGNATURES = 4096
 _PATIENCE_SECONDS = 60.0
@@ -85,7 +86,7 @@ class Client:
             except TimeoutError:
                 raise TimedOut(f"the request was not answered within its timeout of {timeout:g} s") from None
         since = time.monotonic_ns()
-        wanted = tuple(outputs or ())
+        inputs, wanted = without_fixed(plan.fixed, inputs), tuple(outputs or ())
         lookup = key, wanted, *[(name, array.shape, array.dtype) for name, array in inputs.items()]
         if (signature := self._signatures.get(lookup)) is None:
             dims, names = bind_inputs(plan, inputs), _output_names(plan, wanted)

@@ -17,6 +17,7 @@ from gpu_runtime.tuning.profiler import KernelTime, profile
 from gpu_runtime.tuning.tuner import Trial, Tuner
 from planner import Compiled
 from planner.plan import Kernel
+from planner.plan.fixed import without_fixed
 from planner.plan.strings import StringCodes
 
 
@@ -71,7 +72,8 @@ class Session:
         if self._model.persistent is None:
             raise ValueError("the session is closed")
         codes = StringCodes.of(self._model.plan)
-        arrays = codes.encode({name: np.asarray(value) for name, value in inputs.items()}, self._model.plan.inputs)
+        given = without_fixed(self._model.plan.fixed, {name: np.asarray(value) for name, value in inputs.items()})
+        arrays = codes.encode(given, self._model.plan.inputs)
         if lengths is None:
             dims = bind_inputs(self._model.plan, arrays)
             index = self._model.plan.select(dims)

@@ -4,7 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from planner.compiler.stages import RunStage
+from planner.errors import UnsupportedModel
 from planner.importer.dimensions import DEFAULT_BATCH, DEFAULT_TOKENS, Dimensions
+from planner.ir.index import value_at
+from planner.ir.tensor import Tensor
+from planner.options import written
 from planner.plan import Requirement, Symbol
 from planner.plan.samples import valid_near
 from planner.target import Target
@@ -37,11 +41,44 @@ def shrink_defaults(
             break
         name = batch if batch in preferred else max(preferred, key=lambda name: highs[name])
         highs[name] = halved(name, _SMALLEST_SHRUNK[name == batch])
+    highs = _within_buffers(dimensions, highs, batch, run, least, target)
     changed = [name for name in free if highs[name] < dimensions.bounds[name].high]
     for name in changed:
         reason = f"a default, lowered to keep the workspace near {budget >> 20} MiB"
         dimensions.bounds[name] = replace(dimensions.bounds[name], high=highs[name], reason=reason)
     return bool(changed)
+
+
+def _within_buffers(
+    dimensions: Dimensions,
+    highs: dict[str, int],
+    batch: str | None,
+    run: RunStage,
+    least: Mapping[str, int],
+    target: Target,
+) -> dict[str, int]:
+    """Halve the defaults further while a tensor is over the device's largest buffer. If that is not enough, refuse."""
+    bounds, fitting = dimensions.bounds, dict(highs)
+    floors = {name: min(max(b.low + 1, least.get(name, 0)), b.high) for name, b in bounds.items()}
+
+    def size(tensor: Tensor, dims: Mapping[str, int]) -> int:
+        return value_at(tensor.size, run.with_tokens(dims)) * tensor.stored_as.size
+
+    tensors = [t for t in (*run.lifetimes.spans, *run.user) if size(t, highs) > target.max_buffer_bytes]
+    for tensor in tensors:
+        while size(tensor, fitting) > target.max_buffer_bytes:
+            names = [name for name in fitting if size(tensor, fitting | {name: floors[name]}) < size(tensor, fitting)]
+            if not names:
+                return highs  # No bound helps, as the arena will report.
+            name = min(names, key=lambda name: (bounds[name].given, name != batch, -fitting[name], name))
+            fitting[name] = max(fitting[name] // 2, floors[name])
+    if lowered := {name: high for name, high in fitting.items() if bounds[name].given and high < highs[name]}:
+        raise UnsupportedModel(
+            f"tensor {tensors[0].name!r} takes {size(tensors[0], highs)} bytes at the model's bounds, and the device's "
+            f"largest buffer is {target.max_buffer_bytes}; lower them with the option "
+            f"{written('max', lowered, dimensions.places)}"
+        )
+    return fitting
 
 
 def large_bounds(

@@ -1,7 +1,8 @@
 """The planner's entry points."""
 
+import math
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,9 +18,11 @@ from planner.compiler.packing import one_row, packing_notes, with_packing
 from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.errors import InvalidOptions, UnsupportedModel
 from planner.importer import tables
+from planner.importer.advice import completed
 from planner.importer.dimensions import Dimensions
 from planner.importer.lowering import NeedsFixedShapes, import_graph, listed_weights, request_inputs
-from planner.importer.model_file import ModelFile
+from planner.importer.model_file import ModelFile, element_type
+from planner.importer.refusals import Refused
 from planner.ir import interpreter
 from planner.ir.dtypes import DType
 from planner.ir.graph import Graph
@@ -32,6 +35,7 @@ from planner.options import LARGEST_DIMENSION, Options
 from planner.packed_batch import NotPackable, PackedGraph
 from planner.plan import Plan, Port, Program, Requirement, Symbol
 from planner.plan.check import check_plan
+from planner.plan.fixed import FixedInput
 from planner.plan.formula import Apply
 from planner.plan.model_plan import Batching, Compiled, ModelPlan
 from planner.plan.seeds import SEEDS, seeds_for
@@ -125,7 +129,10 @@ class _Model:
         return self.batching.symbol if self.batching else self.dimensions.likely_batch
 
     def drafts(self) -> list[_Draft]:
-        drafts = [*self.general_draft(), *self.hot_drafts()]
+        try:
+            drafts = [*self.general_draft(), *self.hot_drafts()]
+        except Refused as error:
+            raise completed(self.file, self.options, error) from None
         if not drafts:
             raise InvalidOptions("hot names none of the model's variable dimensions")
         if drafts[0].bound and self.overrides:
@@ -140,7 +147,7 @@ class _Model:
             except NeedsFixedShapes as error:
                 if not self.options.hot:
                     raise
-                self.notes.append(f"only the hot shapes are served, because at symbolic sizes {error}")
+                self.notes.append(f"only the hot shapes are served, because at symbolic sizes {error.reasons}")
                 return []
             self.batching = prove_batching(graph)
             run, hot = self._packed_run(graph) or self._plan_run(graph), self._hot_sizes()
@@ -217,9 +224,20 @@ class _Model:
             notes=(*notes, *self.notes),
             extra=tuple(plan for plan in plans if plan.limits),
             conditions=self.conditions,
+            fixed=tuple(self._fixed_inputs()),
             vocabulary=self.file.vocabulary.strings if has_strings else (),
             listed_weights={name: name in self.overrides for name in listed_weights(self.file)},
         )
+
+    def _fixed_inputs(self) -> Iterator[FixedInput]:
+        for value in self.file.proto.graph.input:
+            if values := self.options.fix.get(value.name):
+                kind = value.type.tensor_type
+                size = max(len(values), math.prod(max(dim.dim_value, 1) for dim in kind.shape.dim))
+                dtype = element_type(kind.elem_type)
+                yield FixedInput(
+                    value.name, dtype.value, size, tuple(str(v if dtype.is_float else int(v)) for v in values)
+                )
 
     def _as_declared(self, port: Port) -> Port:
         sizes = (self.dimensions.size(port.name, axis) for axis in range(len(port.shape)))

@@ -10,6 +10,7 @@ from itertools import islice, product
 from weakref import WeakKeyDictionary
 
 from planner.errors import UnsupportedModel
+from planner.importer.refusals import DependsOnInputs
 from planner.ir import interpreter, scalar
 from planner.ir.expr import TRUE, Expr, NotConstant, const, walk
 from planner.ir.graph import in_order, static_tensors
@@ -128,10 +129,7 @@ def _planned_ancestors(tensor: Tensor) -> list[Tensor]:
     if SEEDS in inputs_behind(tensor):
         raise UnsupportedModel(f"{tensor.name!r} must be known at planning time, but it is random")
     if inputs := inputs_behind(tensor):
-        raise UnsupportedModel(
-            f"{tensor.name!r} decides a shape or a branch, so it must be known at planning time, but it depends on the "
-            f"values of input {inputs[0]!r}; if that input never changes, set it with the option fix={inputs[0]}:VALUE"
-        )
+        raise DependsOnInputs(repr(tensor.name), inputs)
     return in_order([tensor])
 
 

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper
 
 from planner.errors import InvalidModel, UnsupportedModel
+from planner.importer.model_file import element_type
 from planner.ir.dtypes import DType
 from planner.ir.tensor import Tensor
 
@@ -68,11 +69,16 @@ class Schema:
                 raise InvalidModel(
                     f"its input {formal.name} is of type {kind}, but must be {other.value} as others are"
                 )
+        self.check_attributes(attributes)
+
+    def check_attributes(self, attributes: Mapping[str, onnx.AttributeProto]) -> None:
         for name, attribute in attributes.items():
             if name not in self._attributes:
                 raise UnsupportedModel(f"the attribute {name!r} is not known")
             if onnx.AttributeProto.AttributeType.Name(attribute.type) != self._attributes[name]:
                 raise InvalidModel(f"its attribute {name} must be of type {self._attributes[name].lower()}")
+            if name in ("to", "dtype") and attribute.i:
+                element_type(attribute.i)
         if missing := [name for name in self._required if name not in attributes]:
             raise InvalidModel(f"its attribute {missing[0]} is missing")
 

@@ -3,6 +3,7 @@
 import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -63,10 +64,11 @@ class Walk:
         """The nodes that branch on a symbol, and have no entry in `assumed`."""
         self._functions = {(_domain(f.domain), text(f.name), text(f.overload)): f for f in file.proto.functions}
         self._requirements: dict[Expr, str] = {}
-        self._refusals = Refusals()
+        self._refusals = Refusals(dimensions)
         self._draws = Draws()
         self._named: list[Tensor] = []
         self._visited = 0
+        self._surveyed: set[str] = set()
         graph = file.proto.graph
         self._taken = {text(value.name) for value in graph.input} | {text(w.name) for w in graph.initializer}
         self._taken.update(text(name) for node in graph.node for name in node.output)
@@ -83,8 +85,8 @@ class Walk:
                 scope.values[value.name] = None
         given = [tensor for value in inputs if (tensor := scope.values[value.name])]
         self._draws = Draws(given[0].shape if given else ())
-        results = self._graph(graph, scope)
-        self._refusals.raise_any()
+        with self._refusals.reported(inputs):
+            results = self._graph(graph, scope)
         outputs = {text(value.name): tensor for value, tensor in zip(graph.output, results, strict=True) if tensor}
         given += [self._draws.seeds] if self._draws.seeds else []
         return Graph(given, outputs, self._requirements, self._named)
@@ -164,7 +166,7 @@ class Walk:
         try:
             results = [result and _within_limits(result) for result in self._lower(proto, origin, scope)]
         except AlreadyRefused:
-            pass
+            self._survey(proto, origin, scope)
         except _TooLarge:
             raise
         except (UnsupportedModel, NotConstant) as error:
@@ -186,6 +188,15 @@ class Walk:
             elif results is not None:
                 raise InvalidModel(f"node {origin.name!r} ({origin.op}) has no output to call {name!r}")
             self._define(scope, name, result)
+
+    def _survey(self, proto: onnx.NodeProto, origin: Origin, scope: _Scope) -> None:
+        """Look for more to refuse in the subgraphs of a node that cannot be lowered."""
+        if origin.name not in self._surveyed:
+            self._surveyed.add(origin.name)
+            for graph in [attribute.g for attribute in proto.attribute if attribute.HasField("g")]:
+                values = scope.values.new_child(dict.fromkeys(value.name for value in graph.input))
+                with suppress(InvalidModel):
+                    self._graph(graph, replace(scope, values=values, prefix=f"{origin.name}/", depth=scope.depth + 1))
 
     def _lower(self, proto: onnx.NodeProto, origin: Origin, scope: _Scope) -> Sequence[Tensor | None]:
         domain, op = _domain(proto.domain), _qualified(proto)
@@ -209,6 +220,8 @@ class Walk:
         if op not in OPERATORS and not (schema and schema.has_body):
             raise UnsupportedModel("the operator is not supported")
         if blocked:
+            if schema is not None:
+                schema.check_attributes(attributes)
             raise AlreadyRefused
         while inputs and inputs[-1] is None:
             del inputs[-1], given[-1]

@@ -24,7 +24,7 @@ def aligned_bytes(tensor: Tensor, target: Target) -> int:
     unit = 64 if target.kind == "cpu" else 128
     size = -(-bytes_of(tensor) // unit) * unit
     if size > target.max_buffer_bytes:
-        advice = "; lower the bounds with the option max" if tensor.size.symbols else ""
+        advice = "; lower the sizes that max and hot give" if tensor.size.symbols else ""
         raise UnsupportedModel(
             f"tensor {tensor.name!r} takes {size} bytes, "
             f"and the device's largest buffer is {target.max_buffer_bytes}{advice}"

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from planner.errors import InvalidInput
+from planner.options import written
+from planner.plan.fixed import FixedInput
 from planner.plan.formula import evaluate
 from planner.plan.records import Packing, Plan, Port, Program, Requirement, Symbol
 from planner.plan.seeds import SEEDS
-from planner.plan.shapes import bind_ports, out_of_bounds, within
+from planner.plan.shapes import bind_ports, out_of_bounds, places_of, within
 from planner.target import Target
 
 PLAN_FILE = "plan.json"
@@ -62,6 +64,7 @@ class ModelPlan:
     """For shapes that the general plan cannot take, such as one large input. Each has `limits` of its own."""
     conditions: tuple[Requirement, ...] = ()
     """What the graph demands whatever the bounds. A request that breaks one is not advised to raise them."""
+    fixed: tuple[FixedInput, ...] = ()
     listed_weights: dict[str, bool] = field(default_factory=dict)
     """The weights that the file lists as inputs, each with whether `override` lets requests send it."""
     vocabulary: tuple[str, ...] = ()
@@ -186,6 +189,8 @@ class ModelPlan:
         for position, plan in enumerate(self.extra, len(self.plans) - len(self.extra)):
             if within(plan.limits, dims):
                 return position
+        if self.general is None and all(symbol.low <= dims[symbol.name] for symbol in self.symbols):
+            raise self._not_hot(dims)
         choices = [
             (symbols, batched)
             for symbols, batched in ((self.symbols, True), *((plan.limits, plan.batched) for plan in self.extra))
@@ -193,18 +198,23 @@ class ModelPlan:
             and all(s.low < s.high or dims[s.name] == s.low for s in symbols)
         ]
         batch = self.batching.symbol if self.batching and choices[0][1] else None
-        raise out_of_bounds(dims, [symbols for symbols, _ in choices], batch, self.conditions)
+        raise out_of_bounds(dims, [symbols for symbols, _ in choices], batch, self.conditions, places_of(self.inputs))
 
     def _select_usual(self, dims: Mapping[str, int]) -> int:
         plans = [plan for plan in self.plans if not plan.limits]
         fitting = [i for i, plan in enumerate(plans) if all(dims[name] == size for name, size in plan.bound.items())]
         if not fitting:
-            shape = ",".join(f"{name}:{size}" for name, size in dims.items())
-            raise InvalidInput(
-                f"the model is served only at its hot shapes {[plan.bound for plan in plans]}, not at {dict(dims)}; "
-                f"upload it with one more, hot={shape}"
-            )
+            raise self._not_hot(dims)
         return max(fitting, key=lambda i: len(plans[i].bound))
+
+    def _not_hot(self, dims: Mapping[str, int]) -> InvalidInput:
+        places, over = places_of(self.inputs), {s.name: dims[s.name] for s in self.symbols if dims[s.name] > s.high}
+        advice = written("hot", {name: dims[name] for name in self.hot[0].bound}, places)
+        advice += f" and with {written('max', over, places)}" if over else ""
+        return InvalidInput(
+            f"the model is served only at its hot shapes {[plan.bound for plan in self.hot]}, not at {dict(dims)}; "
+            f"upload it with one more, {advice}"
+        )
 
     def to_json(self) -> bytes:
         return _ADAPTER.dump_json(self)

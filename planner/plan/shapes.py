@@ -1,8 +1,9 @@
 """How a request's shapes become values of the symbols, and what it is told when they do not fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from planner.errors import InvalidInput
+from planner.options import written
 from planner.plan.formula import Apply, describe, evaluate, symbols_in
 from planner.plan.records import Port, Requirement, Symbol
 
@@ -33,6 +34,11 @@ def bind_ports(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> di
     return dims
 
 
+def places_of(ports: Iterable[Port]) -> dict[str, str]:
+    """The symbol at each `INPUT.AXIS` that has one."""
+    return {f"{p.name}.{axis}": size for p in ports for axis, size in enumerate(p.shape) if isinstance(size, str)}
+
+
 def _mismatch(port: Port, shape: Sequence[int]) -> str:
     return f"input {port.name!r} has shape {list(shape)}, but the model takes [{', '.join(map(describe, port.shape))}]"
 
@@ -46,7 +52,11 @@ def within(symbols: Sequence[Symbol], dims: Dims, ignored: str | None = None) ->
 
 
 def out_of_bounds(
-    dims: Dims, choices: Sequence[Sequence[Symbol]], batch: str | None, conditions: Sequence[Requirement]
+    dims: Dims,
+    choices: Sequence[Sequence[Symbol]],
+    batch: str | None,
+    conditions: Sequence[Requirement],
+    places: Mapping[str, str],
 ) -> InvalidInput:
     """The refusal of a shape that is within none of the `choices`, the first of which is the usual one.
 
@@ -67,5 +77,5 @@ def out_of_bounds(
             return InvalidInput(f"{problem}, and no option would let the model take this shape: {condition.message}")
     # A default bound can shrink to make room for the one that is raised, so the advice names those that matter too.
     kept = [symbol for symbol in usual if symbol is not worst and symbol.name != batch and dims[symbol.name] > 1]
-    bounds = ",".join(f"{symbol.name}:{max(dims[symbol.name], symbol.high)}" for symbol in (worst, *kept))
-    return InvalidInput(f"{problem}; send less, or upload the model with max={bounds}")
+    bounds = {symbol.name: max(dims[symbol.name], symbol.high) for symbol in (worst, *kept)}
+    return InvalidInput(f"{problem}; send less, or upload the model with {written('max', bounds, places)}")

@@ -7,6 +7,7 @@ from tests.kernels.compare import assert_close, reference
 from tests.operators.support import model_of
 from tests.planner.test_extra_plans import decoder, ranker
 from tests.planner.test_other_signatures import layers
+from tests.service.support import refusal
 from tests.service.test_batching import behind_a_stall
 
 
@@ -50,3 +51,13 @@ def test_a_weight_can_be_sent_once_the_refusals_advice_is_followed(server):
     for inputs, response in zip(requests, responses, strict=True):
         assert_close(binary_outputs(response.content, response.headers), reference(model)(inputs), 1e-4)
     assert server.post("biased", {"x": x, "b": np.ones(3)}).json()["error"].startswith("input 'b' is ")
+
+
+def test_a_fixed_input_may_still_be_sent_with_its_value(server):
+    model = model_of("(float[n] x, int64 rate, float[2] ends) => (y) { c = Cast<to = 1>(rate) y = Mul(x, c) }")
+    server.upload("fixed", model.SerializeToString(), "fix=rate:16000,ends:0.1,inf")
+    x, ends = np.ones(3, np.float32), np.array([0.1, np.inf], np.float32)
+    for sent in ({}, {"rate": np.array(16000)}, {"rate": np.array([16000]), "ends": ends}):
+        assert server.infer("fixed", {"x": x, **sent})["y"].tolist() == [16000] * 3
+    for sent in ({"rate": np.array(8000)}, {"rate": np.array([16000] * 2)}, {"ends": -ends}):
+        assert "is fixed at" in refusal(server.post("fixed", {"x": x, **sent}), 400)
