@@ -75,12 +75,16 @@ def write_epilogue(early_weights: Lanes, places: list[Place], spare_registers: i
     for elements, _ in places if inputs <= spare_registers else ():
         elements.fetch(early_inputs, spec.statements, "inputs")
     rest = early_inputs.inner()
+    # Results wait in registers for their check. One can take its sum's place, but several would spill.
+    checked_together = 1 if spec.overflow and len(spec.overflow.results) > 1 else _LATE_BATCH
     for first in range(0, len(places), _LATE_BATCH):
-        for elements, _ in places[first : first + _LATE_BATCH]:
+        batch = places[first : first + _LATE_BATCH]
+        for elements, _ in batch:
             elements.fetch(rest, spec.statements, "inputs")
-        with rest.range_checks():
-            for elements, sums in places[first : first + _LATE_BATCH]:
-                finish_elements(rest, elements, sums)
+        for start in range(0, len(batch), checked_together):
+            with rest.range_checks():
+                for elements, sums in batch[start : start + checked_together]:
+                    finish_elements(rest, elements, sums)
     held = max((words for words in (inputs, inputs + weights) if words <= spare_registers), default=0)
     return Epilogue(early_weights, early_inputs, rest, held)
 
