@@ -105,6 +105,7 @@ class Operations:
                     inputs,
                     outputs=list(request.outputs) or None,
                     priority=request.priority,
+                    seed=request.seed if plan.is_random else None,
                     timeout=deadline and max(deadline - time.monotonic(), 1e-6),
                 )
                 record.answered_ns = time.perf_counter_ns()
