@@ -72,9 +72,12 @@ class Load:
 
 
 def http_request(model: str, inputs: Tensors) -> bytes:
-    body, headers = binary_request(inputs)
-    headers |= {"Host": "localhost", "Content-Length": str(len(body))}
-    lines = [f"POST /v2/models/{model}/infer HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    return post_request(f"/v2/models/{model}/infer", *binary_request(inputs))
+
+
+def post_request(path: str, body: bytes, headers: Mapping[str, str] | None = None) -> bytes:
+    headers = {**(headers or {}), "Host": "localhost", "Content-Length": str(len(body))}
+    lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
     return "\r\n".join([*lines, "", ""]).encode() + body
 
 
@@ -98,11 +101,23 @@ def drive(
     processes: int = 1,
     transport: Transport = "HTTP",
 ) -> Load:
+    """`replay` for inference requests with these inputs."""
+    requests = [(http_request if transport == "HTTP" else grpc_request)(model, each) for each in inputs]
+    return replay(port, requests, clients, seconds, processes, transport)
+
+
+def replay(
+    port: int,
+    requests: Sequence[bytes],
+    clients: int,
+    seconds: float,
+    processes: int = 1,
+    transport: Transport = "HTTP",
+) -> Load:
     """Each client has a connection, and sends its next request as soon as it has an answer.
 
     A warm-up of a fifth as long is not timed, though its answers are kept.
     """
-    requests = [(http_request if transport == "HTTP" else grpc_request)(model, each) for each in inputs]
     firsts = [client * len(requests) // clients for client in range(clients)]
     load, processes = Load(seconds, transport), min(processes, clients)
     if processes == 1:
@@ -187,8 +202,8 @@ class _HttpClient(_Client):
         length = _LENGTH.search(head)
         if blank and length and len(body) >= int(length[1]):
             self._received = b""
-            if head.startswith(b"HTTP/1.1 200") and (split := _SPLIT.search(head)):
-                self.finish(body, int(split[1]))
+            if head.startswith(b"HTTP/1.1 200"):
+                self.finish(body, int(split[1]) if (split := _SPLIT.search(head)) else 0)
             else:
                 self.finish(None)
 

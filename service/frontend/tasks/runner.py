@@ -31,7 +31,8 @@ _PART_CHARACTERS = 1 << 17
 _PARTS_IN_FLIGHT = 2
 """One is tokenized while another runs."""
 TOKENIZING_HELPERS = 2
-_MOST_THREADS = 8
+_MOST_THREADS = 4
+_MOST_DECODERS = 8
 
 
 class Results(NamedTuple):
@@ -43,10 +44,10 @@ class Results(NamedTuple):
 class TaskRunner:
     def __init__(self, client: Client, frontends: int) -> None:
         self._client = client
-        own_cores = cores() // frontends
-        self._threads = min(max(own_cores // TOKENIZING_HELPERS, 1), _MOST_THREADS)
+        self._threads = min(max(cores() // TOKENIZING_HELPERS, 1), _MOST_THREADS)
         self._tokenizers = HelperPool(TOKENIZING_HELPERS, advice="send shorter texts")
-        self._decoders = HelperPool(min(max(own_cores, 2), _MOST_THREADS), pictures.MAX_SECONDS, "shrink the picture")
+        decoders = min(max(cores() // frontends, 2), _MOST_DECODERS)
+        self._decoders = HelperPool(decoders, pictures.MAX_SECONDS, "shrink the picture")
         self._preparing: set[asyncio.Task[None]] = set()
 
     def prepare(self, served: ServedTask) -> None:

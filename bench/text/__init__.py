@@ -1,0 +1,1 @@
+"""Texts and pictures through a real server, beside sentence-transformers and transformers."""
