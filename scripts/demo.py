@@ -1,92 +1,78 @@
-"""Run `fuseline serve` with a model loaded, and print a call to try once it is ready. Flags are passed on."""
+"""Run `fuseline serve` with a sentence encoder, and print a call to try once it is ready. Flags are passed on."""
 
-import json
 import os
 import re
 import signal
+import string
 import subprocess
 import sys
 from pathlib import Path
 
-import httpx
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, models, normalizers
 
-MINILM = "Xenova/all-MiniLM-L6-v2"
-HELLO_WORLD = [101, 7592, 2088, 102]
-"""'hello world' in MiniLM's vocabulary, between its start and end marks."""
+from service.cli import sources
+from service.cli.shared import CommandError
 
-
-def download_minilm(path: Path) -> None:
-    url = f"{os.environ.get('HF_ENDPOINT', 'https://huggingface.co')}/{MINILM}/resolve/main/onnx/model.onnx"
-    print(f"==> Downloading {MINILM} (90 MB)", flush=True)
-    draft = path.with_suffix(".part")
-    timeout = httpx.Timeout(120, connect=10)
-    with httpx.stream("GET", url, follow_redirects=True, timeout=timeout) as response, draft.open("wb") as file:
-        file.writelines(response.raise_for_status().iter_bytes())
-    onnx.checker.check_model(draft)
-    draft.replace(path)
+MINILM = "hf:Xenova/all-MiniLM-L6-v2"
+LETTERS = "?" + string.ascii_lowercase
+_LETTER_MODEL = """
+<ir_version: 8, opset_import: ["": 17]>
+letters (int64[batch, length] input_ids) => (float[batch, length, 8] last_hidden_state) {
+    embedded = Gather (table, input_ids)
+    last_hidden_state = MatMul (embedded, weights)
+}"""
 
 
-def generate_classifier(path: Path) -> None:
-    random = np.random.default_rng(0)
-    weights = {"w1": (4, 16), "b1": (16,), "w2": (16, 3)}
-    graph = helper.make_graph(
-        [
-            helper.make_node("Gemm", ["features", "w1", "b1"], ["hidden"]),
-            helper.make_node("Relu", ["hidden"], ["active"]),
-            helper.make_node("MatMul", ["active", "w2"], ["scores"]),
-            helper.make_node("Softmax", ["scores"], ["probabilities"]),
-        ],
-        "classifier",
-        [helper.make_tensor_value_info("features", onnx.TensorProto.FLOAT, ["batch", 4])],
-        [helper.make_tensor_value_info("probabilities", onnx.TensorProto.FLOAT, ["batch", 3])],
-        [numpy_helper.from_array(random.normal(0, 0.5, shape).astype("f4"), name) for name, shape in weights.items()],
-    )
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
-
-
-def choose_model() -> tuple[Path, list[dict[str, object]]]:
-    """A model file, and the inputs of a request for it."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fuseline-demo"
+def generate_encoder(folder: Path) -> NDArray[np.float32]:
+    """Write a model that gives each of `LETTERS` a random vector, with its tokenizer, and return those vectors."""
     folder.mkdir(parents=True, exist_ok=True)
+    table, weights = np.split(np.random.default_rng(0).standard_normal((len(LETTERS) + 8, 8), np.float32), [-8])
+    model = onnx.parser.parse_model(_LETTER_MODEL)
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (table, weights), ("table", "weights")))
+    onnx.save(model, folder / "model.onnx")
+    tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(LETTERS)}, [], unk_token="?"))
+    tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return table @ weights
+
+
+def choose_model() -> tuple[str, str]:
+    """What to serve, and its name."""
+    print(f"==> Fetching {MINILM} (90 MB)", flush=True)
     try:
-        if not (folder / "minilm.onnx").exists():
-            download_minilm(folder / "minilm.onnx")
-    except (httpx.HTTPError, onnx.checker.ValidationError) as error:
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        print(f"==> MiniLM could not be downloaded ({reason}). Using a small generated model instead.", flush=True)
-        generate_classifier(folder / "demo.onnx")
-        return folder / "demo.onnx", [{"name": "features", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]
-    values = {"input_ids": HELLO_WORLD, "attention_mask": [1] * 4, "token_type_ids": [0] * 4}
-    return folder / "minilm.onnx", [
-        {"name": name, "datatype": "INT64", "shape": [1, 4], "data": data} for name, data in values.items()
-    ]
+        model = sources.find(MINILM, None, None)
+    except CommandError as error:
+        print(f"==> {error}\n==> Using a small generated model instead. Its vectors only count letters.", flush=True)
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fuseline-demo" / "letters"
+        generate_encoder(folder)
+        return str(folder), "demo"
+    return str(model.path.parents[1]), "minilm"
 
 
-def invitation(url: str, name: str, inputs: list[dict[str, object]]) -> str:
+def invitation(url: str, name: str) -> str:
     key = next((variable for variable in ("FUSELINE_API_KEY", "FUSELINE_ADMIN_KEY") if os.environ.get(variable)), None)
     header = f' -H "Authorization: Bearer ${key}"' if key else ""
-    tensors = ",\n    ".join(map(json.dumps, inputs))
     return (
         f"\nFrom another terminal, try:\n\n"
-        f"  curl {url}/v2/models/{name}/infer{header} -d '{{\"inputs\": [\n    {tensors}]}}'\n\n"
+        f"""  curl {url}/v1/embeddings{header} -d '{{"model": "{name}", "input": "A sentence."}}'\n\n"""
         f"The dashboard is at {url}/ and Ctrl-C stops the service."
     )
 
 
 def main() -> int:
-    model, inputs = choose_model()
+    model, name = choose_model()
     print("==> Starting the service. The first start compiles the model's kernels.", flush=True)
-    command = [sys.executable, "-m", "service", "serve", str(model), *sys.argv[1:]]
+    command = [sys.executable, "-m", "service", "serve", model, "--name", name, *sys.argv[1:]]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: server.send_signal(number))
         for line in server.stdout or ():
             print(line, end="", flush=True)
             if ready := re.search(r"ready at ([^\s,]+)", line):
-                print(invitation(ready[1], model.stem, inputs), flush=True)
+                print(invitation(ready[1], name), flush=True)
     return server.returncode
 
 

@@ -11,32 +11,33 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import httpx
 import numpy as np
-import onnx
-from demo import generate_classifier
+from demo import LETTERS, generate_encoder
 
 
 def exercise(url: str, folder: Path) -> None:
-    generate_classifier(folder / "model.onnx")
-    w1, b1, w2 = map(onnx.numpy_helper.to_array, onnx.load(folder / "model.onnx").graph.initializer)
-    features = np.linspace(-1, 1, 12).reshape(3, 4)
-    scores = np.exp(np.maximum(features @ w1 + b1, 0) @ w2)
+    vectors = generate_encoder(folder)[[LETTERS.index(letter) for letter in "smoke"]]
+    parts = {"model": "model.onnx", "file": "tokenizer.json"}
 
     key = os.environ.get("FUSELINE_ADMIN_KEY")
     with httpx.Client(base_url=url, timeout=120, auth=("", key) if key else None, trust_env=False) as client:
 
-        def call(method: str, path: str, content: bytes | None = None, json: object = None) -> httpx.Response:
-            response = client.request(method, path, content=content, json=json)
+        def call(method: str, path: str, **body: Any) -> httpx.Response:
+            response = client.request(method, path, **body)
             if not response.is_success:
                 sys.exit(f"{method} {path} gave {response.status_code}: {response.text}")
             return response
 
-        call("PUT", "/api/models/smoke-test?precision=fp32", (folder / "model.onnx").read_bytes())
-        tensor = {"name": "features", "datatype": "FP32", "shape": [3, 4], "data": features.tolist()}
+        files = {part: (name, (folder / name).read_bytes()) for part, name in parts.items()}
+        call("PUT", "/api/models/smoke-test?precision=fp32", files=files)
+        (vector,) = call("POST", "/embed", json={"model": "smoke-test", "inputs": "Smoke", "normalize": False}).json()
+        np.testing.assert_allclose(vector, vectors.mean(0), atol=1e-4)
+        tensor = {"name": "input_ids", "datatype": "INT64", "shape": [1, 1], "data": [LETTERS.index("s")]}
         answer = call("POST", "/v2/models/smoke-test/infer", json={"inputs": [tensor]}).json()["outputs"][0]
-        np.testing.assert_allclose(answer["data"], (scores / scores.sum(1, keepdims=True)).ravel(), rtol=1e-4)
+        np.testing.assert_allclose(answer["data"], vectors[0], atol=1e-4)
         for page in ("/", "/docs", "/metrics", "/api/models/smoke-test/plan?format=html"):
             call("GET", page)
         call("DELETE", "/api/models/smoke-test")

@@ -51,7 +51,7 @@ async function upload(files) {
   try {
     if (models.length !== 1) throw new Error("drop exactly one .onnx file, with its data files if it has any");
     const body = new FormData();
-    for (const file of files) body.append(file === models[0] ? "model" : "data", file);
+    for (const file of files) body.append(file === models[0] ? "model" : /\.(json|txt)$/i.test(file.name) ? "file" : "data", file);
     const progress = (share) => show("sending", `${Math.round(100 * share)}%`);
     let state = await send(`api/models/${encodeURIComponent(name)}?${query}`, body, progress);
     while (state.state !== "ready") {
