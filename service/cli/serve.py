@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             how["action"] = "append"
         text = f"{field.description}{_default(field.default)}".replace("%", "%%")
         group.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **how)
-    add_model_options(parser)
+    add_model_options(parser, tasks=True)
 
 
 def run(arguments: argparse.Namespace) -> None:

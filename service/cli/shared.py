@@ -22,19 +22,21 @@ _OPTIONS = {
     "precision": ("auto|fp32|tf32|fp16", "auto is tf32 on tensor cores and fp32 elsewhere"),
     "fix": ("INPUT:VALUE", "turn an input into a constant"),
     "pad": ("DIM", "changes nothing: different lengths share a batch wherever that is proved safe"),
+}
+_TASK_OPTIONS = {
     "task": ("embed|rerank|classify", "what the model does with text or pictures (default: from its files)"),
     "pooling": ("mean|cls|last|max", "how tokens become one vector (default: from its files, or else mean)"),
 }
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_model_options(parser: argparse.ArgumentParser, tasks: bool = False) -> None:
     group = parser.add_argument_group("model options", "A dimension is named by its symbol, or as INPUT.AXIS.")
-    for name, (metavar, text) in _OPTIONS.items():
+    for name, (metavar, text) in (_OPTIONS | _TASK_OPTIONS if tasks else _OPTIONS).items():
         group.add_argument(f"--{name}", action="append", default=[], metavar=metavar, help=text)
 
 
 def model_options(arguments: argparse.Namespace) -> Options:
-    return Options.parse((name, text) for name in _OPTIONS for text in getattr(arguments, name))
+    return Options.parse((name, text) for name in _OPTIONS | _TASK_OPTIONS for text in getattr(arguments, name, ()))
 
 
 def add_model_file(parser: argparse.ArgumentParser) -> None:

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("FUSELINE_URL") or "http://127.0.0.1:8000",
         help="the server, or FUSELINE_URL (default: %(default)s); its key is read from FUSELINE_ADMIN_KEY",
     )
-    add_model_options(parser)
+    add_model_options(parser, tasks=True)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,9 +1,11 @@
 import asyncio
 import os
+from dataclasses import replace
 
 import pytest
 
 from gpu_runtime import BuildFailed, DamagedPlan, OverBudget, UnknownModel
+from tests.runtime.plans import lookup
 from tests.runtime.rig import rot, until
 
 ENTRIES = 4096
@@ -42,6 +44,20 @@ async def test_models_share_one_arena_for_each_lane(rig):
     await rig.ask("m3")
     with pytest.raises(UnknownModel):
         await rig.ask("wide")
+
+
+async def test_models_compiled_together_hold_their_weights_once_until_the_last_goes(rig):
+    compiled = lookup(rig.target, 1, ENTRIES)
+    for key in "xy":
+        rig.tables[key] = 1, ENTRIES
+        await rig.load_compiled(key, replace(compiled, plan=replace(compiled.plan, weights_id="shared")))
+    await rig.load("a", 2, ENTRIES)
+    assert ((await rig.status()).persistent_bytes, set((await rig.states()).values())) == (2 * WEIGHTS, {"resident"})
+    await rig.load("b", 3, ENTRIES)
+    assert await rig.states() == {"x": "evicted", "y": "evicted", "a": "resident", "b": "resident"}
+    await asyncio.gather(rig.ask("y"), rig.ask("x"))
+    await rig.pool.unload("y")
+    await rig.ask("x")
 
 
 async def test_a_model_that_can_never_fit_is_refused_and_evicts_nothing(rig):

@@ -1,4 +1,4 @@
-"""A real model, uploaded with no options and called with Triton's client."""
+"""A real model, uploaded from the hub with no options, and called with Triton's client and with text."""
 
 from pathlib import Path
 
@@ -7,6 +7,9 @@ import onnxruntime
 import pytest
 import tritonclient.http
 from huggingface_hub import hf_hub_download
+from tokenizers import BertWordPieceTokenizer
+
+from service.cli import main
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +22,8 @@ def minilm():
 
 def test_fifty_shapes_neither_compile_nor_allocate(minilm, start):
     server = start()
-    assert server.upload("minilm", minilm)["bounds"]["sequence_length"] == 512
+    assert main(["upload", "hf:Xenova/all-MiniLM-L6-v2", "--name", "minilm", "--url", server.url]) == 0
+    assert server.get("/api/models")[0]["versions"][0]["bounds"]["sequence_length"] == 512
     client = tritonclient.http.InferenceServerClient(server.address)
     reference = onnxruntime.InferenceSession(minilm)
     random = np.random.default_rng(0)
@@ -39,6 +43,13 @@ def test_fifty_shapes_neither_compile_nor_allocate(minilm, start):
         tensors = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         (expected,) = reference.run(None, tensors)
         assert np.linalg.norm(infer(tensors) - expected) / np.linalg.norm(expected) < 1e-4, (batch, length)
+    texts = ["Où est la gare ?", "", "A sentence of some more words, 今日."]
+    vectors = server.http.post("/embed", json={"inputs": texts, "normalize": False}).json()
+    tokenizer = BertWordPieceTokenizer(str(minilm.parents[1] / "vocab.txt"))
+    for text, vector in zip(texts, vectors, strict=True):
+        row = np.array([tokenizer.encode(text).ids])
+        (tokens,) = reference.run(None, {"input_ids": row, "attention_mask": row * 0 + 1, "token_type_ids": row * 0})
+        np.testing.assert_allclose(vector, tokens[0].mean(0), atol=1e-4)
     after = server.worker()
     assert (after["compilations"], after["allocations"]) == (before["compilations"], before["allocations"])
 

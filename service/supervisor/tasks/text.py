@@ -107,6 +107,8 @@ def _add_stages(draft: Draft, folder: Folder, cross_encoder: bool, has_prompts: 
     if not modules and "1_Pooling/config.json" in folder:
         modules = [Module(type="Pooling", path="1_Pooling")]
     pools = options.pooling != "auto" or any(module.kind == "Pooling" for module in modules)
+    # Where the graph already has sentence-transformers' later layers, their weights need not be uploaded again.
+    layers = any(module.kind not in ("Transformer", "Pooling", "Normalize") for module in modules)
     ranks = {name: len(sizes_of(value)) for name, value in graph.outputs.items()}
     unnamed = [name for name in ranks if ranks[name] == 3 and "logits" not in name]
     tokens = next((name for name in (*_TOKEN_OUTPUTS, *unnamed) if name in ranks), None)
@@ -123,7 +125,7 @@ def _add_stages(draft: Draft, folder: Folder, cross_encoder: bool, has_prompts: 
                 "classification head, or use task=embed"
             )
         draft.result = graph.add("Float", "logits" if "logits" in candidates else candidates[0])
-    elif tokens and (pools or "sentence_embedding" not in ranks):
+    elif tokens and ("sentence_embedding" not in ranks or options.pooling != "auto" or (pools and not layers)):
         _add_modules(draft, folder, modules, graph.add("Float", tokens), has_prompts)
     elif pooled := [name for name in ("sentence_embedding", *rows) if name in ranks and name != "logits"]:
         draft.result = graph.add("Float", pooled[0])

@@ -7,11 +7,11 @@ from tests.service.tasks import folders
 
 @pytest.fixture(scope="session")
 def hub(tmp_path_factory):
-    """A folder for each model."""
+    """A folder for each model. `moods` takes only one length, so its texts are padded and not packed."""
     root = tmp_path_factory.mktemp("hub")
     folders.write(root / "vectors", folders.embedder_files())
     folders.write(root / "ranker", folders.text_files(["relevant"]))
-    folders.write(root / "moods", folders.text_files(["sad", "calm", "glad"]))
+    folders.write(root / "moods", folders.text_files(["sad", "calm", "glad"], length=folders.LONGEST))
     folders.write(root / "compass", folders.picture_files())
     return root
 

@@ -69,25 +69,27 @@ def _model(text, **shapes):
     return model.SerializeToString()
 
 
-def encoder(labels=0):
+def encoder(labels=0, length="length"):
     """Without `labels` it gives each token's vector, and with them logits."""
     output = f"float[batch, {labels}] logits" if labels else f"float[batch, length, {WIDTH}] last_hidden_state"
     tables = {"word_table": (len(VOCABULARY), WIDTH), "type_table": (2, WIDTH), "position_table": (32, WIDTH)}
-    return _model(_ENCODER.replace("OUTPUT", output), **tables, head=(WIDTH, labels or 1))
+    return _model(
+        _ENCODER.replace("OUTPUT", output).replace(", length", f", {length}"), **tables, head=(WIDTH, labels or 1)
+    )
 
 
 def tokenizer():
     return Tokenizer.from_str(BertWordPieceTokenizer({token: n for n, token in enumerate(VOCABULARY)}).to_str())
 
 
-def text_files(labels=()):
+def text_files(labels=(), length="length"):
     """The tokenizer pads and truncates by itself, as many on the hub do. That must have no effect."""
     own = tokenizer()
     own.enable_padding(length=8)
     own.enable_truncation(8)
     config = {"architectures": ["BertForSequenceClassification" if labels else "BertModel"]}
     return {
-        "onnx/model.onnx": encoder(len(labels)),
+        "onnx/model.onnx": encoder(len(labels), length),
         "config.json": config | {"max_position_embeddings": 32, "id2label": dict(enumerate(labels))},
         "tokenizer.json": own.to_str().encode(),
         "tokenizer_config.json": {"model_max_length": LONGEST},
