@@ -35,9 +35,10 @@ class Buffers:
             raise
 
     async def read_whole(
-        self, exchange: Exchange, headers: Mapping[bytes, bytes], allocate: Callable[[int], memoryview] | None = None
+        self, exchange: Exchange, allocate: Callable[[int], memoryview] | None = None
     ) -> bytes | memoryview:
         """As `read`, but sooner. With `allocate`, a body that is still arriving goes straight into memory from it."""
+        headers = exchange.headers
         size = int(headers.get(b"content-length", -1))
         if not 0 <= size <= self._limit or b"content-encoding" in headers:
             return await self.read(headers, exchange.receive)

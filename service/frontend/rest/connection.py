@@ -12,7 +12,6 @@ import httptools
 import orjson
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from service.frontend.rest.answering import ON_DISCONNECT
 from service.frontend.rest.exchange import EXCHANGE, Exchange, Inflow
 from service.settings import Settings
 
@@ -45,8 +44,8 @@ class Connection(HttpToolsProtocol):
     _unsent = 0
     _header_bytes: int | None = 0
     """None once the headers are complete."""
-    _running: dict[str, Any] | None = None
-    """The scope of the request that is being answered. Pipelined ones may have been read since."""
+    _running: Exchange | None = None
+    """The request that is being answered. Pipelined ones may have been read since."""
     _inflow: Inflow | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -56,10 +55,8 @@ class Connection(HttpToolsProtocol):
             self._refuse(503, f"the server has its limit of {self.settings.max_connections} connections open")
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if scope := self._running:
-            scope[EXCHANGE].cycle.disconnected = True
-            if drop_work := scope.get(ON_DISCONNECT):
-                drop_work()
+        if self._running:
+            self._running.abandon()
         self._running = self._inflow = None
         super().connection_lost(exc)
 
@@ -123,8 +120,7 @@ class Connection(HttpToolsProtocol):
         self._write_by = math.inf
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._running = cast(dict[str, Any], cycle.scope)
-        self._running[EXCHANGE] = Exchange(cycle, self._divert)
+        self._running = cast(dict[str, Any], cycle.scope)[EXCHANGE] = Exchange(cycle, self._divert)
         super()._start_asgi_task(cycle, app)
 
     def on_body(self, body: bytes) -> None:
@@ -141,7 +137,7 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         """As uvicorn's, which would start a timer for each request to close an idle connection."""
         if self._running:
-            del self._running[EXCHANGE]
+            self._running.leave_scope()
             self._running = None
         if self.transport.is_closing():
             return

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
-from starlette.types import Receive
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from service.frontend.rest.replies import Headers
@@ -44,20 +44,44 @@ class Inflow:
 class Exchange:
     """One request and its answer."""
 
-    __slots__ = ("_divert", "cycle", "started_ns")
+    __slots__ = ("_cycle", "_divert", "headers", "started_ns", "work")
 
     def __init__(self, cycle: RequestResponseCycle, divert: Callable[[Inflow], None]) -> None:
-        self.cycle = cycle
         self.started_ns = time.perf_counter_ns()
-        self._divert = divert
+        self.headers = dict(cycle.scope["headers"])
+        self.work: asyncio.Task[object] | None = None
+        """What to cancel if the client goes away."""
+        self._cycle, self._divert = cycle, divert
+
+    @property
+    def path(self) -> str:
+        return self._cycle.scope["path"]
+
+    @property
+    def query(self) -> str:
+        return self._cycle.scope["query_string"].decode("latin-1")
 
     @property
     def receive(self) -> Receive:
-        return cast(Receive, self.cycle.receive)
+        return cast(Receive, self._cycle.receive)
+
+    @property
+    def send(self) -> Send:
+        return cast(Send, self._cycle.send)
+
+    def abandon(self) -> None:
+        """The client has gone."""
+        self._cycle.disconnected = True
+        if self.work:
+            self.work.cancel()
+
+    def leave_scope(self) -> None:
+        """Once it is answered. The two would otherwise keep each other alive."""
+        del cast(Scope, self._cycle.scope)[EXCHANGE]
 
     def take_body(self) -> bytes | None:
         """The body, if all of it has arrived."""
-        cycle = self.cycle
+        cycle = self._cycle
         if cycle.more_body:
             return None
         body = bytes(cycle.body)
@@ -69,7 +93,7 @@ class Exchange:
 
         `count` is told the size of each piece, and may refuse it by raising.
         """
-        cycle, early = self.cycle, len(self.cycle.body)
+        cycle, early = self._cycle, len(self._cycle.body)
         count(early)
         memory[:early] = cycle.body
         cycle.body.clear()
@@ -84,9 +108,9 @@ class Exchange:
             inflow.memory = None
             del inflow  # With a refusal's traceback it would form a cycle, and keep the memory from reuse.
 
-    async def send(self, pieces: Pieces, size: int, headers: Headers) -> None:
+    async def reply(self, pieces: Pieces, size: int, headers: Headers) -> None:
         """Answer with status 200, in one system call. Returns once the client has taken nearly all, or has gone."""
-        cycle = self.cycle
+        cycle = self._cycle
         cycle.response_started = True
         if not cycle.transport.is_closing():
             lines = b"\r\n".join(map(b": ".join, (*cycle.default_headers, *headers)))

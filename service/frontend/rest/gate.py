@@ -8,12 +8,15 @@ from service.errors import NotFound, WrongMethod, as_api_error
 from service.frontend.access import Role
 from service.frontend.operations import Operations
 from service.frontend.rest import swagger
+from service.frontend.rest.answering import answer
 from service.frontend.rest.app import create_app
 from service.frontend.rest.body import Buffers
+from service.frontend.rest.exchange import EXCHANGE, Exchange
 from service.frontend.rest.infer import infer
 from service.frontend.rest.replies import send_error
 from service.frontend.rest.tasks.routes import ROUTES as TASK_ROUTES
 from service.frontend.rest.tasks.routes import run_task
+from service.frontend.telemetry.record import RequestRecord
 
 _INFER = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 _HEALTH = ("/v2/health/live", "/v2/health/ready", "/health")
@@ -29,7 +32,8 @@ class Gate:
         self._app = create_app(operations, self._buffers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
+        exchange: Exchange = scope[EXCHANGE]
+        method, path, headers = scope["method"], scope["path"], exchange.headers
         inference = _INFER.fullmatch(path)
         try:
             if scope["server"][1] == self._metrics_port and path != "/metrics":
@@ -41,11 +45,14 @@ class Gate:
         except Exception as error:
             await send_error(send, as_api_error(error), path=path)
             return
-        if inference and method == "POST":
-            name, version = inference.groups("")
-            await infer(self._operations, self._buffers, name, version, headers, scope, receive, send)
-        elif path in TASK_ROUTES and method == "POST":
-            await run_task(self._operations, self._buffers, headers, scope, receive, send)
+        if method == "POST" and (inference or path in TASK_ROUTES):
+            operations, record = self._operations, RequestRecord("http", headers, started_ns=exchange.started_ns)
+            if inference:
+                name, version = inference.groups("")
+                work = infer(operations, self._buffers, name, version, exchange, record)
+            else:
+                work = run_task(operations, self._buffers, exchange, record)
+            await answer(operations, exchange, record, work)
         elif inference or (path in TASK_ROUTES and path not in _PAGES):
             await send_error(send, WrongMethod(f"{method} is not allowed here; use POST"), [(b"allow", b"POST")], path)
         else:

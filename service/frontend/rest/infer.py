@@ -5,23 +5,18 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
-from starlette.types import Receive, Scope, Send
-
 from service.errors import BadRequest, quote
 from service.frontend.helpers import MANY_VALUES
 from service.frontend.operations import Operations
-from service.frontend.rest.answering import ON_DISCONNECT as ON_DISCONNECT
-from service.frontend.rest.answering import Reply, answer
+from service.frontend.rest.answering import AS_JSON, Reply
 from service.frontend.rest.body import Buffers
-from service.frontend.rest.exchange import EXCHANGE, Exchange
-from service.frontend.rest.replies import JSON
+from service.frontend.rest.exchange import Exchange
 from service.frontend.telemetry.record import RequestRecord
 from service.protocol import http_codec
 from service.protocol.known_headers import KnownHeaders
 from service.protocol.large_json import LARGE_JSON
 
 _HEADER_LENGTH = http_codec.HEADER_LENGTH.lower().encode()
-_AS_JSON = ((b"content-type", JSON),)
 _AS_BYTES = (b"content-type", b"application/octet-stream")
 _ALIGNMENT = 256
 """Devices copy at full speed from a multiple of this."""
@@ -29,27 +24,12 @@ _KNOWN_HEADERS = KnownHeaders()
 
 
 async def infer(
-    operations: Operations,
-    buffers: Buffers,
-    name: str,
-    version: str,
-    headers: Mapping[bytes, bytes],
-    scope: Scope,
-    receive: Receive,
-    send: Send,
-) -> None:
-    exchange: Exchange = scope[EXCHANGE]
-    record = RequestRecord("http", headers, started_ns=exchange.started_ns)
-    await answer(operations, exchange, record, _run(operations, buffers, name, version, exchange, record))
-
-
-async def _run(
     operations: Operations, buffers: Buffers, name: str, version: str, exchange: Exchange, record: RequestRecord
 ) -> Reply:
     operations.label(record, name, version)
     split = _header_length(record.headers)
     allocate = None if split is None or split > LARGE_JSON else partial(_allocate, operations, split)
-    body = await buffers.read_whole(exchange, record.headers, allocate)
+    body = await buffers.read_whole(exchange, allocate)
     record.received_ns = time.perf_counter_ns()
     try:
         if split == 0:
@@ -72,7 +52,7 @@ async def _run(
             break
     else:
         pieces = http_codec.encode(*arguments)
-    return pieces, _AS_JSON if len(pieces) == 1 else (_AS_BYTES, (_HEADER_LENGTH, b"%d" % len(pieces[0])))
+    return pieces, AS_JSON if len(pieces) == 1 else (_AS_BYTES, (_HEADER_LENGTH, b"%d" % len(pieces[0])))
 
 
 def _header_length(headers: Mapping[bytes, bytes]) -> int | None:

@@ -1,4 +1,4 @@
-"""Answers written straight to ASGI."""
+"""Errors written straight to ASGI."""
 
 from collections.abc import Sequence
 
@@ -12,14 +12,10 @@ JSON = b"application/json"
 Headers = Sequence[tuple[bytes, bytes]]
 
 
-async def send_body(send: Send, status: int, content_type: bytes, body: bytes, extra: Headers = ()) -> None:
-    headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *extra]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
-
-
 async def send_error(send: Send, error: ApiError, extra: Headers = (), path: str = "") -> None:
     """In the form that clients of the route at `path` read."""
     headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
     body = orjson.dumps(error_form(path).of(error.status, error.message))
-    await send_body(send, error.status, JSON, body, [*headers, *extra])
+    headers = [(b"content-type", JSON), (b"content-length", b"%d" % len(body)), *headers, *extra]
+    await send({"type": "http.response.start", "status": error.status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})

@@ -104,6 +104,7 @@ class TaskRunner:
         output = RAW if raw else SCALED
         record.submitted_ns = time.perf_counter_ns()
         record.answer = await self._client.infer(served.key, served.plan, {PICTURE: pixels}, outputs=[output])
+        record.answered_ns = time.perf_counter_ns()
         return np.asarray(record.answer.outputs[output], np.float32)
 
     async def tokenize(self, served: ServedTask, texts: list[str], special: bool, prompt_name: str | None) -> bytes:
@@ -138,7 +139,7 @@ class TaskRunner:
             answers.append(answer)
 
         await submission.a_few_at_a_time(run, _parts(items), _PARTS_IN_FLIGHT)
-        record.answer = submission.together(answers, {})
+        record.answer, record.answered_ns = submission.together(answers, {}), time.perf_counter_ns()
         return Results(results, tokens)
 
     def _tokenizer(self, served: ServedTask) -> TokenizerFile:

@@ -1,17 +1,14 @@
 """The task routes that run a model. They are on bare ASGI, as `infer` is, and are counted and timed like it."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import time
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-from starlette.types import Receive, Scope, Send
-
-from service.errors import ClientGone, Unavailable, as_api_error
 from service.frontend.operations import Operations
+from service.frontend.rest.answering import AS_JSON, Reply
 from service.frontend.rest.body import Buffers
-from service.frontend.rest.infer import ON_DISCONNECT
-from service.frontend.rest.replies import JSON, send_body, send_error
+from service.frontend.rest.exchange import Exchange
 from service.frontend.rest.tasks import answers, handlers
 from service.frontend.rest.tasks.call import Call
 from service.frontend.telemetry.record import RequestRecord
@@ -39,30 +36,11 @@ ROUTES = {
 }
 
 
-async def run_task(
-    operations: Operations, buffers: Buffers, headers: Mapping[bytes, bytes], scope: Scope, receive: Receive, send: Send
-) -> None:
-    record = RequestRecord("http", headers)
-    call = Call(operations, record, dict(parse_qsl(scope["query_string"].decode("latin-1"))))
-    task = asyncio.current_task()
-    assert task
-    reply = b""
-    scope[ON_DISCONNECT] = task.cancel
+async def run_task(operations: Operations, buffers: Buffers, exchange: Exchange, record: RequestRecord) -> Reply:
+    body = bytes(await buffers.read_whole(exchange))
+    record.received_ns = time.perf_counter_ns()
     try:
-        call.body = await buffers.read(headers, receive)
-        reply = await ROUTES[scope["path"]].handle(call)
-    except asyncio.CancelledError:
-        stopping = operations.phase == "draining"
-        record.error = (
-            Unavailable("the server is stopping; try again") if stopping else ClientGone("the client went away")
-        )
-    except Exception as error:
-        record.error = as_api_error(error)
-    del scope[ON_DISCONNECT]
-    buffers.release(call.body)
-    if record.error or record.answer:  # /tokenize runs no model.
-        operations.recorder.finish(record)
-    if record.error:
-        await send_error(send, record.error, record.reply_headers, scope["path"])
-    else:
-        await send_body(send, 200, JSON, reply, record.reply_headers)
+        call = Call(operations, record, dict(parse_qsl(exchange.query)), body)
+        return [await ROUTES[exchange.path].handle(call)], AS_JSON
+    finally:
+        buffers.release(body)
