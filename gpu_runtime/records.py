@@ -32,6 +32,8 @@ class PoolSettings:
     """A worker is replaced when one batch has run, or the process has been silent, for this long."""
     isolation_seconds: float = 300.0
     """How long a model or request that keeps killing workers is refused."""
+    busy_poll: bool | None = None
+    """Whether workers and clients stay awake between close requests. None does so on a GPU with 8 cores or more."""
 
 
 @dataclass(slots=True)

@@ -58,6 +58,9 @@ class Settings(BaseSettings):
     )
     batching: bool = Field(True, description="merge waiting requests into batches")
     tune: bool | None = Field(None, description="time kernel variants at load (default: on GPUs, not on CPUs)")
+    busy_poll: bool | None = Field(
+        None, description="stay awake for 2 ms between close requests (default: on GPUs, with 8 cores or more)"
+    )
     check: bool = Field(True, description="compare each version with the NumPy interpreter before it serves")
     queue_requests: Count = Field(PoolSettings.queue_requests, description="requests that may wait for one model")
     queue_bytes: Size = Field(ByteSize(PoolSettings.queue_bytes), description="bytes that may wait for one model")
@@ -129,6 +132,7 @@ class Settings(BaseSettings):
             cache=self.cache,
             batching=self.batching,
             tune=self.tune,
+            busy_poll=self.busy_poll,
             queue_requests=self.queue_requests,
             queue_bytes=int(self.queue_bytes),
             hang_seconds=self.hang_timeout,

@@ -186,7 +186,7 @@ class Client:
             if connection is None or not connection.open:
                 limit = max(4 * self._table.queue_bytes, 1 << 30)
                 connection = self._connections[number] = await WorkerConnection.connect(
-                    socket_path(self._folder, number), limit
+                    socket_path(self._folder, number), limit, self._table.entries[number]
                 )
             return connection
 

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from gpu_runtime.client.segment import Block, Segment
 from gpu_runtime.ipc.messages import CANCEL, DONE, RUN, Message, MessageReader, encode, error_in
+from gpu_runtime.ipc.polling import Polling
 from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout
+from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import Answer, Tensors
 
 Inputs = Mapping[str, NDArray[np.generic]]
@@ -45,7 +47,7 @@ _Pending = tuple[asyncio.Future[Answer], RequestLayout, Block, int, Inputs]
 class WorkerConnection(asyncio.Protocol):
     """The segment dies with the connection, so nothing that a dying worker's device still writes is ever read."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, worker: WorkerEntry) -> None:
         self.open = True
         self.pending: dict[int, _Pending] = {}
         """A request and its memory stay here until the worker has replied, even if nobody waits for the reply."""
@@ -55,11 +57,14 @@ class WorkerConnection(asyncio.Protocol):
         self._reader = MessageReader()
         self._unsent: list[bytes] = []
         self._transport: asyncio.Transport
+        self._worker = worker
+        self._polling = Polling() if worker.polls else None
+        self._is_polling = False
 
     @classmethod
-    async def connect(cls, path: str, limit: int) -> "WorkerConnection":
+    async def connect(cls, path: str, limit: int, worker: WorkerEntry) -> "WorkerConnection":
         """Raises `WorkerLost`."""
-        connection, sock = cls(limit), socket.socket(socket.AF_UNIX)
+        connection, sock = cls(limit, worker), socket.socket(socket.AF_UNIX)
         try:
             sock.setblocking(False)
             sock.connect(path)
@@ -91,6 +96,10 @@ class WorkerConnection(asyncio.Protocol):
         self.segment.memory[block[0]] = 0
         request, future = next(self._ids), self._loop.create_future()
         self._send((RUN, request, key, sizes, outputs, block[0], places, layout.size, priority, alone, lengths))
+        if self._polling and not self.pending and self._worker.load <= 1:
+            self._polling.note_request()
+            if not self._is_polling:
+                self._poll()
         self.pending[request] = future, layout, block, since, inputs
         try:
             return await future
@@ -132,6 +141,13 @@ class WorkerConnection(asyncio.Protocol):
             self._flush()
         elif len(self._unsent) == 1:
             self._loop.call_soon(self._flush)
+
+    def _poll(self) -> None:
+        """An event loop that has a callback to run looks at its sockets without sleeping. A busy pool needs none."""
+        assert self._polling
+        self._is_polling = self._polling.is_due() and self._worker.load <= 1
+        if self._is_polling:
+            self._loop.call_soon(self._poll)
 
     def _flush(self) -> None:
         if self._unsent and not self._transport.is_closing():

@@ -47,7 +47,9 @@ class Segment:
         self._kept_by_span: dict[int, deque[int]] = defaultdict(deque)
         self._emptied: dict[int, list[int]] = defaultdict(list)
         self._pinned: set[int] = set()
-        self._dropped: deque[Block] = deque()
+        self._lent: dict[int, tuple[object, Block]] = {}
+        """The blocks that are arrays, by the id of a weak reference, which joins `_dropped` when its array goes."""
+        self._dropped: deque[object] = deque()
 
     def allocate(self, size: int) -> Block:
         """A block of at least `size` bytes, which the caller hands to `free` or to `as_array`."""
@@ -89,17 +91,18 @@ class Segment:
     def as_array(self, block: Block) -> Bytes:
         """The block's bytes. It is freed once the array and all its views are dropped, on whichever thread."""
         array = np.frombuffer(self.memory, np.uint8, block[1], block[0])
-        weakref.finalize(array, self._dropped.append, block)
+        watcher = weakref.ref(array, self._dropped.append)
+        self._lent[id(watcher)] = watcher, block
         return array
 
     def offset_of(self, array: NDArray[np.generic]) -> int | None:
         """Where an array lies, if that is here and in one piece."""
-        offset: int = array.ctypes.data - self._address
+        offset: int = array.__array_interface__["data"][0] - self._address
         return offset if 0 <= offset < _ADDRESS_SPACE and array.flags.c_contiguous else None
 
     def _free_dropped(self) -> None:
         while self._dropped:
-            self.free(self._dropped.pop())
+            self.free(self._lent.pop(id(self._dropped.pop()))[1])
 
     def _extend(self, span: int) -> int:
         if self._top + span > _ADDRESS_SPACE and not self.used_bytes:

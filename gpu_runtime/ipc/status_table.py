@@ -13,7 +13,7 @@ from gpu_runtime.records import PoolSettings
 
 _FILE = "table"
 _WORKERS, _LANES, _QUEUE_BYTES, _ISOLATION_NS, _REFUSING_UNTIL_NS, _HEADER = range(6)
-_READY, _LOAD, _ACTIVITIES = range(3)
+_READY, _LOAD, _POLLS, _ACTIVITIES = range(4)
 
 
 def tag_of(key: str) -> int:
@@ -50,6 +50,15 @@ class WorkerEntry:
     @load.setter
     def load(self, requests: int) -> None:
         self._words[_LOAD] = requests
+
+    @property
+    def polls(self) -> bool:
+        """Whether the worker polls between close requests, and its clients should."""
+        return bool(self._words[_POLLS])
+
+    @polls.setter
+    def polls(self, polls: bool) -> None:
+        self._words[_POLLS] = polls
 
     def begin(self, lane_index: int, tag: int) -> None:
         self._words[_ACTIVITIES + 2 * lane_index + 1] = time.monotonic_ns()

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 
 from gpu_runtime.ipc.messages import CANCEL, PIN, RUN, Message, MessageReader, encode
+from gpu_runtime.ipc.polling import Polling
 from gpu_runtime.worker.pins import Pins
 from gpu_runtime.worker.queues import HostedModel, Request
 from gpu_runtime.worker.scheduler import Scheduler
@@ -84,8 +85,10 @@ class ClientConnection:
 
 
 class Connections:
-    def __init__(self, scheduler: Scheduler, pins: Pins) -> None:
+    def __init__(self, scheduler: Scheduler, pins: Pins, polls: bool) -> None:
         self._scheduler = scheduler
+        self._polling = Polling() if polls else None
+        self._poller = threading.Lock()
         self._pins = pins
         self._clients: dict[int, ClientConnection] = {}
         self._sockets = select.epoll()
@@ -115,7 +118,7 @@ class Connections:
         """The body of a thread. There is one for each lane, though any of them takes any lane."""
         scheduler, wait = self._scheduler, True
         while True:
-            events = self._sockets.poll(-1 if wait else 0, _MOST_EVENTS)
+            events = self._wait() if wait else self._sockets.poll(0, _MOST_EVENTS)
             with scheduler.lock:
                 self._read(events)
                 job = scheduler.next_job()
@@ -124,8 +127,21 @@ class Connections:
             self._pins.settle()
             if job is not None:
                 scheduler.perform(job)
+                if self._polling:
+                    self._polling.note_request()
             wait = job is None
             del job  # Its model may be unloaded while this thread waits.
+
+    def _wait(self) -> list[tuple[int, int]]:
+        """One thread polls, and only while no batch runs, whose thread would have to fight it for the interpreter."""
+        if (polling := self._polling) and self._poller.acquire(blocking=False):
+            try:
+                while polling.is_due() and self._scheduler.all_idle:
+                    if events := self._sockets.poll(0, _MOST_EVENTS):
+                        return events
+            finally:
+                self._poller.release()
+        return self._sockets.poll(-1, _MOST_EVENTS)
 
     def catch_up(self) -> None:
         """Take in what clients have sent so far, from a thread that will not run it."""

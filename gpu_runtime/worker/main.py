@@ -17,6 +17,7 @@ from gpu_runtime.drivers import simulated_faults
 from gpu_runtime.drivers.discovery import open_device
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.errors import DeviceError, NoDevice, Unavailable, UnknownModel
+from gpu_runtime.ipc import polling
 from gpu_runtime.ipc.control import BlockingControlChannel
 from gpu_runtime.ipc.messages import Assignment, Identity, WorkerConfig, socket_path
 from gpu_runtime.ipc.status_table import StatusTable
@@ -43,7 +44,9 @@ class Worker:
         simulated_faults.install_if_asked(device)
         self._scheduler = Scheduler([Lane(device) for _ in range(config.settings.lanes)], config.settings, self._entry)
         self._residency = Residency(device, self._scheduler, config.settings, self._entry)
-        self._connections = Connections(self._scheduler, Pins(device))
+        wanted = config.settings.busy_poll
+        self._polls = polling.is_affordable(device.target.kind) if wanted is None else wanted
+        self._connections = Connections(self._scheduler, Pins(device), self._polls)
         for _ in self._scheduler.lanes:
             spawn("lane", self._connections.serve_forever)
         spawn("watch", self._connections.watch_forever)
@@ -59,7 +62,7 @@ class Worker:
         listener.bind(path)
         listener.listen(256)
         spawn("accept", self._connections.accept_forever, listener)
-        self._entry.ready = True
+        self._entry.polls, self._entry.ready = self._polls, True
 
     def assign(self, assignment: Assignment) -> None:
         """Serve a model without loading it yet, or change its isolation."""

@@ -51,6 +51,10 @@ class Scheduler:
     def all_busy(self) -> bool:
         return not self._free
 
+    @property
+    def all_idle(self) -> bool:
+        return not self._running
+
     def admit(self, request: Request) -> None:
         """Queue a request, or refuse it. The caller holds the lock, as for `cancel`, `abandon` and `next_job`."""
         hosted = self.models.get(request.key)
