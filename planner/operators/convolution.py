@@ -1,11 +1,16 @@
 """Convolutions, in any number of spatial dimensions."""
 
+import functools
+import itertools
+import math
 from collections.abc import Sequence
+from operator import and_
+from typing import NamedTuple
 
 from planner.errors import InvalidModel
 from planner.importer.node import Node, operator
 from planner.ir import index
-from planner.ir.expr import TRUE, ZERO, Expr, as_expr
+from planner.ir.expr import TRUE, ZERO, Expr, as_expr, const
 from planner.ir.rewrite import branch
 from planner.ir.scalar import equal, in_range, less, maximum
 from planner.ir.shaping import reshape, stored_copy
@@ -87,14 +92,17 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    """Positions that are equal modulo the stride form a phase, and each phase is an ordinary convolution."""
+    """Positions that are equal modulo the stride form a phase, and each phase is an ordinary convolution.
+
+    Phases with equally many taps share a product. Filling the others up with zeros would spread an infinite pixel.
+    """
     check_kernel(node, x, w, kernel_shape)
     node.only("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     rank, width = x.rank - 2, w.shape[1]
     depth = node.divided(node.same(x.shape[1], w.shape[0]), group)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     node.positive("each stride and dilation", *strides, *dilations)
-    sizes, before, cells, taps = [], [], [], []
+    sizes, before, cells, choices = [], [], [], []
     for axis, (size, stride, dilation) in enumerate(zip(x.shape[2:], strides, dilations, strict=True)):
         span = (w.shape[2 + axis] - 1) * dilation + 1
         full = (size - 1) * stride + span + (output_padding[axis] if output_padding else 0)
@@ -108,27 +116,70 @@ def conv_transpose(
         sizes.append(wanted)
         before.append(low)
         cells.append(index.ceil_div(wanted + low, stride))
-        taps.append(index.ceil_div(span, stride))
+        choices.append(_phases(w.shape[2 + axis], stride, dilation))
 
-    def weight(i: Indices) -> Expr:
-        part, tap, channel, phase = i[0], i[1 : 1 + rank], i[1 + rank], i[2 + rank : -1]
-        used, at = TRUE, []
-        for step, offset, stride, dilation, size in zip(tap, phase, strides, dilations, w.shape[2:], strict=True):
-            at.append((step * stride + offset) // dilation)
-            used &= equal((step * stride + offset) % dilation, 0) & less(at[-1], size)
-        return branch(used, w[(part * depth + channel, i[-1], *at)], 0)
+    def convolved(kinds: Sequence[_Phases]) -> Tensor:
+        def weight(i: Indices) -> Expr:
+            steps, phases = i[1 : 1 + rank], i[2 + rank : -1]
+            taps = [k.first + phase + step * k.period for k, step, phase in zip(kinds, steps, phases, strict=True)]
+            return w[(i[0] * depth + i[1 + rank], i[-1], *taps)]
 
-    def operands(i: Indices, r: Indices) -> tuple[Expr, Expr]:
-        at = [cell - step for cell, step in zip(i[2 : 2 + rank], r, strict=False)]
-        return x.padded((i[0], i[1] * depth + r[-1], *at)), phased[(i[1], *r, *i[2 + rank :])]
+        def operands(i: Indices, r: Indices) -> tuple[Expr, Expr]:
+            at = [cell - step * k.spacing for k, cell, step in zip(kinds, i[2:], r, strict=False)]
+            return x.padded((i[0], i[1] * depth + r[-1], *at)), phased[(i[1], *r, *i[2 + rank :])]
 
-    def element(i: Indices) -> Expr:
-        places = [(position + low, stride) for position, low, stride in zip(i[2:], before, strides, strict=True)]
-        return phases[(i[0], i[1] // width, *(a // s for a, s in places), *(a % s for a, s in places), i[1] % width)]
+        steps, counts = [k.steps for k in kinds], [k.count for k in kinds]
+        phased = compute((group, *steps, depth, *counts, width), weight, w.dtype)
+        return contract((x.shape[0], group, *cells, *counts, width), (*steps, depth), operands, x.dtype)
 
-    phased = compute((group, *taps, depth, *strides, width), weight, w.dtype)
-    phases = contract((x.shape[0], group, *cells, *strides, width), (*taps, depth), operands, x.dtype)
-    return with_channel_bias(node, compute((x.shape[0], width * group, *sizes), element, x.dtype), bias)
+    def share(i: Indices, kinds: Sequence[_Phases], results: Tensor) -> Expr:
+        places = (k.locate(position + low) for k, position, low in zip(kinds, i[2:], before, strict=True))
+        reached, cell, phase = zip(*places, strict=True)
+        return branch(functools.reduce(and_, reached), results[(i[0], i[1] // width, *cell, *phase, i[1] % width)], 0)
+
+    parts = [(kinds, convolved(kinds)) for kinds in itertools.product(*choices)]
+    shape = (x.shape[0], width * group, *sizes)
+    y = compute(shape, lambda i: sum((share(i, *part) for part in parts), const(0, x.dtype)), x.dtype)
+    return with_channel_bias(node, y, bias)
+
+
+class _Phases(NamedTuple):
+    """Along one axis, `count` phases of `steps` taps each. A phase goes by its first tap, from `first` on."""
+
+    first: Expr
+    count: Expr
+    steps: Expr
+    stride: int
+    dilation: int
+
+    @property
+    def period(self) -> int:
+        """The distance between a phase's taps in the kernel."""
+        return self.stride // math.gcd(self.stride, self.dilation)
+
+    @property
+    def spacing(self) -> int:
+        """The distance between the pixels that they read."""
+        return self.dilation // math.gcd(self.stride, self.dilation)
+
+    def locate(self, position: Expr) -> tuple[Expr, Expr, Expr]:
+        """Whether a position of the result is in one of these phases, the pixel under its first tap, and which phase.
+
+        That tap solves `tap * dilation = position` modulo the stride.
+        """
+        common = self.stride // self.period
+        tap = position // common * pow(self.spacing, -1, self.period) % self.period
+        cell = position // self.stride - tap * self.dilation // self.stride
+        reached = equal(position % common, 0) & in_range(tap, self.first, self.first + self.count) & less(-1, cell)
+        return reached, cell, tap - self.first
+
+
+def _phases(kernel: Expr, stride: int, dilation: int) -> list[_Phases]:
+    """The first phases have one more tap than the rest, unless the taps divide evenly."""
+    period = stride // math.gcd(stride, dilation)
+    steps, longer = kernel // period, kernel % period
+    both = _Phases(ZERO, longer, steps + 1, stride, dilation), _Phases(longer, period - longer, steps, stride, dilation)
+    return [kind for kind in both if kind.count is not ZERO and kind.steps is not ZERO]
 
 
 @operator("Col2Im")

@@ -28,6 +28,7 @@ def _pixel(whole: Expr) -> Expr:
 
 def _neighbour(coordinate: Expr, offset: Expr) -> tuple[Expr, Expr]:
     """The pixel at an offset from the one below a coordinate, and its distance from the coordinate."""
+    coordinate = minimum(maximum(coordinate, -_FAR), _FAR)  # An infinite one would be at no distance from any pixel.
     below = apply("floor", coordinate)
     return _pixel(below) + offset, cast(offset, below.dtype) - (coordinate - below)
 

@@ -30,6 +30,8 @@ from tests.planner.graphs import saved
 EXTREMES = (1e6, -1.7e9, 3.4e38, -3.4e38, np.inf, -np.inf, np.nan)
 _WINOGRAD_ERROR = 1e-4
 """An outlier moves its tile from Winograd's sums to the direct ones, which round differently."""
+_ALWAYS_RELATED = {"ConvTranspose": 1, "RNN": 2, "GRU": 2, "LSTM": 2, "GridSample": 1, "DeformConv": 2, "Resize": 1}
+"""Inputs for which onnxruntime cannot vouch. It skips a weight's product with a zero, and ignores a NaN coordinate."""
 
 
 @dataclass
@@ -60,6 +62,8 @@ def violations(subject, device, target, precision="fp32"):
     """How many unrelated results were compared, and a line for each run in which some changed."""
     options = Options(precision=precision, **subject.options)
     compared, found = 0, []
+    nodes = [node for node in subject.model.graph.node if node.op_type in _ALWAYS_RELATED]
+    related = {name for node in nodes for name in node.input[_ALWAYS_RELATED[node.op_type] :][:1]}
     with saved(subject.model) as path, np.errstate(all="ignore"):
 
         def sent(inputs):
@@ -75,7 +79,8 @@ def violations(subject, device, target, precision="fp32"):
             clean, expected = session.run(sent(subject.inputs), seed=0), [oracle(subject.inputs) for oracle in oracles]
             for name, where in _spoilt_places(sent(subject.inputs)):
                 feeds = [subject.inputs | {name: _spoilt(subject.inputs[name], where, value)} for value in EXTREMES]
-                masks = [_unchanged(oracle, feeds, before) for oracle, before in zip(oracles, expected, strict=True)]
+                witnesses = list(zip(oracles, expected, strict=True))[: 1 if name in related else None]
+                masks = [_unchanged(oracle, feeds, before) for oracle, before in witnesses]
                 for value, feed in zip(EXTREMES, feeds, strict=True):
                     with suppress(InvalidInput):
                         for output, result in session.run(sent(feed), seed=0).items():

@@ -5,9 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
+import planner
 from gpu_runtime import Session
 from tests.kernels.compare import check, reference
-from tests.planner.graphs import Graph, compiled
+from tests.planner.graphs import Graph, compiled, saved
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +37,16 @@ def test_sin_cos_and_tan_are_accurate_at_every_size_and_beside_their_zeros(circu
     with np.errstate(invalid="ignore"):
         for name, y in circular({"x": x}).items():
             np.testing.assert_allclose(y, getattr(np, name)(x.astype(np.float64)), 4e-7, err_msg=name)
+
+
+@pytest.mark.parametrize(("padding", "expected"), [("zeros", [0, 0, 0, 0]), ("border", [4, 1, 4, 1])])
+def test_a_sample_far_outside_its_image_is_padding(padding, expected):
+    g = Graph()
+    model = g.model(g.GridSample(np.float32([[[[1, 2, 3, 4]]]]), g.input("grid", 1, 1, 4, 2), padding_mode=padding))
+    grid = np.float32([[[[x, 0] for x in (3.4e38, -3.4e38, np.inf, -np.inf)]]])
+    with saved(model) as path:
+        (y,) = planner.interpret(path, planner.Options(), {"grid": grid}).values()
+    assert y.ravel().tolist() == expected
 
 
 def test_a_product_scaled_by_an_extreme_constant_is_scaled_after_its_sum(cpu):

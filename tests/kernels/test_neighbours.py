@@ -29,3 +29,12 @@ def test_elementwise_functions(cpu):
 def test_skeletons(cpu, name):
     compared, found = violations(from_case(CASES[name]()), cpu, cpu.target)
     assert found == [] and compared > 10_000
+
+
+def test_a_transposed_convolution_whose_phases_differ_in_their_taps(cpu):
+    g = Graph()
+    model = g.model(g.ConvTranspose(g.input("x", 2, 4, 9), g.weight(4, 3, 3), strides=[2]))
+    compared, found = violations(
+        Subject(model, {"x": g.random.standard_normal((2, 4, 9), np.float32)}), cpu, cpu.target
+    )
+    assert found == [] and compared > 500
