@@ -17,7 +17,7 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 
 MiB = 1 << 20
 GiB = 1 << 30
-_FRONTENDS_FOR_A_GPU = 8
+_FRONTENDS_FOR_A_GPU = 12
 _BYTES_FOR_A_FRONTEND = 2 * GiB
 
 
@@ -34,7 +34,7 @@ class Settings(BaseSettings):
     metrics_port: Port = Field(0, description="a further port that serves only /metrics; 0 is off")
     frontends: Count = Field(
         default_factory=lambda: 1,  # `fitted_to` raises it.
-        description="processes that speak HTTP and gRPC (default: 1 on a CPU; half the cores, up to 8 for each GPU)",
+        description="processes that speak HTTP and gRPC (default: 1 on a CPU; 2/3 of the cores, up to 12 a GPU)",
     )
     strict_readiness: bool = Field(False, description="be not ready while any model has failed to load")
 
@@ -121,8 +121,8 @@ class Settings(BaseSettings):
         """With the defaults that depend on the devices. A GPU outruns one frontend; a CPU needs its cores itself."""
         if "frontends" in self.model_fields_set:
             return self
-        frontends = min(host.cores() // 2, _FRONTENDS_FOR_A_GPU * gpus, host.memory_bytes() // _BYTES_FOR_A_FRONTEND)
-        return self.model_copy(update={"frontends": max(1, frontends)})
+        limits = 2 * host.cores() // 3, _FRONTENDS_FOR_A_GPU * gpus, host.memory_bytes() // _BYTES_FOR_A_FRONTEND
+        return self.model_copy(update={"frontends": max(1, min(limits))})
 
     def pool_settings(self) -> PoolSettings:
         return PoolSettings(

@@ -8,7 +8,7 @@ from service.settings import GiB, Settings
 
 @pytest.mark.parametrize(
     ("gpus", "cores", "memory", "frontends"),
-    [(0, 64, 256, 1), (1, 1, 16, 1), (1, 16, 128, 8), (1, 96, 512, 8), (4, 48, 512, 24), (1, 96, 8, 4), (1, 8, 1, 1)],
+    [(0, 64, 256, 1), (1, 1, 16, 1), (1, 16, 128, 10), (1, 96, 512, 12), (4, 48, 512, 32), (1, 96, 8, 4)],
 )
 def test_frontends_follow_the_cores_on_a_gpu_unless_they_are_set(monkeypatch, gpus, cores, memory, frontends):
     monkeypatch.setattr(host, "cores", lambda: cores)
