@@ -172,7 +172,7 @@ class OpenCLDevice(Device):
         # NVIDIA's compiler fits the registers to the group, and its answer to this query is lower than the truth.
         if self.target.group_limit_varies:
             kernel, query = cl.Kernel(built, program.entry), cl.kernel_work_group_info.WORK_GROUP_SIZE
-            if items > (most := kernel.get_work_group_info(query, self._context.devices[0])):
+            if items > (most := cast(int, kernel.get_work_group_info(query, self._context.devices[0]))):
                 raise GroupTooLarge(f"kernel {program.entry} needs {items} work-items in a group, but can have {most}")
         return _Executable(built, program.entry, program.group, program.buffers)
 

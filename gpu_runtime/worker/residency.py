@@ -112,7 +112,7 @@ class Residency:
             raise OverBudget(
                 f"the model needs {needed} bytes on {self._device.name} ({plan.persistent_bytes} of weights, and "
                 f"{len(self._scheduler.lanes)} lanes of {plan.workspace_bytes}), but {self.budget} are available; "
-                "lower its max bounds, use fewer lanes, or raise the memory budget",
+                f"{_lower_bounds(plan)}use fewer lanes, or raise the memory budget",
                 needed,
                 self.budget,
             )
@@ -244,6 +244,11 @@ def _companion(plan: ModelPlan, models: Iterable[Model]) -> Model | None:
 def _check_unchanged(assignment: Assignment) -> None:
     if stamp_of(assignment.folder) != assignment.stamp:
         raise DamagedPlan("the model's cached plan has changed since it was loaded")
+
+
+def _lower_bounds(plan: ModelPlan) -> str:
+    """A dimension that `max` leaves out grows into the room that the others give up, so all are named."""
+    return f"lower its max bounds on all of {list(plan.bounds)}, " if plan.bounds else ""
 
 
 def _read_plan(assignment: Assignment) -> ModelPlan:
