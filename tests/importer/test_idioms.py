@@ -109,6 +109,15 @@ for opset in (7, 8):
         b=normal(3),
     )
 idiom(
+    "retired_operators",
+    "float[batch,2,height,width] x",
+    """s = ImageScaler<scale = 0.5, bias = [1.0, -2.0]>(x) c = Crop<border = [1, 0, 2, 1]>(s)
+    a = Affine<alpha = 2.0, beta = 0.5>(c) t = ScaledTanh<alpha = 1.5, beta = 0.25>(a)
+    p = ParametricSoftplus<alpha = 3.0, beta = 2.0>(t) y = Crop<border = [0, 1, 0, 0], scale = [2, 3]>(p)""",
+    [(1, 4, 6), (2, 9, 7)],
+    7,
+)
+idiom(
     "stft_of_a_matrix",
     "float[batch,samples] x",
     'y = STFT(x, hop, "", frame)',

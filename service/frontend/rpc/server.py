@@ -15,7 +15,7 @@ from service.frontend.helpers import MANY_VALUES
 from service.frontend.operations import Operations
 from service.frontend.rpc import codec
 from service.frontend.rpc.calls import Context, abort, disconnect, is_worth_logging
-from service.frontend.rpc.stream import Answer, Stream
+from service.frontend.rpc.stream import EncodedAnswer, Stream
 from service.frontend.telemetry.record import RequestRecord
 from service.protocol import metadata
 from service.protocol.protobuf import MESSAGES, SERVICE
@@ -148,13 +148,13 @@ class _Service:
         task.add_done_callback(sent)
 
     async def _model_stream_infer(self, _: Any, context: Context) -> None:
-        async def answer(data: bytes) -> Answer:
+        async def answer(data: bytes) -> EncodedAnswer:
             record = RequestRecord("grpc", headers)
             try:
                 return await self._infer(record, data, in_stream=True)
             except ApiError as error:
                 fields = {"error_message": error.message, "infer_response": {"id": record.request_id}}
-                return Answer(MESSAGES["ModelStreamInferResponse"](**fields).SerializeToString())
+                return EncodedAnswer(MESSAGES["ModelStreamInferResponse"](**fields).SerializeToString())
 
         try:
             headers = self._admit(Role.USER, context)
@@ -162,7 +162,7 @@ class _Service:
         except ApiError as error:
             await abort(context, error)
 
-    async def _infer(self, record: RequestRecord, data: bytes, in_stream: bool) -> Answer:
+    async def _infer(self, record: RequestRecord, data: bytes, in_stream: bool) -> EncodedAnswer:
         """The caller releases what the answer holds."""
         operations, taken, record.received_ns = self._operations, 0, time.perf_counter_ns()
         try:
@@ -176,7 +176,7 @@ class _Service:
             outputs = await operations.infer(record, message.model_name, message.model_version, request)
             encoded = codec.encode(record.model, record.version, request, outputs, in_stream)
             self._unsent.take(len(encoded))
-            return Answer(encoded, len(encoded))
+            return EncodedAnswer(encoded, len(encoded))
         except asyncio.CancelledError:
             record.error = ClientGone("the client cancelled the call, or its deadline passed")
             raise

@@ -17,7 +17,7 @@ _WINDOW_BYTES = 32 << 20
 
 
 @dataclass
-class Answer:
+class EncodedAnswer:
     message: bytes
     held: int = 0
     """Bytes that it has taken among the frontend's unsent answers. An error takes none."""
@@ -25,11 +25,11 @@ class Answer:
 
 class Stream:
     def __init__(
-        self, context: Context, answer: Callable[[bytes], Awaitable[Answer]], unsent: HeldBytes, patience: float
+        self, context: Context, answer: Callable[[bytes], Awaitable[EncodedAnswer]], unsent: HeldBytes, patience: float
     ) -> None:
         """`patience` is the seconds that the client may stay idle, or take over one message."""
         self._context, self._answer, self._unsent, self._patience = context, answer, unsent, patience
-        self._requests: deque[asyncio.Task[Answer]] = deque()
+        self._requests: deque[asyncio.Task[EncodedAnswer]] = deque()
         self._bytes = 0
         self._expected_bytes: int | None = None
         """An answer's size is known too late to hold its request back, so each is taken to be like the last."""
@@ -71,7 +71,7 @@ class Stream:
             return bool(self._requests)
         return len(self._requests) >= _WINDOW_REQUESTS or self._bytes >= _WINDOW_BYTES
 
-    async def _run(self, data: bytes, charge: int) -> Answer:
+    async def _run(self, data: bytes, charge: int) -> EncodedAnswer:
         answer = await self._answer(data)
         self._bytes += len(answer.message) - charge
         self._expected_bytes = answer.held or self._expected_bytes
@@ -89,7 +89,7 @@ class Stream:
             except TimeoutError:
                 raise TimedOut(f"the stream carried no request for {self._patience:g} s; open another") from None
 
-    async def _send(self, answer: Answer) -> None:
+    async def _send(self, answer: EncodedAnswer) -> None:
         timer = asyncio.get_running_loop().call_later(self._patience, disconnect, self._context)
         try:
             await self._context.write(answer.message)
