@@ -161,10 +161,10 @@ def test_a_request_has_one_id_and_the_same_times_in_its_answer_its_log_line_and_
     def spans():
         return {span.name: span for span in collector.spans if span.trace_id.hex() == trace}
 
-    eventually(lambda: len(spans()) == 5)
+    eventually(lambda: len(spans()) == 8)
     root, compute = spans()["infer linear"], spans()["compute"]
     assert root.parent_span_id.hex() == parent
-    assert Counter(span.parent_span_id for span in spans().values())[root.span_id] == 4
+    assert Counter(span.parent_span_id for span in spans().values())[root.span_id] == 7
     assert root.start_time_unix_nano < compute.start_time_unix_nano < compute.end_time_unix_nano
     assert (compute.end_time_unix_nano - compute.start_time_unix_nano) / 1e6 == pytest.approx(
         timing["compute"], abs=0.002

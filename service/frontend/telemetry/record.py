@@ -90,4 +90,6 @@ def _steps(record: RequestRecord, now: int) -> tuple[int, ...]:
         return receive, decode, queue, 0, 0, 0, now - decoded - queue
     queue, copy, compute = answer.queue_ns, answer.input_ns + answer.output_ns, answer.compute_ns
     answered = record.answered_ns or now
-    return receive, decode, queue, copy, compute, now - answered, max(0, answered - decoded - queue - copy - compute)
+    if (pool := queue + copy + compute) > answered - decoded:  # Its parts ran side by side. Each step keeps its share.
+        queue, copy, compute = (ns * (answered - decoded) // pool for ns in (queue, copy, compute))
+    return receive, decode, queue, copy, compute, now - answered, answered - decoded - queue - copy - compute

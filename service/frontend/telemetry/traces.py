@@ -7,6 +7,7 @@ import os
 import time
 
 from opentelemetry import propagate
+from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -15,6 +16,8 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 
 from service.frontend.telemetry.record import RequestRecord
 from service.frontend.telemetry.requests import describe
+
+_POOL_STEPS = ("queue", "copy in", "compute", "copy out")
 
 
 class Tracer:
@@ -42,13 +45,18 @@ class Tracer:
             if record.error and record.status >= 500:
                 span.set_status(StatusCode.ERROR, record.error.message)
             if answer := record.answer:
-                parent, start = set_span_in_context(span), epoch + record.submitted_ns
-                steps = ("queue", "copy in", "compute", "copy out")
-                lengths = answer.queue_ns, answer.input_ns, answer.compute_ns, answer.output_ns
-                for step, length in zip(steps, lengths, strict=True):
-                    self._tracer.start_span(step, parent, start_time=start).end(start + length)
-                    start += length
+                receive, decode, *_, encode, _ = record.steps_ns
+                parent, start = set_span_in_context(span), epoch + record.started_ns
+                self._add_steps(parent, start, {"receive": receive, "decode": decode})
+                in_pool = answer.queue_ns, answer.input_ns, answer.compute_ns, answer.output_ns
+                self._add_steps(parent, epoch + record.submitted_ns, dict(zip(_POOL_STEPS, in_pool, strict=True)))
+                self._add_steps(parent, start + record.total_ns - encode, {"encode": encode})
         span.end(epoch + record.started_ns + record.total_ns)
+
+    def _add_steps(self, parent: Context, start: int, lengths: dict[str, int]) -> None:
+        for step, length in lengths.items():
+            self._tracer.start_span(step, parent, start_time=start).end(start + length)
+            start += length
 
     def close(self) -> None:
         """Send the spans that are waiting. This blocks."""
