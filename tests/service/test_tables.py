@@ -78,9 +78,11 @@ def test_typed_contents(penguins):
 def test_requests_side_by_side_and_one_over_the_bound(penguins):
     feeds = [frame(rows) for rows in (1, 2, 3, 7, 9000)]
     assert len(as_json(feeds[-1])) > LARGE_JSON
+    before = penguins.worker()
     answers = together(*(lambda feed=feed: infer(penguins, feed).json()["outputs"] for feed in feeds))
     for feed, (labels, probabilities) in zip(feeds, answers, strict=True):
         assert_right(feed, labels["data"], np.reshape(probabilities["data"], probabilities["shape"]))
+    assert all(penguins.worker()[count] == before[count] for count in ("allocations", "compilations"))
 
 
 def test_the_metadata_has_the_labels(penguins):

@@ -70,11 +70,13 @@ def predict(node: Node, x: Tensor, forest: Forest, aggregate: str, dtype: DType)
 
     table, unit, per_group = constant(weights), constant(units.astype(dtype.numpy)), trees.shape[1]
 
-    def weight(i: Indices, r: Indices) -> Expr:
-        tree, column = (i[1] * per_group + r[0], 0) if grouped else (r[0], i[1])
+    def weight(i: Indices) -> Expr:
+        tree, column = (i[1] * per_group + i[2], 0) if grouped else (i[2], i[1])
         return table[clamped(reached[i[0], tree], 0, len(weights) - 1), column]
 
-    totals = reduce(kind, (x.shape[0], forest.targets), [per_group], weight)
+    # As a reduction along a whole axis, it can be shared among a GPU's threads.
+    terms = compute((x.shape[0], forest.targets, per_group), weight)
+    totals = reduce(kind, terms.shape[:2], [per_group], lambda i, r: terms[(*i, *r)])
 
     def score(i: Indices) -> Expr:
         total = totals[i] if kind == "add" else select(equal(totals[i], identity_of(kind, DType.I64)), 0, totals[i])
