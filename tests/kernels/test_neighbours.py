@@ -1,28 +1,35 @@
 """A slice of `python -m tests.kernels.neighbours`: every function of the scalar language, and the products' bodies."""
 
-import functools
+import itertools
 
 import numpy as np
 import pytest
-from onnx import TensorProto
 
+from gpu_runtime import Session
 from tests.kernels.cases import CASES
-from tests.kernels.neighbours import Subject, from_case, violations
-from tests.planner.graphs import Graph
+from tests.kernels.neighbours import EXTREMES, Subject, from_case, violations
+from tests.planner.graphs import Graph, compiled
 
 UNARY = "Abs Floor Ceil Round Sqrt Exp Log Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh Erf Elu Softplus"
 
 
 def test_elementwise_functions(cpu):
-    """The results' bits are combined, so that one kernel holds them all. The sweep tells which function is at fault."""
-    g = Graph(opset=26)
-    x, y = g.input("x", 5, 32), g.input("y", 5, 32)
-    results = [getattr(g, op)(x) for op in UNARY.split()]
-    results += [g.Pow(x, y), g.Mod(x, y, fmod=1), g.Div(x, y), g.Max(x, y), g.Min(x, y)]
-    model = g.model(functools.reduce(g.BitwiseXor, [g.BitCast(result, to=TensorProto.INT32) for result in results]))
-    inputs = {name: g.random.choice([1e-4, 0.003, 0.7, -0.4, 2.5], (5, 32)).astype(np.float32) for name in "xy"}
-    compared, found = violations(Subject(model, inputs), cpu, cpu.target)
-    assert found == [] and compared > 4_000
+    """An input chooses among them, so that one kernel holds them all."""
+    g = Graph()
+    x, y, chosen = g.input("x", 5, 32), g.input("y", 5, 32), g.input("chosen", 1)
+    results = {op: getattr(g, op)(x) for op in UNARY.split()}
+    results |= {op: getattr(g, op)(x, y) for op in ("Pow", "Div", "Max", "Min")} | {"Mod": g.Mod(x, y, fmod=1)}
+    result = x
+    for number, value in enumerate(results.values()):
+        result = g.Where(g.Equal(chosen, float(number)), value, result)
+    clean = {name: g.random.choice(np.float32([1e-4, 0.003, 0.7, -0.4, 2.5]), (5, 32)) for name in "xy"}
+    spoilt = np.arange(5 * 32).reshape(5, 32) % 7 == 3
+    with Session(compiled(g.model(result), cpu.target), cpu) as session:
+        for (number, op), name, extreme in itertools.product(enumerate(results), "xy", EXTREMES):
+            inputs = clean | {"chosen": np.float32([number])}
+            alone = session.run(inputs)[result]
+            beside = session.run(inputs | {name: np.where(spoilt, np.float32(extreme), inputs[name])})[result]
+            np.testing.assert_array_equal(beside[~spoilt], alone[~spoilt], f"{op} beside {extreme} in {name}")
 
 
 @pytest.mark.parametrize("name", ["small_convolution_3x3", "attention_across_two_sequences", "layer_norm_of_odd_rows"])
