@@ -14,9 +14,7 @@ from bench.conformance.backend import FuselineBackend
 from planner import UnsupportedModel
 
 _PLAIN_TYPES = "FLOAT DOUBLE FLOAT16 BFLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
-_CONTROL_FLOW = "If Loop Scan"
 _RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
-_SIZED_BY_VALUES = "Compress ImageDecoder NonMaxSuppression NonZero Unique"
 
 
 @dataclass(frozen=True)
@@ -32,12 +30,11 @@ class Case:
 
     @property
     def eligible(self) -> bool:
-        """Whether a static planner could hold it: plain numeric tensors, and no control flow, chance or open sizes."""
+        """Whether it is arithmetic on plain numeric tensors, and leaves nothing to chance."""
         graph = self.model.graph
         types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
         plain = {onnx.TensorProto.DataType.Value(name) for name in _PLAIN_TYPES.split()}
-        barred = f"{_CONTROL_FLOW} {_SIZED_BY_VALUES}".split()
-        return types <= plain and not self.is_random and all(node.op_type not in barred for node in graph.node)
+        return types <= plain and not self.is_random and self.operator != "ImageDecoder"
 
     @property
     def is_random(self) -> bool:

@@ -34,7 +34,7 @@ def error_of(answers: list[Feed], expected: list[Feed]) -> float:
                 raise ValueError(f"{name} is {got.dtype}{list(got.shape)}, not {wanted.dtype}{list(wanted.shape)}")
             if wanted.dtype == object:
                 errors.append(float((got != wanted).any()))
-            else:
+            elif wanted.size:
                 errors.append(np.abs(got.astype(np.float64) - wanted).max() / (np.abs(wanted).max() or 1))
     return float(np.max(errors))
 

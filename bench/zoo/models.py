@@ -64,6 +64,26 @@ def speech_chunks(random: np.random.Generator, count: int) -> Feed:
     return noise("input")(random, count, 576) | noise("h")(random, 1, 1, 128) | noise("c")(random, 1, 1, 128)
 
 
+def photo(random: np.random.Generator, *shape: int) -> Feed:
+    return {"images": random.random(shape, np.float32)}
+
+
+def phonemes(random: np.random.Generator, length: int) -> Feed:
+    """With both noise scales at 0, Piper draws nothing that reaches its answer."""
+    scales = np.array([0, 1, 0], np.float32)
+    return {"input": random.integers(1, 130, (1, length)), "input_lengths": np.array([length]), "scales": scales}
+
+
+def transcript(random: np.random.Generator, batch: int, past: int, length: int) -> Feed:
+    """A step of Whisper's decoder: the first if there is no past."""
+    feed = {"input_ids": random.integers(1000, 20000, (batch, length)), "use_cache_branch": np.array([past > 0])}
+    feed["cache_position"] = np.arange(past, past + length)
+    for side, size in (("decoder", past), ("encoder", 1500 if past else 0)):
+        for name in (f"past_key_values.{layer}.{side}.{kind}" for layer in range(4) for kind in ("key", "value")):
+            feed |= noise(name)(random, batch, 6, size, 64)
+    return feed | noise("encoder_hidden_states")(random, batch, 1500, 384)
+
+
 def encoder(source: Source, tolerance: float = FP32) -> Model:
     return Model(source, text, [(1, 128), (3, 17), (2, 1)], tolerance)
 
@@ -129,6 +149,14 @@ MODELS: dict[str, Model] = {
     ),
     "swin_legacy": classifier(Exported()),
     "t5_encoder_legacy": encoder(Exported()),
+    "yolo": Model(Exported(script="export_detectors.py"), photo, [(batch, 3, 640, 640) for batch in (1, 2)]),
+    "ssdlite": Model(Exported(script="export_detectors.py"), photo, [(1, 3, 320, 320)] * 2),
+    "piper": Model(
+        Hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), phonemes, [(9,), (60,)]
+    ),
+    "whisper_decoder_merged": Model(
+        Exported(script="export_merged.py"), transcript, [(1, 0, 4), (1, 4, 1), (2, 30, 1)]
+    ),
     **{f"table_{name}": Model(Fitted(), feed, _ROWS) for name, feed in _TABLES.items()},
     **{f"table_{name}_seeded": Model(Built(make), _TABLES[name], _ROWS) for name, make in SEEDED.items()},
 }

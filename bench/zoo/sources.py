@@ -52,13 +52,14 @@ class InOnnx:
 
 @dataclass(frozen=True)
 class Exported:
-    """What export.py makes under the model's name."""
+    """What a script in this folder makes under the model's name."""
 
     needs: str | None = None
     """The model that it is derived from."""
+    script: str = "export.py"
 
     def fetch(self, path: Path, python: str) -> None:
-        subprocess.run([python, Path(__file__).with_name("export.py"), path.parent, path.stem], check=True)
+        subprocess.run([python, Path(__file__).with_name(self.script), path.parent, path.stem], check=True)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import socket
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -171,7 +172,15 @@ class WorkerConnection(asyncio.Protocol):
                 future.set_exception(error_in(message))
 
     def _answer(
-        self, ids: list[int], leader: bool, start: int, input_ns: int, compute_ns: int, output_ns: int, rows: int
+        self,
+        ids: list[int],
+        leader: bool,
+        start: int,
+        input_ns: int,
+        compute_ns: int,
+        output_ns: int,
+        rows: int,
+        shapes: Sequence[tuple[int, ...]] = (),
     ) -> None:
         executions = int(leader)
         for request in ids:
@@ -179,6 +188,9 @@ class WorkerConnection(asyncio.Protocol):
             if future.done():
                 self.segment.free(block)
                 continue
+            if shapes:
+                measured = (shared._replace(shape=shape) for shared, shape in zip(layout.outputs, shapes, strict=True))
+                layout = replace(layout, outputs=tuple(measured))
             outputs = self._take_outputs(layout, block)
             future.set_result(
                 Answer(outputs, start - since, input_ns, compute_ns, output_ns, layout.rows, rows, executions)

@@ -1,11 +1,12 @@
 """A plan's run stage as a function of the shape: which variant of each kernel, and on what grid."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from planner import Plan
 from planner.plan import Kernel
 from planner.plan.formula import evaluate, span, symbols_in
+from planner.plan.steps import safe_segments
 
 Dims = Mapping[str, int]
 Ranges = Mapping[str, tuple[int, int]]
@@ -24,6 +25,7 @@ class Dispatch(NamedTuple):
 class Dispatcher:
     def __init__(self, plan: Plan, force: Callable[[Kernel], int] | None = None) -> None:
         self.plan = plan
+        self.measured = {symbol.name: symbol for symbol in plan.measured}
         self.winners = {
             position: [choice.variant if force is None else force(kernel) for choice in kernel.choices]
             for position, kernel in enumerate(plan.kernels)
@@ -43,9 +45,16 @@ class Dispatcher:
         for position, winners in self.winners.items():
             yield from (self.plan.kernels[position].variants[variant].program for variant in winners)
 
-    def symbols(self) -> set[str]:
+    def runnable(self, dims: Dims) -> Collection[int]:
+        """The positions of the kernels that can be launched at a shape, whose measured sizes may be made up."""
+        if not self.plan.steps:
+            return self.winners
+        segments = safe_segments(self.plan.steps, self.measured, dims)
+        return {position: None for segment in segments for position in range(segment.first, segment.stop)}
+
+    def symbols(self, positions: range | None = None) -> set[str]:
         """Those on which some launch depends."""
-        kernels = [self.plan.kernels[position] for position in set(self._family.values())]
+        kernels = [self.plan.kernels[family] for family in {self._family[p] for p in positions or self.winners}]
         grids = [size for kernel in kernels for variant in kernel.variants for size in variant.grid]
         sizes = [kernel.size for kernel in kernels if len(kernel.choices) > 1]
         return set().union(*map(symbols_in, {*grids, *sizes}))
@@ -56,7 +65,9 @@ class Dispatcher:
         scalars = [evaluate(scalar, dims) for scalar in way.scalars]
         return Dispatch(position, variant, way.program, tuple(grid), tuple(scalars))
 
-    def dispatches(self, dims: Dims, choice: int | None = None, ranges: Ranges | None = None) -> list[Dispatch]:
+    def dispatches(
+        self, dims: Dims, choice: int | None = None, ranges: Ranges | None = None, positions: range | None = None
+    ) -> list[Dispatch]:
         """The launches for a shape. `choice` takes that choice of each kernel, or its last, whatever the size.
 
         With `ranges`, the shape only chooses the variants, and the grids suffice for every shape in those ranges.
@@ -64,8 +75,8 @@ class Dispatcher:
         chosen: dict[int, int] = {}
         known: dict[tuple[int, int], Dispatch] = {}
         dispatches = []
-        for position, winners in self.winners.items():
-            family = self._family[position]
+        for position in positions or self.runnable(dims):
+            family, winners = self._family[position], self.winners[position]
             if family not in chosen:
                 chosen[family] = self._choice(position, dims) if choice is None else min(choice, len(winners) - 1)
             variant = winners[chosen[family]]

@@ -18,11 +18,13 @@ from gpu_runtime.engine.dispatch import Dims, Dispatch
 from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.recordings import Recordings
+from gpu_runtime.engine.stepping import Stepper
 from gpu_runtime.errors import DeviceError, OverBudget
 from gpu_runtime.tensors.dtypes import dtype_of
 from planner import InvalidInput, Plan
 from planner.plan.formula import TOKENS, evaluate
 from planner.plan.samples import sample_dims, sample_inputs
+from planner.plan.steps import with_typical_sizes
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +60,7 @@ class Run:
     plan: Plan
     inputs: dict[str, HostTensor]
     outputs: dict[str, HostTensor]
+    """In a plan with steps, they get their shapes from each execution."""
     status: HostTensor | None
     sizes: HostTensor | None
     starts: HostTensor | None
@@ -67,14 +70,14 @@ class Run:
     input_copies: tuple[Copy, ...]
     """The copies of all that the run is given, with neighbours joined."""
     dims: Dims
-    recordings: Recordings
+    recordings: Recordings | Stepper
     recording: Recording
     executions: int = 0
 
     def record_exactly(self) -> None:
         """Swap the recording of the shape's rung for one of the shape itself."""
         try:
-            if not self.recordings.is_exact(self.dims):
+            if isinstance(self.recordings, Recordings) and not self.recordings.is_exact(self.dims):
                 self.recording = self.recordings.exact(self.dims)
         except (DeviceError, OverBudget) as error:
             log.warning("cannot record a frequent shape, which runs on its rung instead: %s", error)
@@ -90,7 +93,7 @@ class Lane:
         self.workspace = DeviceMemory(device, self.queue, 0, self._buffer_bytes)
         self._staging: Bytes = np.empty(0, np.uint8)
         self._bindings: dict[Model, Binding] = {}
-        self._recordings: dict[Model, list[Recordings]] = {}
+        self._recordings: dict[Model, list[Recordings | Stepper]] = {}
         self._runs: OrderedDict[tuple[Model, int, tuple[int, ...]], Run] = OrderedDict()
 
     def resize(self, workspace_bytes: int, staging_bytes: int) -> bool:
@@ -165,6 +168,7 @@ class Lane:
             self._runs.move_to_end(key)
             return run
         plan, lengths = model.dispatchers[index].plan, []
+        dims = with_typical_sizes(plan.measured, dims)
         shapes = [[evaluate(size, dims) for size in port.shape] for port in (*plan.inputs, *plan.outputs)]
         if packing := plan.packing:
             lengths = [dims[packing.length]] * dims[packing.rows]
@@ -201,7 +205,8 @@ class Lane:
         input_copies = self._joined(copies, [tensor.copy[1] for tensor in outputs.values() if tensor.copy])
         recordings = self._recordings_of(model)[index]
         tensors = inputs, outputs, status, sizes, starts, owners
-        return Run(plan, *tensors, lengths, input_copies, dict(dims), recordings, recordings.covering(dims))
+        recording = recordings.covering(dims) if isinstance(recordings, Recordings) else None
+        return Run(plan, *tensors, lengths, input_copies, dict(dims), recordings, recording)
 
     def send(self, run: Run, writes: DirectCopies | None = None) -> None:
         """Queue the copies of the inputs, the sizes, the rows' ranges and a cleared status word."""
@@ -248,7 +253,7 @@ class Lane:
         """Run on what the input host tensors hold, and bring back the outputs named. Raises `InvalidInput`."""
         queue = self.queue
         self.send(run, writes)
-        queue.play(run.recording)
+        self.play(run)
         for name in outputs:
             if reads and name in reads:
                 for direct in reads[name]:
@@ -264,6 +269,16 @@ class Lane:
         if run.status is not None and (fault := int(run.status.array.item())):
             raise InvalidInput(run.plan.faults[fault - 1])
 
+    def play(self, run: Run) -> None:
+        """Queue the kernels of a run that has been sent. Raises `InvalidInput`."""
+        if isinstance(run.recordings, Stepper):
+            dims = run.recordings.run(run.dims)
+            for port in run.plan.outputs:
+                shape = [evaluate(size, dims) for size in port.shape]
+                run.outputs[port.name] = self._host_tensor(run.plan, port.tensor, port.dtype, shape)
+        else:
+            self.queue.play(run.recording)
+
     def launch(self, model: Model, index: int, dispatches: Sequence[Dispatch]) -> None:
         """Run some dispatches once, each by itself, and wait."""
         self.queue.run([self.binding(model).launch(index, dispatch) for dispatch in dispatches])
@@ -273,10 +288,15 @@ class Lane:
             self._bindings[model] = Binding(model, self.queue, self.workspace)
         return self._bindings[model]
 
-    def _recordings_of(self, model: Model) -> list[Recordings]:
+    def _recordings_of(self, model: Model) -> list[Recordings | Stepper]:
         if model not in self._recordings:
-            indices = range(len(model.dispatchers))
-            self._recordings[model] = [Recordings(model, index, self.binding(model), self.queue) for index in indices]
+            binding, queue = self.binding(model), self.queue
+            self._recordings[model] = [
+                Stepper(model, index, binding, queue, self._staging)
+                if plan.steps
+                else Recordings(model, index, binding, queue)
+                for index, plan in enumerate(model.plan.plans)
+            ]
         return self._recordings[model]
 
     def _words(self, plan: Plan, tensor: str | None, count: int) -> HostTensor | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpu_runtime.drivers.base import Queue, Recording
 from gpu_runtime.engine.binding import Binding
 from gpu_runtime.engine.dispatch import Dims, Dispatch
-from gpu_runtime.engine.ladder import Rung
+from gpu_runtime.engine.ladder import Ladder, Rung
 from gpu_runtime.engine.model import Model
 from planner.plan.shapes import within
 
@@ -13,9 +13,14 @@ from planner.plan.shapes import within
 class Recordings:
     """Kernels read the true sizes from memory, so the recording of a rung serves every shape on it."""
 
-    def __init__(self, model: Model, index: int, binding: Binding, queue: Queue) -> None:
+    def __init__(
+        self, model: Model, index: int, binding: Binding, queue: Queue, segment: tuple[range, Ladder] | None = None
+    ) -> None:
+        """`segment` has the positions of some kernels, and their own ladder. By default all kernels are recorded."""
         self._index, self._binding, self._queue = index, binding, queue
-        self._dispatcher, self._ladder = model.dispatchers[index], model.ladders[index]
+        self._dispatcher = model.dispatchers[index]
+        self._positions = segment[0] if segment else None
+        self._ladder = segment[1] if segment else model.ladders[index]
         plan = self._dispatcher.plan
         self._bounds = {symbol.name: (symbol.low, symbol.high) for symbol in model.plan.symbols_of(plan)}
         self._served = model.plan.symbols if plan.limits else None
@@ -28,7 +33,8 @@ class Recordings:
         if self._ladder is None:
             return
         for rung in self._ladder:
-            greatest = {name: high for name, (_, high) in {**self._bounds, **self._ladder.ranges(rung)}.items()}
+            ranges = self._ladder.ranges(rung)
+            greatest = {name: ranges.get(name, bounds)[1] for name, bounds in self._bounds.items()}
             if self._served is None or not within(self._served, greatest):
                 self._of_rung(rung)
 
@@ -48,9 +54,9 @@ class Recordings:
     def _of_rung(self, rung: Rung) -> Recording:
         if rung not in self._rungs:
             assert self._ladder is not None
-            ranges = {**self._bounds, **self._ladder.ranges(rung)}
-            dims = self._ladder.middle(rung, self._bounds)
-            dispatches = tuple(self._dispatcher.dispatches(dims, ranges=ranges))
+            bounds = self._bounds | {one.name: (0, one.high) for one in self._dispatcher.plan.measured}
+            ranges, dims = {**bounds, **self._ladder.ranges(rung)}, self._ladder.middle(rung, bounds)
+            dispatches = tuple(self._dispatcher.dispatches(dims, ranges=ranges, positions=self._positions))
             if dispatches not in self._distinct:
                 self._distinct[dispatches] = self._record(dispatches, dims)
             self._rungs[rung] = self._distinct[dispatches]

@@ -8,6 +8,7 @@ A client and a worker exchange tuples:
     (DONE, ids, leader, start_ns, input_ns, compute_ns, output_ns, rows)     `leader`: the first id leads its batch
     (FAILED, id, error's name, message, retry_after)
 
+If the plan has steps, DONE ends with one more item: the shape of each output.
 Each RUN gets exactly one DONE or FAILED, cancelled or not. Until then the worker may use the request's memory.
 """
 

@@ -10,8 +10,9 @@ import numpy as np
 from gpu_runtime.tensors.dtypes import dtype_of
 from planner import ModelPlan, Plan
 from planner.plan import Port
-from planner.plan.formula import TOKENS, evaluate
+from planner.plan.formula import TOKENS, evaluate, span
 from planner.plan.shapes import within
+from planner.plan.steps import ranges
 
 LARGE_BYTES = 64 << 10
 """From this size on, it is quicker to hand a tensor over where it lies than to copy it."""
@@ -50,12 +51,24 @@ class RequestLayout:
 def layout_of(model: ModelPlan, dims: dict[str, int], outputs: Sequence[str]) -> RequestLayout:
     """Raises `InvalidInput` for a shape that the model cannot run."""
     plan = model.plans[model.select(dims)]
-    layout = _laid_out(plan, outputs, lambda port: tuple([evaluate(size, dims) for size in port.shape]))
+
+    def shape_of(port: Port) -> tuple[int, ...]:
+        is_measured = plan.steps and port not in plan.inputs
+        return (_most_elements(plan, port, dims),) if is_measured else tuple([evaluate(s, dims) for s in port.shape])
+
+    layout = _laid_out(plan, outputs, shape_of)
     rows = dims[model.batching.symbol] if model.batching else 1
     if (packing := model.packing) is None or not within(model.symbols, dims):
         return RequestLayout(dims, rows, *layout, model.most_rows(dims))
     length = dims[packing.length]
     return RequestLayout(dims, rows, *layout, packing.most_rows, (length,) * rows, length * rows)
+
+
+def _most_elements(plan: Plan, port: Port, dims: dict[str, int]) -> int:
+    """Room for an output, whatever is measured. The reply has its true shape."""
+    known = ranges(plan.measured, dims)
+    count = math.prod(max(span(size, known)[1], 0) for size in port.shape)
+    return min(count, plan.placements[port.tensor].bytes // dtype_of(port.dtype).itemsize)
 
 
 def packed_layout(model: ModelPlan, lengths: tuple[int, ...], outputs: Sequence[str]) -> RequestLayout:

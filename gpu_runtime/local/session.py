@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gpu_runtime.drivers.base import Device
 from gpu_runtime.engine.lane import Lane, Run
 from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.stepping import Stepper
 from gpu_runtime.engine.weights import weights_in_memory
 from gpu_runtime.records import Tensors
 from gpu_runtime.tensors.inputs import bind_inputs, bind_packed_inputs, with_seeds
@@ -95,13 +96,17 @@ class Session:
 
     def replay(self) -> None:
         """Launch the last run's kernels again, on the inputs that are on the device, and wait."""
-        queue = self._lane.queue
-        queue.play(self._last_run()[0].recording)
-        queue.finish()
+        run = self._last_run()[0]
+        if run.plan.steps and run.sizes is not None:
+            self._lane.send(run, dict.fromkeys(run.inputs, ()))  # The steps have changed the sizes.
+        self._lane.play(run)
+        self._lane.queue.finish()
 
     def profile(self) -> list[KernelTime]:
         """The device's time for each kernel that the last run launched."""
-        _, index, dims = self._last_run()
+        run, index, dims = self._last_run()
+        if isinstance(run.recordings, Stepper):
+            dims = run.recordings.dims
         return profile(self._lane, self._model, index, dims)
 
     def close(self) -> None:

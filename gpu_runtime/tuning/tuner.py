@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
@@ -244,12 +244,14 @@ def _tasks(model: Model) -> list[_Task]:
     tasks: dict[object, _Task] = {}
     for index, dispatcher in enumerate(model.dispatchers):
         shapes: dict[object, dict[str, int] | None] = {}
+        runnable: dict[object, Collection[int]] = {}
         for position in dispatcher.winners:
             kernel = dispatcher.plan.kernels[position]
             for number, choice in enumerate(kernel.choices if len(kernel.variants) > 1 else ()):
                 if (wanted := tuple(choice.dims.items())) not in shapes:
-                    shapes[wanted] = sample_dims(model.plan, dispatcher.plan, wanted=choice.dims)
-                if (dims := shapes[wanted]) is None:
+                    shapes[wanted] = dims = sample_dims(model.plan, dispatcher.plan, wanted=choice.dims)
+                    runnable[wanted] = () if dims is None else dispatcher.runnable(dims)
+                if (dims := shapes[wanted]) is None or position not in runnable[wanted]:
                     continue
                 same = index, number, choice.variant, wanted, kernel.variants
                 if same not in tasks:

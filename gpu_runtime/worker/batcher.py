@@ -66,6 +66,8 @@ def _run_together(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tup
         request.sender.memory[request.offset] = 1
         answered.setdefault(request.sender, []).append(request.id)
     writes = _place_inputs(shaped, batch, firsts, input_axes)
+    if shaped.plan.steps:
+        return [_run_in_steps(lane, shaped, batch[0], writes, start)]
     names = {name for outputs in {request.outputs for request, _ in batch} for name in outputs}
     dense = [name for name in names if _is_dense(name, output_axes)]
     parts = {name: transfers.output_parts(batch, name, model.plan, shaped.outputs[name]) for name in dense}
@@ -96,6 +98,23 @@ def _run_for(lane: Lane, model: Model, batch: Sequence[Member], rows: int) -> Ru
         if len(set(lengths)) != 1 or not within(plan.symbols, dims):
             return lane.packed_run(model, lengths)
     return lane.run_for(model, plan.select(dims), dims)
+
+
+def _run_in_steps(
+    lane: Lane, shaped: Run, member: Member, writes: dict[str, list[Copy]], start: int
+) -> tuple[Sender, Message]:
+    """Such a request is always alone, and its outputs take only a part of the room that they have."""
+    request, layout = member
+    staged = time.monotonic_ns()
+    lane.execute(shaped, request.outputs, writes)
+    computed = time.monotonic_ns()
+    arrays = [shaped.outputs[name].array for name in request.outputs]
+    for shared, array in zip(layout.outputs, arrays, strict=True):
+        if array.nbytes > shared.bytes:
+            raise InvalidInput(f"output {shared.name!r} has the shape {list(array.shape)}, which its inputs rule out")
+        np.ndarray(array.shape, shared.dtype, request.sender.memory, request.offset + shared.offset)[...] = array
+    figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, layout.rows
+    return request.sender, (DONE, [request.id], True, *figures, [array.shape for array in arrays])
 
 
 def _place_inputs(

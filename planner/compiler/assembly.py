@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
+from planner.compiler.joining import with_positions
 from planner.compiler.stages import RunStage
 from planner.ir import index
 from planner.ir.dtypes import DType
@@ -125,6 +126,9 @@ class Assembler:
             tuple(run.faults.messages),
             names.of.get(run.sizes.tensor),
             run.sizes.symbols,
+            steps=with_positions(run.steps, lambda position: start + position),
+            measured=run.measured,
+            readings=names.of[run.readings] if run.readings else None,
         )
 
     def _kernels(

@@ -23,6 +23,8 @@ class _Mixed(Exception):
 
 def prove_batching(graph: Graph) -> Batching | None:
     """The first of the first input's symbols that is a true batch."""
+    if not graph.flow.is_straight:
+        return None  # One measured size, or one condition, would stand for all rows.
     for symbol in graph.inputs[0].shape if graph.inputs else ():
         if symbol.op == "symbol" and symbol.low <= 1:
             try:

@@ -14,6 +14,9 @@ from planner.compiler.assembly import Assembler, port
 from planner.compiler.batching import prove_batching
 from planner.compiler.bounds import shrink_defaults, typical_shapes
 from planner.compiler.extra import Extra, ExtraPlanner
+from planner.compiler.interpretation import interpret_graph
+from planner.compiler.joining import plan_steps
+from planner.compiler.measured_bounds import check_names, describe_bounds, lowered_defaults
 from planner.compiler.packing import one_row, packing_notes, with_packing
 from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.errors import InvalidOptions, UnsupportedModel
@@ -23,7 +26,6 @@ from planner.importer.dimensions import Dimensions
 from planner.importer.lowering import NeedsFixedShapes, import_graph, listed_weights, request_inputs
 from planner.importer.model_file import ModelFile, element_type
 from planner.importer.refusals import Refused
-from planner.ir import interpreter
 from planner.ir.dtypes import DType
 from planner.ir.graph import Graph
 from planner.ir.noise import Noise
@@ -39,6 +41,7 @@ from planner.plan.fixed import FixedInput
 from planner.plan.formula import Apply
 from planner.plan.model_plan import Batching, Compiled, ModelPlan
 from planner.plan.seeds import SEEDS, seeds_for
+from planner.plan.steps import with_typical_sizes
 from planner.plan.strings import StringCodes
 from planner.target import Target
 
@@ -73,8 +76,9 @@ def interpret(
     options = replace(options, override=tuple(name for name in options.override if name in inputs))
     dimensions = Dimensions.declared(request_inputs(file, options), options)
     dimensions = dimensions.with_places_apart(dimensions.bounds)
-    axes = {f"{name}.{axis}": size for name, array in inputs.items() for axis, size in enumerate(np.shape(array))}
     known = {*dimensions.places, *dimensions.sums, *dimensions.fixed}
+    shapes = {name: np.shape(array) for name, array in inputs.items() if f"{name}.0" in known}
+    axes = {f"{name}.{axis}": size for name, shape in shapes.items() for axis, size in enumerate(shape)}
     sizes = {place: size for place, size in axes.items() if place in known}
     dimensions.bounds = {name: replace(b, high=LARGEST_DIMENSION) for name, b in dimensions.bounds.items()}
     graph = import_graph(file, options, dimensions.bound_to(dimensions.resolve("hot", sizes)))
@@ -84,7 +88,7 @@ def interpret(
     codes = StringCodes(file.vocabulary.strings, file.vocabulary.known)
     arrays = codes.encode(inputs, [port(tensor.name, tensor, "") for tensor in graph.inputs])
     given = {tensor: rounded(tensor, np.asarray(arrays[tensor.name])) for tensor in graph.inputs}
-    results = interpreter.run(list(graph.outputs.values()), given, alter=rounded)
+    results = interpret_graph(graph, given, {}, rounded)
     outputs = dict(zip(graph.outputs, map(np.array, results), strict=True))
     return codes.decode(outputs, [port(name, tensor, "") for name, tensor in graph.outputs.items()])
 
@@ -115,6 +119,8 @@ class _Model:
         self.precision = resolve_precision("fp32" if exact else options.precision, target)
         self.dimensions = tables.declared_dimensions(file, options)
         self.shared = shared
+        self.asked = dict(options.max)
+        """`options.max` also gains the default bounds of measured sizes that had to be lowered."""
         self.batching: Batching | None = None
         self.not_packed = ""
         """What keeps rows of different lengths apart, in a model whose equal rows share batches."""
@@ -135,6 +141,7 @@ class _Model:
             raise completed(self.file, self.options, error) from None
         if not drafts:
             raise InvalidOptions("hot names none of the model's variable dimensions")
+        check_names(self.asked, self.dimensions, [symbol for draft in drafts for symbol in draft.run.measured])
         if drafts[0].bound and self.overrides:
             raise InvalidOptions("override needs a model that can be planned without hot; leave override out")
         return drafts if drafts[0].bound else [*drafts, *self.extra_drafts(drafts[0].run)]
@@ -151,6 +158,9 @@ class _Model:
                 return []
             self.batching = prove_batching(graph)
             run, hot = self._packed_run(graph) or self._plan_run(graph), self._hot_sizes()
+            if lowered := lowered_defaults(run, self.dimensions, self.batch, self.asked, self.target):
+                self.options = replace(self.options, max=self.options.max | lowered)
+                continue
             least = {name: max(sizes.get(name, 0) for sizes in hot) for sizes in hot for name in sizes}
             if not shrink_defaults(self.dimensions, self.batch, run, least, self.target):
                 return [_Draft(run, self.dimensions, {}, graph)]
@@ -194,7 +204,7 @@ class _Model:
             )
         symbols = extra.limits if extra else self._symbols()
         samples = [run.with_tokens({s.name: dims[dimensions.synonyms[s.name]] for s in symbols}) for dims in shapes]
-        plan = assembler.plan(run, bound, requirements, samples)
+        plan = assembler.plan(run, bound, requirements, [with_typical_sizes(run.measured, dims) for dims in samples])
         if run.packed:
             plan = with_packing(plan, run.packed, imported)
         check_plan(plan, self.target)
@@ -221,7 +231,7 @@ class _Model:
             programs=programs,
             batching=self.batching,
             pad=pad,
-            notes=(*notes, *self.notes),
+            notes=(*notes, *describe_bounds(plans[0].measured, self.asked), *self.notes),
             extra=tuple(plan for plan in plans if plan.limits),
             conditions=self.conditions,
             fixed=tuple(self._fixed_inputs()),
@@ -274,8 +284,10 @@ class _Model:
             return None
 
     def _plan_run(self, graph: Graph, pack: Callable[[Graph], PackedGraph] | None = None) -> RunStage:
-        run = plan_run(graph, self.target, self.precision, self.shared, self.fused, pack)
-        if not self.target.fp64 and (wide := [t for t in graph.tensors() if t.dtype is DType.F64]):
+        how = self.target, self.precision, self.shared, self.fused
+        run = plan_run(graph, *how, pack) if graph.flow.is_straight else plan_steps(graph, *how)
+        tensors = (t for kernel in run.kernels for t in (*kernel.tensors, *kernel.group.tensors))
+        if not self.target.fp64 and (wide := [t for t in (*graph.tensors(), *tensors) if t.dtype is DType.F64]):
             raise UnsupportedModel(f"tensor {wide[0].name!r} is float64, which this device does not support")
         return run
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from planner.fusion.fuser import fuse
 from planner.ir.graph import Graph, in_order, static_tensors
@@ -16,8 +16,10 @@ from planner.layout import choose_layout
 from planner.memory.lifetimes import Lifetimes
 from planner.memory.ordering import lowest_peak
 from planner.memory.weights import PrepareStage, weights_read_by
+from planner.options import LARGEST_DIMENSION
 from planner.packed_batch import PackedGraph
 from planner.plan.formula import TOKENS
+from planner.plan.steps import Measured, Step, with_largest_sizes
 from planner.simplify import simplify
 from planner.simplify.constants import fold_constants
 from planner.simplify.duplicates import Canonical
@@ -50,13 +52,20 @@ class RunStage:
     faults: Faults
     sizes: Sizes
     packed: PackedGraph | None
+    steps: tuple[Step, ...] = ()
+    measured: tuple[Measured, ...] = ()
+    readings: Tensor | None = None
+    """These three are as in `Plan`, but that segments count in run kernels alone."""
 
     @property
     def user(self) -> list[Tensor]:
         status = [self.faults.status] if self.faults.messages else []
         sizes = [self.sizes.tensor] if self.sizes.symbols and self.kernels else []
+        readings = [self.readings] if self.readings else []
         tables = self.packed.tables if self.packed else []
-        return list(dict.fromkeys([*sizes, *status, *tables, *self.graph.inputs, *self.graph.outputs.values()]))
+        return list(
+            dict.fromkeys([*sizes, *status, *readings, *tables, *self.graph.inputs, *self.graph.outputs.values()])
+        )
 
     def with_tokens(self, dims: Mapping[str, int]) -> dict[str, int]:
         """The sizes of a batch whose rows all have one length."""
@@ -64,7 +73,8 @@ class RunStage:
         return {**dims, TOKENS: dims[packed.rows.value] * dims[packed.length.value]} if packed else dict(dims)
 
     def workspace(self, dims: Mapping[str, int]) -> int:
-        sizes = self.with_tokens(dims)
+        unbounded = [replace(one, high=LARGEST_DIMENSION) if one.derived else one for one in self.measured]
+        sizes = with_largest_sizes(unbounded, self.with_tokens(dims))
 
         def size(tensor: Tensor) -> int:
             return max(value_at(tensor.size, sizes), 0) * tensor.stored_as.size
@@ -79,8 +89,12 @@ def plan_run(
     shared: Shared,
     fused: bool,
     pack: Callable[[Graph], PackedGraph] | None = None,
+    whole: tuple[Faults, Sizes] | None = None,
 ) -> RunStage:
-    """With `pack`, the graph is that of one row, and the result that of a packed batch."""
+    """With `pack`, the graph is that of one row, and the result that of a packed batch.
+
+    The graph has no steps. If it is a piece of one that has, `whole` is what all pieces share.
+    """
     log.debug("imported:\n%s", graph)
     results, values = dict(graph.outputs), _values(graph)
     if fused:
@@ -97,14 +111,14 @@ def plan_run(
     static = static_tensors(graph.tensors()).difference(graph.outputs.values())
     shared.weights.merge(graph, static.__contains__)
     log.debug("laid out:\n%s", graph)
-    weights, faults = dict.fromkeys(weights_read_by(graph)), Faults()
+    weights, faults = dict.fromkeys(weights_read_by(graph)), whole[0] if whole else Faults()
     groups = fuse(list(graph.outputs.values()), {*given, *weights}, _most_arguments(target), fused)
     log.debug(
         "fused:\n%s",
         "\n".join(f"{group.kind} {group.tensors}" for group in groups) if log.isEnabledFor(logging.DEBUG) else "",
     )
     shapes = [size for tensor in (*graph.inputs, *graph.tensors()) for size in tensor.shape]
-    sizes = Sizes((packed.rows, packed.length, packed.tokens) if packed else shapes)
+    sizes = whole[1] if whole else Sizes((packed.rows, packed.length, packed.tokens) if packed else shapes)
     kernels = [lower(group, target, precision, weights, faults, sizes) for group in groups]
     if precision == "fp16":
         kernels = [with_overflow_check(kernel, target, faults) for kernel in kernels]

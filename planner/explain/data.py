@@ -1,12 +1,13 @@
 """A plan as JSON, with every formula worked out at the bounds. The other two forms are drawn from this one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from planner.plan import Kernel, Packing, Placement, Plan, Port
 from planner.plan.formula import describe, evaluate
 from planner.plan.model_plan import ModelPlan
+from planner.plan.steps import Branch, Let, Repeat, Segment, Step, with_largest_sizes
 
 Json = dict[str, Any]
 
@@ -49,18 +50,36 @@ def plan_json(model: ModelPlan, times: Times | None = None) -> Json:
 
 def one_plan(model: ModelPlan, plan: Plan) -> Json:
     dims = {symbol.name: symbol.high for symbol in model.symbols_of(plan)} | plan.bound
+    largest = with_largest_sizes(plan.measured, dims)
     return {
         "dims": dims,
         "kind": "extra" if plan.limits else "hot" if plan.bound else "general",
+        "steps": [_step(plan, step) for step in plan.steps],
         "requirements": [requirement.message for requirement in plan.requirements],
-        "kernels": [_kernel(kernel, dims) for kernel in plan.kernels],
-        "tensors": [_tensor(tensor, dims) for tensor in plan.tensors],
+        "kernels": [_kernel(kernel, largest) for kernel in plan.kernels],
+        "tensors": [_tensor(tensor, largest) for tensor in plan.tensors],
         "memory": asdict(plan.memory),
     }
 
 
 def _packing(packing: Packing) -> Json:
     return {"dimension": packing.length, "rows": packing.most_rows, "tokens": packing.most_tokens}
+
+
+def _step(plan: Plan, step: Step) -> Json:
+    def each(steps: Sequence[Step]) -> list[Json]:
+        return [_step(plan, inner) for inner in steps]
+
+    match step:
+        case Segment():
+            return {"run": [k.name for k in plan.kernels[step.first : step.stop]], "measure": list(step.measures)}
+        case Let():
+            return {"let": step.symbol, "be": describe(step.size)}
+        case Branch():
+            return {"if": describe(step.condition), "then": each(step.then), "else": each(step.otherwise)}
+        case Repeat():
+            return {"while": describe(step.condition), "count": step.count, "do": each(step.body)}
+    return {"require": describe(step.holds)}
 
 
 def _port(port: Port) -> Json:

@@ -18,6 +18,7 @@ def plan_text(model: ModelPlan, source: bool = False) -> str:
     lines += _table([(side[:-1], p["name"], wording.shape(p)) for side in ("inputs", "outputs") for p in plan[side]])
     lines += [f"  Note: {note}" for note in plan["notes"]] + [f"  Requires: {text}" for text in plan["requirements"]]
     lines += _kernels(plan)
+    lines += ["", "Steps", *_steps(plan["steps"], "  ")] if plan["steps"] else []
     lines += ["", "Memory"]
     lines += _table(
         [(what, wording.size(n), f"{n:,}", remark) for what, n, remark in wording.memory_rows(plan)], (1, 2)
@@ -49,6 +50,21 @@ def _kernels(plan: Json) -> Iterator[str]:
         kinds = Counter(" ".join(wording.ops(kernel["ops"])) or kernel["skeleton"] for kernel in prepare)
         yield from ("", f"Prepare kernels, run once at load: {len(prepare)}")
         yield from _table([(str(count), kind) for kind, count in kinds.most_common()], (0,))
+
+
+def _steps(steps: Sequence[Json], indent: str) -> Iterator[str]:
+    for step in steps:
+        if "run" in step:
+            kernels = " to ".join(dict.fromkeys((step["run"][0], step["run"][-1])))
+            yield f"{indent}run {kernels}" + (f", and measure {', '.join(step['measure'])}" if step["measure"] else "")
+        elif "if" in step:
+            yield from (f"{indent}if {step['if']}", *_steps(step["then"], f"{indent}  "))
+            yield from (f"{indent}else", *_steps(step["else"], f"{indent}  "))
+        elif "while" in step:
+            yield f"{indent}while {step['while']}, counting trips in {step['count']}"
+            yield from _steps(step["do"], f"{indent}  ")
+        else:
+            yield indent + " ".join(f"{word} {text}" for word, text in step.items())
 
 
 def _sources(model: ModelPlan, plan: Json) -> Iterator[str]:

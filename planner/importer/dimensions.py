@@ -147,6 +147,8 @@ class Dimensions:
             if name in self.fixed:
                 if size < self.fixed[name] or (option == "hot" and size != self.fixed[name]):
                     raise InvalidOptions(f"{option} gives {name} the size {size}, but it is always {self.fixed[name]}")
+            elif option == "max" and not self.has(name):
+                continue  # It may be a measured size, which only the import finds.
             elif name not in self.sums:
                 own = self.name_of(option, name)
                 if resolved.setdefault(own, size) != size and option != "max":
@@ -161,6 +163,9 @@ class Dimensions:
             if len(missing) == 1:
                 resolved[missing[0]] = rest
         return resolved
+
+    def has(self, name: str) -> bool:
+        return name in self.synonyms or name in self.fixed or name in self.sums
 
     def name_of(self, option: str, name: str) -> str:
         if name not in self.synonyms:

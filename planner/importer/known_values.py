@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from planner.errors import UnsupportedModel
 from planner.importer.refusals import DependsOnInputs
 from planner.ir import interpreter, scalar
+from planner.ir.control import Variable
 from planner.ir.expr import TRUE, Expr, NotConstant, const, walk
 from planner.ir.graph import in_order, static_tensors
 from planner.ir.primitives import Constant, Copy, Input, Map, Reduce, Reshape, Scan, Scatter, Sequential, identity_of
@@ -41,11 +42,12 @@ def is_formula(tensor: Tensor) -> bool:
 
 def absorb_formulas(tensor: Tensor) -> None:
     """Rewrite the tensor so that it loads neither formulas nor single elements of constants."""
-    op = tensor.op.with_expressions(lambda expr: map_loads(expr, _absorbed))
+    op = tensor.op.with_expressions(lambda expr: map_loads(expr, absorbed))
     tensor.op = Map(op.axes, op.body) if isinstance(op, Reshape) and op.body.op != "load" else op
 
 
-def _absorbed(load: Expr) -> Expr:
+def absorbed(load: Expr) -> Expr:
+    """What the load gives, if it reads a formula or one element of a constant. Otherwise the load itself."""
     source, at = load.value, load.args[1:]
     if is_formula(source):
         return _formula_at(source.op.axes, source.op.body, load.args)
@@ -67,7 +69,7 @@ def in_terms_of_stored(expr: Expr) -> Expr:
 
     def visit(load: Expr) -> Expr:
         op = load.value.op
-        return inline(load, op.axes, op.body) if isinstance(op, Map) else _absorbed(load)
+        return inline(load, op.axes, op.body) if isinstance(op, Map) else absorbed(load)
 
     for _ in range(_MOST_LAYERS):
         if len(expr.loads) > _MOST_ELEMENTS:
@@ -91,6 +93,8 @@ def inputs_behind(tensor: Tensor) -> tuple[str, ...]:
         if new not in _INPUTS:
             behind = dict.fromkeys(name for source in new.sources for name in _INPUTS[source])
             _INPUTS[new] = (new.name,) if isinstance(new.op, Input) else tuple(behind)[:4]
+            if isinstance(new.op, Variable) and new.op.inputs:
+                _INPUTS[new] = new.op.inputs[:4]
     return _INPUTS[tensor]
 
 
@@ -118,7 +122,7 @@ def elements_of(tensor: Tensor) -> list[Expr]:
         raise UnsupportedModel(f"{tensor.name!r} is used as a shape, but has {tensor.size} elements")
     places = list(product(*(range(int(size)) for size in tensor.shape))) if tensor.size.high else []
     if is_formula(tensor):
-        return [_absorbed(tensor[at]) for at in places]
+        return [absorbed(tensor[at]) for at in places]
     static = static_tensors(ancestors)
     if tensor in static:
         return [const(value, tensor.dtype) for value in array_of(tensor).reshape(-1)]
@@ -143,7 +147,7 @@ def _resolved(expr: Expr, static: set[Tensor]) -> Expr:
         if source not in static or any(i.op != "const" for i in load.args[1:]):
             raise NotConstant(load)
         known = replace(source, op=Constant(array_of(source)))
-        return branch(load.args[0], _absorbed(known[load.args[1:]]), 0)
+        return branch(load.args[0], absorbed(known[load.args[1:]]), 0)
 
     def innermost(load: Expr) -> Expr:
         return visit(load) if len(load.loads) == 1 else load

@@ -1,12 +1,14 @@
 """The import's entry points: which inputs requests supply, and the graph once all is known about its symbols."""
 
 from contextlib import suppress
+from copy import deepcopy
 
 import onnx
 
 from planner.errors import InvalidModel, InvalidOptions, UnsupportedModel
 from planner.importer.dimensions import Dimensions, Revised
 from planner.importer.model_file import ModelFile, text
+from planner.importer.ordering import names_read
 from planner.importer.refusals import NeedsFixedShapes
 from planner.importer.walk import Walk
 from planner.ir.graph import Graph
@@ -32,7 +34,26 @@ def request_inputs(file: ModelFile, options: Options) -> list[onnx.ValueInfoProt
             f"override names {unknown[0]!r}, which is no weight that the file lists as an input; {known}"
         )
     sent = [onnx.helper.make_tensor_value_info(n, listed[n].data_type, listed[n].dims) for n in options.override]
-    return [value for value in graph.input if value.name not in weights and value.name not in options.fix] + sent
+    supplied = [value for value in graph.input if value.name not in weights and value.name not in options.fix]
+    return _apart_from_branches(graph, supplied) + sent
+
+
+def _apart_from_branches(graph: onnx.GraphProto, inputs: list[onnx.ValueInfoProto]) -> list[onnx.ValueInfoProto]:
+    """Gives sizes of their own to the inputs that only the `then` side reads, in a model that is one If on an input.
+
+    A merged decoder's first step is sent a cache of any length, though the file gives that the encoder's name.
+    """
+    if [node.op_type for node in graph.node] != ["If"] or not any(v.name in graph.node[0].input for v in inputs):
+        return inputs
+    sides = (attribute.g for attribute in graph.node[0].attribute if attribute.name == "else_branch")
+    read = {name for side in sides for node in side.node for name in names_read(node)}
+    shared = {dim.dim_param for value in inputs if value.name in read for dim in value.type.tensor_type.shape.dim}
+    inputs = [value if value.name in read else deepcopy(value) for value in inputs]
+    for value in (value for value in inputs if value.name not in read):
+        for dim in value.type.tensor_type.shape.dim[1:]:
+            if dim.dim_param and dim.dim_param in shared:
+                dim.dim_param = f"past_{text(dim.dim_param)}"
+    return inputs
 
 
 def listed_weights(file: ModelFile) -> dict[str, onnx.TensorProto]:
@@ -60,7 +81,7 @@ def import_graph(file: ModelFile, options: Options, dimensions: Dimensions) -> G
 
 def _import(file: ModelFile, options: Options, dimensions: Dimensions, assumed: dict[str, bool]) -> Graph:
     while True:
-        walk = Walk(file, dimensions, assumed)
+        walk = Walk(file, dimensions, assumed, options.max)
         before = dict(dimensions.bounds)
         dimensions.squeezed = {size: True for size, is_one in dimensions.squeezed.items() if is_one}
         try:

@@ -10,6 +10,7 @@ from planner.errors import InvalidModel, UnsupportedModel
 from planner.importer import known_values
 from planner.importer.dimensions import Dimensions
 from planner.importer.draws import Draws
+from planner.importer.flow import FlowWriter
 from planner.importer.strings import Vocabulary
 from planner.ir import scalar
 from planner.ir.expr import FALSE, ONE, TRUE, Expr, NotConstant, as_expr, walk
@@ -51,6 +52,9 @@ class Node:
     assumed: Mapping[str, bool]
     undecided: list[str]
     vocabulary: Vocabulary
+    flow: FlowWriter
+    adopt: Callable[[Tensor], Tensor]
+    """Names a new tensor that is not among the node's results, but that a step or a sequence holds."""
 
     @property
     def op(self) -> str:
@@ -76,11 +80,17 @@ class Node:
         return axis % rank
 
     def require(self, condition: Expr, message: str, narrows: bool = True) -> None:
-        """State a condition on dimensions. It narrows a symbol's bounds if it can, and each request must meet it."""
+        """State a condition on dimensions. It narrows a symbol's bounds if it can, and each request must meet it.
+
+        One on measured sizes, or within a branch or a loop, is checked only when a run gets there.
+        """
         if condition is FALSE:
             raise InvalidModel(message)
         if condition is not TRUE and condition not in self.requirements:
             message = f"{message} at node {self.label!r}"
+            if self.flow.is_nested or self.flow.is_measured(condition):
+                self.flow.block.requirements.setdefault(condition, message)
+                return
             if narrows and len(condition.symbols) == 1:
                 self.dimensions.narrow(condition, message)
             self.requirements[condition] = message
@@ -90,10 +100,13 @@ class Node:
         a, b = as_expr(a), as_expr(b)
         if a is b:
             return a
-        if a.op == b.op == "symbol":
+        measured = self.flow.is_measured
+        if a.op == b.op == "symbol" and not (self.flow.is_nested or measured(a) or measured(b)):
             self.dimensions.unify(a.value, b.value)
         self.require(scalar.equal(a, b), f"the sizes {a} and {b} must be equal")
-        return min(a, b, key=lambda size: (len(size.symbols), sum(1 for _ in walk([size]))))
+        return min(
+            a, b, key=lambda size: (measured(size) and size.high, len(size.symbols), sum(1 for _ in walk([size])))
+        )
 
     def valid_shape(self, sizes: Sequence[Expr]) -> Sequence[Expr]:
         for size in sizes:

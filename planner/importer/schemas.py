@@ -11,6 +11,7 @@ from onnx import helper
 from planner.errors import InvalidModel, UnsupportedModel
 from planner.importer.model_file import element_type
 from planner.ir.dtypes import DType
+from planner.ir.primitives import Items
 from planner.ir.tensor import Tensor
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -47,6 +48,7 @@ class Schema:
             name: str(attribute.type).rpartition(".")[2] for name, attribute in schema.attributes.items()
         }
         self._required = [name for name, attribute in schema.attributes.items() if attribute.required]
+        self.fewest_inputs: int = schema.min_input
         self.since: int = schema.since_version
         self.has_body: bool = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
 
@@ -63,8 +65,10 @@ class Schema:
             kind = tensor.dtype.value
             # Exporters use bfloat16 wherever float16 goes, whatever the opset.
             spellings = {_ONNX_NAMES.get(kind, kind), kind.removeprefix("bfloat16") or "float16"}
-            if not any(f"tensor({spelling})" in formal.types for spelling in spellings):
-                raise InvalidModel(f"its input {formal.name} cannot be of type {kind}")
+            form = "seq(tensor({}))" if isinstance(tensor.op, Items) else "tensor({})"
+            if not any(form.format(spelling) in formal.types for spelling in spellings):
+                shown = f"sequence of {kind}" if isinstance(tensor.op, Items) else kind
+                raise InvalidModel(f"its input {formal.name} cannot be of type {shown}")
             if formal.variable and (other := bound.setdefault(formal.variable, tensor.dtype)) is not tensor.dtype:
                 raise InvalidModel(
                     f"its input {formal.name} is of type {kind}, but must be {other.value} as others are"
@@ -116,7 +120,7 @@ def check_opset(op: str, opset: int) -> None:
     """An older opset is fine for an operator that was then as it is in the oldest one supported."""
     if opset > (newest := min(NEWEST_OPSET, onnx.defs.onnx_opset_version())):
         raise UnsupportedModel(f"opset {opset} is too new; export the model for opset {newest} or earlier")
-    oldest = 9 if op == "Scan" else OLDEST_OPSET
+    oldest = 8 if op == "Scan" else OLDEST_OPSET
     if opset < oldest and ((schema := schema_of("", op, oldest)) is None or schema.since > opset):
         raise UnsupportedModel(f"opset {opset} is too old; convert the model to {oldest} or later")
 

@@ -15,18 +15,19 @@ import planner.operators  # noqa: F401  (fills the table of operators)
 from planner.errors import InvalidInput, InvalidModel, InvalidOptions, UnsupportedModel
 from planner.importer.dimensions import Dimensions
 from planner.importer.draws import Draws
+from planner.importer.flow import FlowWriter
 from planner.importer.known_values import absorb_formulas
 from planner.importer.masks import cancel_masks
 from planner.importer.model_file import ModelFile, element_type, text
 from planner.importer.node import OPERATORS, REFUSED, Node
 from planner.importer.ordering import needed_in_order
-from planner.importer.refusals import AlreadyRefused, Refusals
+from planner.importer.refusals import AlreadyRefused, DependsOnInputs, Refusals
 from planner.importer.schemas import check_opset, schema_of
 from planner.importer.strings import check_strings
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, NotConstant, const
 from planner.ir.graph import Graph, in_order
-from planner.ir.primitives import Input
+from planner.ir.primitives import Input, Items
 from planner.ir.shaping import reshape
 from planner.ir.tensor import Origin, Tensor, compute, constant
 
@@ -58,8 +59,11 @@ class _Scope:
 
 
 class Walk:
-    def __init__(self, file: ModelFile, dimensions: Dimensions, assumed: Mapping[str, bool]) -> None:
+    def __init__(
+        self, file: ModelFile, dimensions: Dimensions, assumed: Mapping[str, bool], bounds: Mapping[str, int]
+    ) -> None:
         self.file, self.dimensions, self.assumed = file, dimensions, assumed
+        self._flow = FlowWriter(dimensions.synonyms, bounds)
         self.undecided: list[str] = []
         """The nodes that branch on a symbol, and have no entry in `assumed`."""
         self._functions = {(_domain(f.domain), text(f.name), text(f.overload)): f for f in file.proto.functions}
@@ -87,9 +91,14 @@ class Walk:
         self._draws = Draws(given[0].shape if given else ())
         with self._refusals.reported(inputs):
             results = self._graph(graph, scope)
+            for value, result in zip(graph.output, results, strict=True):
+                if result and isinstance(result.op, Items):
+                    problem = "it is a sequence; join it with ConcatFromSequence, or give each tensor an output"
+                    self._refusals.add("output", text(value.name), UnsupportedModel(problem))
         outputs = {text(value.name): tensor for value, tensor in zip(graph.output, results, strict=True) if tensor}
         given += [self._draws.seeds] if self._draws.seeds else []
-        return Graph(given, outputs, self._requirements, self._named)
+        self._flow.flow.prune(outputs.values())
+        return Graph(given, outputs, self._requirements, self._named, self._flow.flow)
 
     def _input(self, value: onnx.ValueInfoProto) -> Tensor:
         kind = value.type.tensor_type
@@ -149,12 +158,14 @@ class Walk:
         self._taken.add(unique)
         return unique
 
-    def _adopt(self, result: Tensor, name: str, origin: Origin) -> None:
+    def _adopt(self, result: Tensor, name: str, origin: Origin) -> Tensor:
         """Give a name and an origin to the tensors that an operator has just made."""
         fresh = [tensor for tensor in in_order([result], lambda t: not t.name) if not tensor.name]
         for number, tensor in enumerate(fresh):
             tensor.name, tensor.origins = self._unique(f"{name}#{number}"), (origin,)
             absorb_formulas(tensor)
+            self._flow.place(tensor)
+        return result
 
     def _node(self, proto: onnx.NodeProto, position: int, scope: _Scope, read: set[str]) -> None:
         self._visited += 1
@@ -170,7 +181,9 @@ class Walk:
         except _TooLarge:
             raise
         except (UnsupportedModel, NotConstant) as error:
-            self._refusals.add("node", origin.name, error, origin.op if scope.origin else _qualified(proto))
+            self._refusals.add(
+                "node", origin.name, self._explained(error), origin.op if scope.origin else _qualified(proto)
+            )
         except (InvalidModel, InvalidInput) as error:
             where = "" if str(error).startswith("node ") else f"node {origin.name!r} ({origin.op}): "
             raise InvalidModel(f"{where}{error}") from None
@@ -182,7 +195,7 @@ class Walk:
                 continue
             result = results[number] if results is not None and number < len(results) else None
             if result is not None:
-                result = reshape(result, result.shape) if result.name else result
+                result = _renamed(result) if result.name else result
                 self._adopt(result, scope.prefix + text(name), origin)
                 self._named += [result] if scope.origin is None else []
             elif results is not None:
@@ -197,6 +210,12 @@ class Walk:
                 values = scope.values.new_child(dict.fromkeys(value.name for value in graph.input))
                 with suppress(InvalidModel):
                     self._graph(graph, replace(scope, values=values, prefix=f"{origin.name}/", depth=scope.depth + 1))
+
+    def _explained(self, error: UnsupportedModel | NotConstant) -> UnsupportedModel | NotConstant:
+        """Hot shapes cannot make a measured size constant, but fixing an input can."""
+        if isinstance(error, NotConstant) and (inputs := self._flow.inputs_behind(error.expr)):
+            return DependsOnInputs("a size", inputs)
+        return error
 
     def _lower(self, proto: onnx.NodeProto, origin: Origin, scope: _Scope) -> Sequence[Tensor | None]:
         domain, op = _domain(proto.domain), _qualified(proto)
@@ -223,7 +242,7 @@ class Walk:
             if schema is not None:
                 schema.check_attributes(attributes)
             raise AlreadyRefused
-        while inputs and inputs[-1] is None:
+        while len(inputs) > (schema.fewest_inputs if schema else 0) and inputs[-1] is None:
             del inputs[-1], given[-1]
         if schema is not None:
             schema.check(inputs, attributes)
@@ -233,6 +252,8 @@ class Walk:
             function = schema.body(call, inputs, opset)
             return self._call(function, inputs, given, attributes, origin, replace(scope, origin=origin))
 
+        if schema is None and any(tensor and isinstance(tensor.op, Items) for tensor in inputs):
+            raise InvalidModel("it takes no sequences")
         node = Node(
             proto,
             origin.name,
@@ -243,6 +264,8 @@ class Walk:
             self.assumed,
             self.undecided,
             self.file.vocabulary,
+            flow=self._flow,
+            adopt=partial(self._adopt, name=origin.name, origin=origin),
         )
         values = {name: self._value(attribute, origin, scope) for name, attribute in attributes.items()}
         check_strings(op, inputs)
@@ -311,6 +334,11 @@ class Walk:
 
 class _TooLarge(UnsupportedModel):
     """It ends the walk at once, where other refusals are gathered."""
+
+
+def _renamed(tensor: Tensor) -> Tensor:
+    """The same value, as a tensor that can take another name."""
+    return replace(tensor, name="") if isinstance(tensor.op, Items) else reshape(tensor, tensor.shape)
 
 
 def _within_limits(tensor: Tensor) -> Tensor:

@@ -25,6 +25,14 @@ class NotConstant(Exception):
         self.expr = expr
 
 
+class SharingName(str):
+    """`BOUND.AXIS`, the name of a symbol that shares a bound with others. Their product never exceeds their `high`."""
+
+    @property
+    def bound(self) -> str:
+        return self.rpartition(".")[0]
+
+
 class Expr:
     __slots__ = ("__weakref__", "args", "dtype", "high", "loads", "low", "op", "rank", "symbols", "value", "variables")
 
@@ -137,7 +145,7 @@ def _apply(op: str, *operands: Operand) -> Expr:
 
 def node(op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = None, low: int = 0, high: int = 0) -> Expr:
     """The one expression with this structure. Nothing is simplified."""
-    identity = (op, dtype._value_, args, repr(value) if isinstance(value, float) else value, low, high)
+    identity = (op, dtype._value_, args, repr(value) if isinstance(value, float) else value, type(value), low, high)
     if (found := _INTERNED.get(identity)) is not None:
         return found
     new = Expr()

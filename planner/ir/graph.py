@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from planner.ir.control import Assignment, Flow
 from planner.ir.expr import ONE, Expr
 from planner.ir.primitives import Attention, Computed, Concat, Contract, Copy, Input, Map, Reshape
 from planner.ir.rewrite import inline, map_loads
@@ -17,6 +18,8 @@ class Graph:
     """Conditions on the symbols, each with what to tell a request that breaks it."""
     named: list[Tensor] = field(default_factory=list)
     """The tensors that nodes of the file produce, including those that passes have since bypassed."""
+    flow: Flow = field(default_factory=Flow)
+    """The steps that measure sizes, take branches and repeat loops. Most graphs have none."""
 
     def tensors(self) -> list[Tensor]:
         return in_order(self.outputs.values())
@@ -61,10 +64,7 @@ def static_tensors(tensors: Iterable[Tensor]) -> set[Tensor]:
     """Those of `tensors`, given sources first, that depend on neither an input nor a symbol."""
     static: set[Tensor] = set()
     for tensor in tensors:
-        op = tensor.op
-        inner = getattr(op, "over", ())
-        symbolic = any(e.symbols for e in (*tensor.shape, *op.expressions, *(axis.extent for axis in inner)))
-        if not isinstance(op, Input) and not symbolic and all(source in static for source in tensor.sources):
+        if not isinstance(tensor.op, Input | Assignment) and not tensor.symbols and static.issuperset(tensor.sources):
             static.add(tensor)
     return static
 

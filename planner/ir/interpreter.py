@@ -103,8 +103,10 @@ def _sequential(op: primitives.Sequential, values: Mapping[Tensor, Array], dims:
         return _recurrence(op, space)
     if isinstance(op, primitives.Coupling):
         return _coupling(op, Space((*op.axes, *op.over), values, dims).full(op.matrix))
-    assert isinstance(op, primitives.Scatter | primitives.Sort)
+    assert isinstance(op, primitives.Scatter | primitives.Sort | primitives.Suppress)
     lines = Space((*op.axes[: op.axis], *op.over, *op.axes[op.axis + 1 :]), values, dims)
+    if isinstance(op, primitives.Suppress):
+        return _suppress(op, lines, space.shape[op.axis])
     if isinstance(op, primitives.Sort):
         keys, count = lines.full(op.key), np.arange(space.shape[op.axis])
         if not op.descending:
@@ -119,6 +121,24 @@ def _sequential(op: primitives.Sequential, values: Mapping[Tensor, Array], dims:
     else:
         _REDUCERS[op.kind].at(result, at, update[kept])
     return result
+
+
+def _suppress(op: primitives.Suppress, lines: "Space", length: int) -> Array:
+    arrays = [np.moveaxis(lines.full(expr), op.axis, -1) for expr in op.expressions]
+    result = np.full((*arrays[0].shape[:-1], length), -1, np.int32)
+    for line in np.ndindex(result.shape[:-1]):
+        score, eligible, top, left, bottom, right, overlap, limit = (array[line] for array in arrays)
+        waiting, area = np.argsort(-score, kind="stable"), (bottom - top) * (right - left)
+        waiting, kept = waiting[eligible[waiting]], list[int]()
+        while waiting.size and len(kept) < min(limit[0], length - 1):
+            best, waiting = waiting[0], waiting[1:]
+            kept.append(best)
+            height = np.minimum(bottom[waiting], bottom[best]) - np.maximum(top[waiting], top[best])
+            width = np.minimum(right[waiting], right[best]) - np.maximum(left[waiting], left[best])
+            ratio = height * width / (area[waiting] + area[best] - height * width)
+            waiting = waiting[~((height > 0) & (width > 0) & (ratio > overlap[0]))]
+        result[line][: len(kept) + 1] = [len(kept), *kept]
+    return np.moveaxis(result, -1, op.axis)
 
 
 def _recurrence(op: primitives.Recurrence, space: "Space") -> Array:

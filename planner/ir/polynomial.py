@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from planner.ir.dtypes import DType
-from planner.ir.expr import Expr, const, node
+from planner.ir.expr import Expr, SharingName, const, node
 
 Monomial = tuple[Expr, ...]
 Polynomial = dict[Monomial, int]
@@ -102,7 +102,13 @@ def _product(atoms: Monomial) -> Expr:
     if len(atoms) == 1:
         return atoms[0]
     low = high = 1
+    counted: dict[str, list[Expr]] = {}
     for atom in atoms:
+        if isinstance(atom.value, SharingName):
+            sharing = counted.setdefault(atom.value.bound, [])
+            sharing.append(atom)
+            if len(sharing) > 1 and sharing.count(atom) == 1:
+                continue
         corners = (low * atom.low, low * atom.high, high * atom.low, high * atom.high)
         low, high = min(corners), max(corners)
     return node("product", DType.INDEX, atoms, None, low, high)

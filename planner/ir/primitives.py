@@ -47,6 +47,13 @@ class Constant(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
+class Items(Primitive):
+    """One of ONNX's sequences, whose tensors are known when planning. Only the import meets one."""
+
+    tensors: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Computed(Primitive):
     axes: tuple[Expr, ...]
 
@@ -217,6 +224,26 @@ class Sort(Sequential):
     over: tuple[Expr]
     descending: bool
     key: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Suppress(Sequential):
+    """Non-maximum suppression. Along `axis` lie how many values of `over` are kept, then those, and then -1.
+
+    The `eligible` ones are taken by falling `score`, and ties in their order. One is kept unless its box's intersection
+    over union with one that was kept before is over `overlap`. At most `limit` are kept, as far as `axis` has room.
+    No expression depends on `axes[axis]`, and neither `overlap` nor `limit` on `over`.
+    """
+
+    over: tuple[Expr]
+    score: Expr
+    eligible: Expr
+    top: Expr
+    left: Expr
+    bottom: Expr
+    right: Expr
+    overlap: Expr
+    limit: Expr
 
 
 @dataclass(frozen=True, eq=False)

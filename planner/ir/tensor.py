@@ -58,6 +58,12 @@ class Tensor:
     def sources(self) -> list["Tensor"]:
         return list(dict.fromkeys(load.value for expr in self.op.expressions for load in expr.loads))
 
+    @property
+    def symbols(self) -> frozenset[Expr]:
+        """Those that its shape and its own expressions mention."""
+        inner = extents(getattr(self.op, "over", ()))
+        return frozenset[Expr]().union(*(e.symbols for e in (*self.shape, *self.op.expressions, *inner)))
+
     def __getitem__(self, indices: Sequence[Size] | Size) -> Expr:
         """A load. Its first argument is a guard; where that is false, it reads nothing and gives 0."""
         at = tuple(map(as_expr, indices)) if isinstance(indices, Sequence) else (as_expr(indices),)

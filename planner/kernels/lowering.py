@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from planner.fusion.group import Component, Group, Kind
+from planner.fusion.group import Component, Group, Kind, Output
 from planner.fusion.tiles import assign_tiles
 from planner.ir import index
+from planner.ir.control import Assignment
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, const, node, variable, walk
 from planner.ir.primitives import Attention, Contract, Copy, Input, RaggedAttention, Winograd
@@ -37,7 +38,7 @@ class Sizes:
     """The tensor from which a plan's kernels read the values of its symbols, so that one launch serves many shapes."""
 
     def __init__(self, sizes: Iterable[Expr]) -> None:
-        self.symbols = tuple(sorted({symbol.value for size in sizes for symbol in size.symbols}))
+        self.symbols = tuple(sorted({str(symbol.value) for size in sizes for symbol in size.symbols}))
         self.tensor = Tensor((const(len(self.symbols)),), DType.I32, Input(), "#sizes")
 
 
@@ -101,6 +102,12 @@ def _may_relax(spec: Spec) -> bool:
         e.op in _DISCONTINUOUS or (not e.dtype.is_float and any(arg.dtype.is_float for arg in e.args)) for e in values
     )
     return rounded and not any(jumps)
+
+
+def _address(output: Output) -> Expr:
+    tensor = output.destination
+    address = tensor.address(output.at)
+    return address + tensor.op.row * tensor.size if isinstance(tensor.op, Assignment) else address
 
 
 def _flattened(name: str, axes: Sequence[Expr]) -> tuple[Expr, dict[Expr, Expr]]:
@@ -207,9 +214,7 @@ class _Lowering:
                 None if component.value is None else substitute(self.reads(component.value), at),
                 tiles[component],
                 substitute(component.when, at),
-                tuple(
-                    Store(self.parameters[o.destination], substitute(o.destination.address(o.at), at)) for o in outputs
-                ),
+                tuple(Store(self.parameters[o.destination], substitute(_address(o), at)) for o in outputs),
                 component.reduction,
                 component.per_row,
             )

@@ -1,27 +1,119 @@
-"""Control flow that is decided at planning time: a branch is chosen, and a loop is unrolled."""
+"""If, Loop and Scan. What is known when planning is settled then: a branch is chosen, and a short loop is unrolled."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from planner.errors import UnsupportedModel
-from planner.importer.known_values import elements_of, inputs_behind
+from planner.errors import InvalidModel, UnsupportedModel
+from planner.importer.known_values import elements_of, inputs_behind, is_formula
+from planner.importer.measuring import at, measured_condition, value_of
 from planner.importer.node import Node, Subgraph, operator
+from planner.ir import scalar, shaping
+from planner.ir.control import Assign, Block, Branch, Let, Variable
 from planner.ir.dtypes import DType
-from planner.ir.expr import ONE, TRUE, const
+from planner.ir.expr import TRUE, ZERO, Expr, const
+from planner.ir.graph import expand
 from planner.ir.shaping import narrow, replaced, reshape
 from planner.ir.tensor import Tensor, compute
-from planner.operators.layout import concat
+from planner.operators.loops import repeat
+from planner.operators.sequences import is_sequence, items_of, sequence_of, stacked
 
-MOST_ITERATIONS = 256
+MOST_UNROLLED = 256
 
 
 @operator("If")
 def choose(node: Node, condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Tensor]:
-    return then_branch() if node.decide(condition) else else_branch()
+    value = value_of(condition)
+    if value.op == "const" or node.label in node.assumed:
+        return then_branch() if node.decide(condition) else else_branch()
+    restore, outer = node.flow.checkpoint(), set(node.flow.symbols)
+    step = Branch(measured_condition(node, value), Block(), Block())
+    sides = []
+    for block, side, other in ((step.then, then_branch, else_branch), (step.otherwise, else_branch, then_branch)):
+        try:
+            with node.flow.inside(block):
+                sides.append(side())
+        except InvalidModel as error:
+            if any(label.startswith(f"{node.label}/") for label in node.assumed):
+                raise  # The fault may be that of an inner If's assumed outcome.
+            # An exporter may write a branch that fails at the model's sizes, and that no valid request takes.
+            restore()
+            holds = measured_condition(node, value, kept=True)
+            node.require(~holds if block is step.then else holds, f"a branch is taken that fails ({error})")
+            return other()
+    if not all(_can_merge(*pair) for pair in zip(*sides, strict=True)):
+        restore()
+        return then_branch() if node.decide(condition) else else_branch()
+    node.flow.add(step)
+    then, otherwise = _limits(node, step.then), _limits(node, step.otherwise)
+    for symbol in (symbol for symbol in then if symbol in otherwise):
+        node.require(then[symbol] | otherwise[symbol], f"both branches limit {symbol}")
+    merge = _Merge(node, step, outer | step.condition.symbols, inputs_behind(condition))
+    return [merge.result(*pair) for pair in zip(*sides, strict=True)]
+
+
+def _limits(node: Node, block: Block) -> dict[Expr, Expr]:
+    """What a branch's requirements of the form `a + b < 449`, as a position table makes, demand of each size alone."""
+    limits: dict[Expr, Expr] = {}
+    for holds in block.requirements:
+        if holds.op == "less" and holds.args[1].op == "const" and not node.flow.is_measured(holds):
+            terms = sorted(holds.symbols, key=lambda symbol: symbol.rank)
+            for symbol in terms if holds.args[0] is sum(terms, ZERO) else ():
+                limits[symbol] = limits.get(symbol, TRUE) & scalar.less(symbol, holds.args[1])
+    return limits
+
+
+def _can_merge(a: Tensor, b: Tensor) -> bool:
+    if is_sequence(a) and is_sequence(b):
+        return a.size is b.size and all(map(_can_merge, items_of(a), items_of(b)))
+    return (a.rank, a.dtype, is_sequence(a)) == (b.rank, b.dtype, is_sequence(b))
+
+
+class _Merge:
+    """Makes one value of what the two sides of a branch give."""
+
+    def __init__(self, node: Node, step: Branch, outer: set[Expr], inputs: Sequence[str]) -> None:
+        self._node, self._step, self._inputs = node, step, inputs
+        self._inner = node.flow.symbols.keys() - outer
+        """The symbols that have a value on one side only."""
+        self._sizes: dict[tuple[Expr, Expr], Expr] = {}
+
+    def result(self, a: Tensor, b: Tensor) -> Tensor:
+        node, step = self._node, self._step
+        if is_sequence(a):
+            return sequence_of(node, map(self.result, items_of(a), items_of(b)), a.dtype)
+        if a.shape == b.shape and all(is_formula(x) and self._inner.isdisjoint(x.symbols) for x in (a, b)):
+            # Sizes stay sizes, and need not be measured.
+            return compute(a.shape, lambda i: expand(scalar.select(step.condition, a[i], b[i]), is_formula), a.dtype)
+        inputs = tuple(dict.fromkeys((*self._inputs, *inputs_behind(a), *inputs_behind(b))))
+        variable = Tensor(tuple(map(self._size, a.shape, b.shape)), a.dtype, Variable(inputs=inputs))
+        step.then.steps.append(Assign(variable, a))
+        step.otherwise.steps.append(Assign(variable, b))
+        return variable
+
+    def _size(self, a: Expr, b: Expr) -> Expr:
+        node = self._node
+        if a is b and self._inner.isdisjoint(a.symbols):
+            return a
+        if (a, b) not in self._sizes:
+            symbol = node.flow.derived(f"{node.label}.size", at(node, "a size"), scalar.maximum(a, b))
+            node.flow.symbols[symbol].inputs += tuple(self._inputs)
+            self._step.then.steps.insert(_first_assignment(self._step.then), Let(symbol, a))
+            self._step.otherwise.steps.insert(_first_assignment(self._step.otherwise), Let(symbol, b))
+            self._sizes[a, b] = symbol
+        return self._sizes[a, b]
+
+
+def _first_assignment(block: Block) -> int:
+    """Of those that end the block. They stay together, so that they share a segment."""
+    position = len(block.steps)
+    while position and isinstance(block.steps[position - 1], Assign):
+        position -= 1
+    return position
 
 
 @operator("OptionalHasElement")
 def has_element(node: Node, x: Tensor | None = None) -> Tensor:
-    """Optional values are refused where they are made, so what arrives here is a tensor or nothing."""
+    """Optional values are refused where they are made, so what arrives here is a tensor, a sequence or nothing."""
     return compute((), lambda _: const(x is not None, DType.BOOL))
 
 
@@ -34,23 +126,63 @@ def get_element(node: Node, x: Tensor) -> Tensor:
 def loop(
     node: Node, trips: Tensor | None = None, condition: Tensor | None = None, *state: Tensor, body: Subgraph
 ) -> list[Tensor]:
-    limit = None if trips is None else int(node.size(trips))
+    restore = node.flow.checkpoint()
+    if (results := _unrolled(node, trips, condition, state, body)) is not None:
+        return results
+    restore()
+    going = node.adopt(compute(condition.shape if condition else (), lambda _: TRUE))
+
+    def trip(number: Expr, carried: Sequence[Tensor]) -> tuple[Tensor | None, list[Tensor]]:
+        with node.draws.in_trip(number):
+            more, *results = body(compute((), lambda _: number), going, *carried)
+        return condition and more, results
+
+    return repeat(node, trips, condition, state, trip)
+
+
+def _known(value: Tensor) -> int | None:
+    """A scalar's value, if it is a constant."""
+    number = None if inputs_behind(value) else elements_of(value)[0].constant
+    return None if number is None else int(number)
+
+
+def _unrolled(
+    node: Node, trips: Tensor | None, condition: Tensor | None, state: Sequence[Tensor], body: Subgraph
+) -> list[Tensor] | None:
+    """None unless the loop is known to end soon."""
+    limit = MOST_UNROLLED + 1 if trips is None else _known(trips)
+    if limit is None or (condition is None and limit > MOST_UNROLLED):
+        return None
     going = condition or compute((), lambda _: TRUE)
     rounds: list[list[Tensor]] = []
-    while limit is None or len(rounds) < limit:
-        if condition is not None and inputs_behind(going) and rounds:
-            raise UnsupportedModel("the loop runs until a condition on values holds")
-        if condition is not None and not int(elements_of(going)[0]):
+    while len(rounds) < limit:
+        if condition is not None and _known(going) == 0:
             break
-        _within_limit(len(rounds) + 1)
+        if (condition is not None and _known(going) is None) or len(rounds) == MOST_UNROLLED:
+            return None
         with node.draws.in_trip(const(len(rounds))):
             going, *results = body(compute((), lambda _: const(len(rounds)), DType.I64), going, *state)
-        state = tuple(results[: len(state)])
+        state = results[: len(state)]
         rounds.append(results[len(state) :])
-    return [*state, *_stacked(node, rounds, node.output_count - len(state))]
+    if not rounds and node.output_count > len(state):
+        return None  # Only the body tells what shapes the empty results have.
+    return [*state, *(stacked(node, parts, 0) for parts in zip(*rounds, strict=True))]
 
 
 @operator("Scan")
+def scan_any_opset(node: Node, *inputs: Tensor, directions: Sequence[int] = (), **attributes: Any) -> list[Tensor]:
+    """In opset 8 the first input has lengths, and every other tensor a batch axis."""
+    if node.opset > 8:
+        return scan(node, *inputs, **attributes)
+    if node.proto.input[0] or not 0 < (rows := int(inputs[1].shape[0])) <= MOST_UNROLLED:
+        raise UnsupportedModel("opset 8's form works only for a small batch with no sequence_lens; convert it to 9")
+    alone = ([reshape(narrow(x, 0, row, 1), x.shape[1:]) for x in inputs[1:]] for row in range(rows))
+    for x in inputs[1:]:
+        node.same(x.shape[0], rows)
+    results = [scan(node, *map(node.adopt, row), scan_input_directions=directions, **attributes) for row in alone]
+    return [stacked(node, parts, 0) for parts in zip(*results, strict=True)]
+
+
 def scan(
     node: Node,
     *inputs: Tensor,
@@ -62,41 +194,38 @@ def scan(
     scan_output_directions: Sequence[int] = (),
 ) -> list[Tensor]:
     node.positive("num_scan_inputs", num_scan_inputs)
-    state, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
+    state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
     axes = [node.axis(a, x.rank) for a, x in zip(scan_input_axes or [0] * len(scanned), scanned, strict=True)]
+    length = scanned[0].shape[axes[0]]
     for axis, x in zip(axes, scanned, strict=True):
-        node.same(x.shape[axis], scanned[0].shape[axes[0]])
-    length = _within_limit(int(scanned[0].shape[axes[0]]))
-    rounds = []
-    for step in range(length):
+        length = node.same(x.shape[axis], length)
+
+    def trip(number: Expr, carried: Sequence[Tensor]) -> tuple[None, list[Tensor]]:
+        node.require(scalar.less(number, length), "a trip must have an element to scan")
         walks = zip(scanned, axes, scan_input_directions or [0] * len(scanned), strict=True)
         items = [
-            reshape(narrow(x, axis, length - 1 - step if backwards else step, 1), replaced(x.shape, axis))
+            reshape(narrow(x, axis, length - 1 - number if backwards else number, 1), replaced(x.shape, axis))
             for x, axis, backwards in walks
         ]
-        with node.draws.in_trip(const(step)):
-            results = body(*state, *items)
-        state = tuple(results[: len(state)])
-        rounds.append(results[len(state) :])
-    count = node.output_count - len(state)
-    return [*state, *_stacked(node, rounds, count, scan_output_axes, scan_output_directions)]
+        with node.draws.in_trip(number):
+            return None, body(*carried, *items)
+
+    if length.op == "const" and 0 < length.value <= MOST_UNROLLED:
+        rounds = []
+        for number in range(length.value):
+            _, results = trip(const(number), state)
+            state = results[: len(state)]
+            rounds.append(results[len(state) :])
+        collected = [stacked(node, parts, 0) for parts in zip(*rounds, strict=True)]
+    else:
+        results = repeat(node, node.adopt(compute((), lambda _: length)), None, state, trip)
+        state, collected = results[: len(state)], results[len(state) :]
+    none = [0] * len(collected)
+    ways = zip(collected, scan_output_axes or none, scan_output_directions or none, strict=True)
+    return [*state, *(_arranged(x, node.axis(axis, x.rank), backwards) for x, axis, backwards in ways)]
 
 
-def _within_limit(iterations: int) -> int:
-    if iterations > MOST_ITERATIONS:
-        raise UnsupportedModel(f"loops are unrolled, and this one has over {MOST_ITERATIONS} iterations")
-    return iterations
-
-
-def _stacked(
-    node: Node, rounds: list[list[Tensor]], count: int, axes: Sequence[int] = (), directions: Sequence[int] = ()
-) -> list[Tensor]:
-    """Each of the `count` results of the rounds, joined along a new axis."""
-    if count > 0 and not rounds:
-        raise UnsupportedModel("the loop never runs, so its results have no shape")
-    results = []
-    for number, parts in enumerate(zip(*rounds, strict=True)):
-        axis = node.axis(axes[number] if axes else 0, parts[0].rank + 1)
-        slabs = [reshape(part, (*part.shape[:axis], ONE, *part.shape[axis:])) for part in parts]
-        results.append(concat(node, *(slabs[::-1] if directions and directions[number] else slabs), axis=axis))
-    return results
+def _arranged(rows: Tensor, axis: int, backwards: int) -> Tensor:
+    """With the first axis moved to `axis`."""
+    flipped = compute(rows.shape, lambda i: rows[(rows.shape[0] - 1 - i[0], *i[1:])], rows.dtype)
+    return shaping.transpose(flipped if backwards else rows, [*range(1, axis + 1), 0, *range(axis + 1, rows.rank)])

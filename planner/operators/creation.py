@@ -6,6 +6,7 @@ import numpy as np
 
 from planner.errors import InvalidModel, UnsupportedModel
 from planner.importer import float_sizes, known_values
+from planner.importer.measuring import depends_on_values, shape_from
 from planner.importer.model_file import element_type
 from planner.importer.node import Node, operator
 from planner.ir import index
@@ -13,6 +14,7 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr, NotConstant, const
 from planner.ir.scalar import Array, apply, cast, equal, maximum
 from planner.ir.tensor import Tensor, compute
+from planner.operators import computed_sizes
 from planner.operators.elementwise import pick
 
 
@@ -29,7 +31,7 @@ def constant_node(node: Node, **attributes: Any) -> Tensor:
 def constant_of_shape(node: Node, shape: Tensor, *, value: Array | None = None) -> Tensor:
     fill = np.zeros(1, np.float32) if value is None else value.reshape(1)
     dtype = DType.of(fill.dtype)
-    return compute(node.valid_shape(node.sizes(shape)), lambda _: const(fill[0], dtype), dtype)
+    return compute(shape_from(node, shape), lambda _: const(fill[0], dtype), dtype)
 
 
 @operator("EyeLike")
@@ -51,6 +53,8 @@ def size_of(node: Node, x: Tensor) -> Tensor:
 
 @operator("Range")
 def range_of(node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    if depends_on_values(start, limit, delta):
+        return computed_sizes.range_of(node, start, limit, delta)
     if not start.dtype.is_float:
         low, high, stride = node.size(start), node.size(limit), int(node.size(delta))
         return compute([steps_between(low, high, stride)], lambda i: low + i[0] * stride, start.dtype)

@@ -1,11 +1,10 @@
 """Operators that read at indices from data. An index out of range fails the request and never reaches memory."""
 
-import numpy as np
-
-from planner.errors import InvalidModel, UnsupportedModel
+from planner.errors import InvalidModel
 from planner.importer.known_values import inputs_behind, is_formula
-from planner.importer.node import REFUSED, Node, operator
-from planner.ir import index, scalar, shaping
+from planner.importer.measuring import size_from
+from planner.importer.node import Node, operator
+from planner.ir import index, scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, Expr, const
 from planner.ir.graph import expand
@@ -13,8 +12,7 @@ from planner.ir.polynomial import by_variables, terms
 from planner.ir.primitives import Constant
 from planner.ir.scalar import cast, equal, less, select
 from planner.ir.shaping import replaced
-from planner.ir.tensor import Indices, Tensor, compute, constant
-from planner.operators.elementwise import pick
+from planner.ir.tensor import Indices, Tensor, compute
 
 
 def checked_index(node: Node, indices: Tensor, at: Indices, size: Expr, guard: Expr = TRUE) -> Expr:
@@ -106,7 +104,7 @@ def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) ->
 @operator("OneHot")
 def one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
     axis = node.axis(axis, indices.rank + 1)
-    count = const(int(node.array(depth).item())) if depth.dtype.is_float else node.size(depth)
+    count = const(int(node.array(depth).item())) if depth.dtype.is_float else size_from(node, depth, "the depth")
     node.require(less(0, count), "the depth must be positive")
     node.same_shape(values, 2)
 
@@ -130,21 +128,3 @@ def reverse_sequence(node: Node, x: Tensor, lengths: Tensor, *, batch_axis: int 
         return x[replaced(i, time_axis, select(less(time, length), length - 1 - time, time))]
 
     return compute(x.shape, element, x.dtype)
-
-
-@operator("NonZero")
-def non_zero(node: Node, x: Tensor) -> Tensor:
-    if inputs_behind(x):
-        raise UnsupportedModel(REFUSED[node.op])
-    if is_formula(x) and x.rank and x.op.expressions[0].constant:
-        # Older exporters count up to a size this way.
-        return compute((x.rank, x.size), lambda i: pick(i[0], index.unflatten(i[1], x.shape)))
-    return constant(np.array(np.nonzero(np.atleast_1d(node.array(x))), np.int64))
-
-
-@operator("Compress")
-def compress(node: Node, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    if inputs_behind(condition):
-        raise UnsupportedModel(REFUSED[node.op])
-    kept = constant(np.flatnonzero(node.array(condition)).astype(np.int64))
-    return gather(node, shaping.reshape(x, [x.size]), kept) if axis is None else gather(node, x, kept, axis=axis)

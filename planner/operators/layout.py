@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from planner.errors import InvalidModel
 from planner.importer.dimensions import Revised
+from planner.importer.measuring import abbreviated, depends_on_values, shape_from
 from planner.importer.node import Node, operator
 from planner.ir import index, shaping
 from planner.ir.dtypes import DType
@@ -11,11 +12,14 @@ from planner.ir.expr import ONE, ZERO, Expr, NotConstant
 from planner.ir.scalar import apply, cast, equal, less, less_equal, maximum, minimum, select
 from planner.ir.shaping import broadcast_load
 from planner.ir.tensor import Indices, Tensor, compute
+from planner.operators import computed_sizes
 from planner.operators.creation import steps_between
 from planner.operators.elementwise import only_element
 
 _MOST_PARTS = 16
 """In one Concat, since a kernel takes only so many arguments."""
+_MOST_SYMBOLS = 3
+"""A concatenation's size that sums more measured ones gets a symbol of its own."""
 
 
 @operator("Identity")
@@ -25,7 +29,8 @@ def identity(node: Node, x: Tensor) -> Tensor:
 
 @operator("Reshape")
 def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    sizes = [x.shape[axis] if size is ZERO and not allowzero else size for axis, size in enumerate(node.sizes(shape))]
+    asked = computed_sizes.new_shape(node, x, shape, allowzero) if depends_on_values(shape) else node.sizes(shape)
+    sizes = [x.shape[axis] if size is ZERO and not allowzero else size for axis, size in enumerate(asked)]
     free = [axis for axis, size in enumerate(sizes) if size.constant == -1]
     if len(free) > 1:
         raise InvalidModel("the new shape has more than one -1")
@@ -86,9 +91,8 @@ def transpose(node: Node, x: Tensor, *, perm: Sequence[int] | None = None) -> Te
 
 @operator("Expand")
 def expand(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return compute(
-        node.broadcast(x.shape, node.valid_shape(node.sizes(shape))), lambda i: broadcast_load(x, i), x.dtype
-    )
+    sizes = computed_sizes.expanded(node, x, shape) if depends_on_values(shape) else node.sizes(shape)
+    return compute(node.broadcast(x.shape, node.valid_shape(sizes)), lambda i: broadcast_load(x, i), x.dtype)
 
 
 @operator("Concat")
@@ -98,9 +102,17 @@ def concat(node: Node, *parts: Tensor, axis: int) -> Tensor:
         for other, (a, b) in enumerate(zip(parts[0].shape, part.shape, strict=True)):
             if other != axis:
                 node.same(a, b)
+
+    def joined(some: Sequence[Tensor]) -> Tensor:
+        whole = shaping.concat(some, axis)
+        size = whole.shape[axis]
+        if len(size.symbols) <= _MOST_SYMBOLS or not node.flow.is_measured(size):
+            return whole
+        return shaping.narrow(whole, axis, 0, abbreviated(node, size))
+
     while len(parts) > _MOST_PARTS:
-        parts = tuple(shaping.concat(parts[k : k + _MOST_PARTS], axis) for k in range(0, len(parts), _MOST_PARTS))
-    return shaping.concat(parts, axis)
+        parts = tuple(joined(parts[k : k + _MOST_PARTS]) for k in range(0, len(parts), _MOST_PARTS))
+    return joined(parts)
 
 
 @operator("Split")
@@ -131,6 +143,8 @@ def split_parts(
 @operator("Slice")
 def slice_of(node: Node, x: Tensor, *given: Tensor | None, **attributes: Sequence[int]) -> Tensor:
     named = attributes | {k: v for k, v in zip(("starts", "ends", "axes", "steps"), given, strict=False) if v}
+    if depends_on_values(*given[:2]):
+        return computed_sizes.slice_of(node, x, **named)
     starts, ends = node.sizes(named["starts"]), node.sizes(named["ends"])
     axes, steps = (
         node.axes(named.get("axes", range(len(starts))), x.rank),
@@ -139,8 +153,16 @@ def slice_of(node: Node, x: Tensor, *given: Tensor | None, **attributes: Sequenc
     shape, offsets, strides = list(x.shape), [ZERO] * x.rank, [1] * x.rank
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         offsets[axis], shape[axis] = _span(x.shape[axis], start, end, step)
+        if (
+            node.flow.is_measured(start)
+            and start.low >= 0
+            and step > 0
+            and (end - start).op == "const"
+            and end.low >= 0
+        ):
+            shape[axis] = minimum(shape[axis], steps_between(start, end, step))  # As for a loop's `x[i : i + 1]`.
         strides[axis] = step if shape[axis].high > 1 else 1
-        if shape[axis].high == 1:
+        if shape[axis].high == 1 and not node.flow.is_measured(x.shape[axis]):
             # Taking one position is worth more as a known size of 1 than the empty case that it rules out.
             shape[axis] = node.same(shape[axis], 1)
     return compute(shape, lambda i: x[[a * s + o for a, s, o in zip(i, strides, offsets, strict=True)]], x.dtype)
@@ -203,7 +225,7 @@ def folded(position: Expr, size: Expr, mode: str) -> Expr:
 
 @operator("Tile")
 def tile(node: Node, x: Tensor, repeats: Tensor) -> Tensor:
-    shape = [size * count for size, count in zip(x.shape, node.valid_shape(node.sizes(repeats)), strict=True)]
+    shape = [size * count for size, count in zip(x.shape, shape_from(node, repeats), strict=True)]
     return compute(shape, lambda i: x[[at % size for at, size in zip(i, x.shape, strict=True)]], x.dtype)
 
 

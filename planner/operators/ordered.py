@@ -1,9 +1,10 @@
 """Operators that depend on the order along an axis: running totals, and the largest elements."""
 
+from planner.importer.measuring import size_from
 from planner.importer.node import Node, operator
 from planner.ir import scalar
 from planner.ir.dtypes import DType
-from planner.ir.expr import Expr, variable
+from planner.ir.expr import Expr, const, variable
 from planner.ir.primitives import Reduction, Scan, Sort, identity_of
 from planner.ir.shaping import replaced
 from planner.ir.tensor import Indices, Tensor, axes_for, compute, extents
@@ -30,7 +31,8 @@ def top_k(
     node: Node, x: Tensor, given: Tensor | None = None, *, k: int = 0, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Tensor]:
     axis = node.axis(axis, x.rank)
-    (count,), size = node.sizes(given or [k]), x.shape[axis]
+    size = x.shape[axis]
+    count = const(k) if given is None else size_from(node, given, "k", size)
     node.require(scalar.in_range(count, 0, size + 1), f"k is {count}, and must be from 0 to {size}")
     if count.constant == 1 and largest:
         order = position_of("max", x, axis)

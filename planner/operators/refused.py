@@ -3,13 +3,9 @@
 from planner.importer.node import REFUSED
 
 _REASONS = {
-    "the size of its output depends on values": "Compress NonMaxSuppression NonZero Unique ImageDecoder",
+    "pictures are decoded on the host; send their pixels": "ImageDecoder",
     "strings cannot be searched, joined or split": (
         "RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer"
-    ),
-    "sequences are not supported": (
-        "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
-        "SequenceMap SplitToSequence"
     ),
     "optional values are not supported": "Optional",
     "GGUF's block formats are not supported; use DequantizeLinear on 8-bit weights": "DequantizePacked",

@@ -17,12 +17,12 @@ from planner.plan.records import (
     Port,
     Program,
     Region,
-    Requirement,
     Symbol,
     TensorMap,
     Upload,
     Variant,
 )
+from planner.plan.steps import Requirement
 
 __all__ = [
     "COUNTER_BYTES",

@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from planner.errors import UnsafePlan
+from planner.plan.check_steps import check_steps
 from planner.plan.records import Kernel, Placement, Plan
 from planner.target import Target
 
@@ -25,6 +26,7 @@ def check_plan(plan: Plan, target: Target) -> None:
     for kernel in plan.kernels:
         _check_kernel(plan, kernel, target)
     histories = _replay(plan)
+    _hold_across_trips(histories, check_steps(plan))
     _release_overwritten(plan, histories)
     _check_overlaps(plan, histories)
 
@@ -164,6 +166,15 @@ def _replay(plan: Plan) -> dict[str, _History]:
         if history.tensor.memory == "persistent":
             history.dies = finished
     return histories
+
+
+def _hold_across_trips(histories: dict[str, _History], loops: list[tuple[int, int]]) -> None:
+    """What enters or leaves a loop must survive every kernel of it, since a trip may follow any other."""
+    for history in histories.values():
+        born, dies = history.born, history.dies
+        for start, end in ((2 * first, 2 * last + 2) for first, last in loops):
+            if born <= start < dies or born < end <= dies:
+                history.born, history.dies = min(history.born, start), max(history.dies, end)
 
 
 def _release_overwritten(plan: Plan, histories: dict[str, _History]) -> None:

@@ -81,11 +81,11 @@ class ModelPlan:
 
     @property
     def bounds(self) -> dict[str, int]:
-        """Those of the general plan, and of the symbols that only extra plans have."""
+        """Those of the general plan, of the symbols that only extra plans have, and of measured sizes."""
         further = {s.name: s.high for plan in self.extra[::-1] for s in plan.limits if s.low < s.high}
-        return {symbol.name: symbol.high for symbol in self.symbols} | {
-            name: further[name] for name in self._names[len(self.symbols) :] if name in further
-        }
+        further = {name: further[name] for name in self._names[len(self.symbols) :] if name in further}
+        measured = {symbol.bound: symbol.high for symbol in self.plans[0].measured if symbol.bound}
+        return {symbol.name: symbol.high for symbol in self.symbols} | further | measured
 
     @cached_property
     def _names(self) -> tuple[str, ...]:

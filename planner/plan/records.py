@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Literal
 
 from planner.plan.formula import TOKENS, Formula, evaluate
+from planner.plan.steps import Measured, Requirement, Step
 
 MemoryClass = Literal["user", "aux", "persistent", "prepare", "no_alloc", "alias"]
 Region = Literal["workspace", "persistent", "prepare"]
@@ -43,14 +44,6 @@ class Port:
     """If the file gives this output as maps, their keys, which name the tensor's columns."""
     examples: tuple[tuple[int | None, int], ...] = ()
     """Each column of an input that must hold a known category, and one of those. None stands for all columns."""
-
-
-@dataclass(frozen=True)
-class Requirement:
-    """A condition on the symbols that their bounds do not express, such as a height that 32 divides."""
-
-    holds: Formula
-    message: str
 
 
 @dataclass(frozen=True)
@@ -272,6 +265,12 @@ class Plan:
     batched: bool = True
     """False for an extra plan that the model's proof of batching does not cover."""
     packing: Packing | None = None
+    steps: tuple[Step, ...] = ()
+    """The order of a run, if it is not simply all run kernels from first to last."""
+    measured: tuple[Measured, ...] = ()
+    """The symbols to which the steps give values."""
+    readings: str | None = None
+    """A `user` tensor of int64, in which a segment leaves the sizes that it measures."""
 
     @cached_property
     def placements(self) -> dict[str, Placement]:

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from planner.plan.formula import TOKENS, evaluate
 from planner.plan.model_plan import ModelPlan
-from planner.plan.records import Plan, Requirement, Symbol
+from planner.plan.records import Plan, Symbol
 from planner.plan.seeds import SEEDS
+from planner.plan.steps import Requirement, with_typical_sizes
 
 _LARGEST_MOVE = 2048
 _SPREAD = 0.8
@@ -50,8 +51,9 @@ def sample_shapes(
 def sample_dims(
     model: ModelPlan, plan: Plan, size: int = 128, wanted: Mapping[str, int] | None = None
 ) -> dict[str, int] | None:
-    """The first of `sample_shapes`, with one row."""
-    return next(sample_shapes(model, plan, [size], wanted=wanted), None)
+    """The first of `sample_shapes`, with one row, and with typical values for the sizes that the plan measures."""
+    dims = next(sample_shapes(model, plan, [size], wanted=wanted), None)
+    return None if dims is None else with_typical_sizes(plan.measured, dims)
 
 
 def sample_lengths(model: ModelPlan, plan: Plan, dims: Mapping[str, int]) -> list[int] | None:

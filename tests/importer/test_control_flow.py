@@ -1,4 +1,4 @@
-"""Functions, branches and loops disappear at planning time."""
+"""Functions disappear at planning time, as do the branches and loops that are settled then."""
 
 import numpy as np
 import pytest
@@ -53,7 +53,7 @@ def test_functions_cannot_expand_without_end(tmp_path, monkeypatch):
 BRANCH = """(float[n,3] x, bool flag) => (y) {
     y = If(flag) <
         then_branch = yes () => (a) { a = Add(x, later) },
-        else_branch = no () => (b) { [open] b = NonZero(x) }
+        else_branch = no () => (b) { [open] b = local.Mystery(x) }
     >
     later = Neg(x)
 }"""
@@ -61,8 +61,6 @@ BRANCH = """(float[n,3] x, bool flag) => (y) {
 
 def test_fix_decides_a_branch_that_reads_outer_names(tmp_path):
     path = saved(model_of(BRANCH), tmp_path)
-    with pytest.raises(UnsupportedModel, match="fix=flag:"):
-        imported(path)
     assert not interpret_general(path, [{"x": X}], Options(fix={"flag": (1,)}))[0]["y"].any()
     with pytest.raises(UnsupportedModel, match="/open'"):
         imported(path, Options(fix={"flag": (0,)}))
@@ -106,13 +104,6 @@ def test_a_counted_loop_is_unrolled(tmp_path):
     Example(LOOP % "more = Less(i, last)", [(1,), (4,)], weights=weights).check(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("condition", "trips", "cause"),
-    [
-        ("top = ReduceMax<keepdims = 0>(next) more = Less(top, f)", 5, "until a condition on values"),
-        ("more = Identity(going)", 10**9, "over 256 iterations"),
-    ],
-)
-def test_true_loops_are_refused(condition, trips, cause, tmp_path):
-    with pytest.raises(UnsupportedModel, match=cause):
-        imported(saved(model_of(LOOP % condition, trips=np.array(trips), go=np.array(True)), tmp_path))
+def test_a_long_loop_is_not(tmp_path):
+    model = model_of(LOOP % "more = Identity(going)", trips=np.array(10**9), go=np.array(True))
+    assert not imported(saved(model, tmp_path))[0].flow.is_straight

@@ -18,24 +18,23 @@ def refusal(folder, model, kind=UnsupportedModel, options=None):
 def test_one_message_names_every_node_input_and_weight(tmp_path):
     model = model_of(
         """(float[n,4] x, string[2] words, seq(float[2]) items, int64[2] shape) => (a, b, c, d, e, f, g, h) {
-            [first] a = NonZero(x)
-            [second] b = NonZero(a)
+            [first] a = ImageDecoder(x)
+            [second] b = ImageDecoder(a)
             [maybe] c = Optional(x)
             [mine] d = local.Mystery(b)
             [join] e = StringConcat(words, words)
             [count] f = SequenceLength(items)
-            [fold] g = Reshape(x, shape)
+            [fold] g = ReduceSum(x, shape)
             h = DequantizeLinear(nibbles, x)
         }"""
     )
     model.graph.initializer.append(onnx.helper.make_tensor("nibbles", onnx.TensorProto.INT4, [2], [1, 2]))
     message = refusal(tmp_path, model)
     for part in (
-        "NonZero (nodes 'first', 'second'): the size of its output depends on values",
+        "ImageDecoder (nodes 'first', 'second'): pictures are decoded on the host",
         "(node 'maybe'): optional values",
         "local.Mystery (node 'mine'): the operator is not supported",
         "(node 'join'): strings",
-        "(node 'count'): sequences",
         "input 'items': it is not a tensor",
         "weight 'nibbles': the type int4",
         "fix=shape:",
@@ -44,7 +43,7 @@ def test_one_message_names_every_node_input_and_weight(tmp_path):
 
 
 def test_nodes_that_no_output_needs_are_not_refused(tmp_path):
-    graph, _ = imported(saved(model_of("(float[n] x) => (y) { unused = NonZero(x) y = Relu(x) }"), tmp_path))
+    graph, _ = imported(saved(model_of("(float[n] x) => (y) { unused = Optional(x) y = Relu(x) }"), tmp_path))
     assert [tensor.name for tensor in graph.named] == ["y"]
 
 
@@ -97,7 +96,7 @@ def test_opsets(tmp_path):
 def test_hot_is_advised_only_where_it_would_help(tmp_path):
     assert "option hot" in refusal(tmp_path, "(float[n,m] x) => (y) { y = DFT(x) }", NeedsFixedShapes)
     with pytest.raises(UnsupportedModel) as caught:
-        imported(saved(model_of("(float[n,m] x) => (y, z) { y = DFT(x) z = NonZero(x) }"), tmp_path))
+        imported(saved(model_of("(float[n,m] x) => (y, z) { y = DFT(x) z = Optional(x) }"), tmp_path))
     assert not isinstance(caught.value, NeedsFixedShapes)
 
 

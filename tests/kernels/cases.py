@@ -302,6 +302,13 @@ def scan_sort_and_scatter():
 
 
 @case
+def suppression():
+    g = Graph()
+    boxes, scores = g.input("boxes", 1, "boxes", 4), g.input("scores", 1, 2, "boxes")
+    return Case(g.model(g.NonMaxSuppression(boxes, scores, [200], [0.3], [-1.5])), [{"boxes": 300}, {"boxes": 5}])
+
+
+@case
 def recurrent_layer():
     g, draw = Graph(), np.random.default_rng(0).standard_normal
     weights = (0.3 * draw((1, 4 * 13, width), np.float32) for width in (7, 13))

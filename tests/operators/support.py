@@ -11,6 +11,7 @@ import onnxruntime
 import planner
 from gpu_runtime import Session, open_device
 from planner import InvalidInput, Options
+from planner.compiler.interpretation import interpret_graph
 from planner.importer.lowering import Dimensions, ModelFile, import_graph, request_inputs
 from planner.ir import interpreter
 from planner.ir.expr import TRUE, const
@@ -56,7 +57,7 @@ def interpret_general(path, feeds, options=None):
                 raise InvalidInput(message)
         dims = {size.value: n for size, n in sizes.items() if size.op == "symbol"}
         with patch.object(interpreter.Space, "_load", load_within_bounds):
-            arrays = interpreter.run(list(graph.outputs.values()), {x: feed[x.name] for x in graph.inputs}, dims)
+            arrays = interpret_graph(graph, {x: feed[x.name] for x in graph.inputs}, dims)
         results.append(dict(zip(graph.outputs, arrays, strict=True)))
     return results
 

@@ -129,9 +129,9 @@ def test_files_that_are_not_models_name_the_cause(server):
 
 
 def test_one_refusal_lists_every_unsupported_operator(server):
-    nodes = [helper.make_node("NonZero", ["x"], ["t"], "first"), helper.make_node("Unique", ["t"], ["y"], "second")]
+    nodes = [helper.make_node("Optional", ["x"], ["t"], "first"), helper.make_node("Mystery", ["t"], ["y"], "second")]
     message = refusal(server.put("bad", tiny_models.build(nodes, {"x": ROWS}, {"y": (np.int64, ["n"])})), 422)
-    assert all(word in message for word in ("NonZero", "first", "Unique", "second"))
+    assert all(word in message for word in ("Optional", "first", "Mystery", "second"))
 
 
 def test_a_tiny_file_cannot_claim_terabytes(server):

@@ -5,9 +5,9 @@ Each element of a result has one writer, which works in a fixed order, so there 
 
 from functools import partial
 
-from planner.ir.primitives import Coupling, Descent, Recurrence, Scan, Scatter, Sort
+from planner.ir.primitives import Coupling, Descent, Recurrence, Scan, Scatter, Sort, Suppress
 from planner.kernels.common.candidate import Candidate
-from planner.kernels.sequential import coupling, descent, recurrence, scan, scatter, sort
+from planner.kernels.sequential import coupling, descent, recurrence, scan, scatter, sort, suppress
 from planner.kernels.spec import Spec
 from planner.target import Target
 
@@ -20,6 +20,8 @@ def candidates(spec: Spec, target: Target) -> list[Candidate]:
             return scatter.candidates(op, target)
         case Sort():
             return [Candidate(partial(sort.write, op=op))]
+        case Suppress():
+            return [Candidate(partial(suppress.write, op=op))]
         case Recurrence():
             return [Candidate(partial(recurrence.write, op=op))]
         case Descent():

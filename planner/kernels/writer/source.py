@@ -54,7 +54,8 @@ class Source:
     def symbol(self, symbol: Expr) -> str:
         """Its place among the sizes is an argument, so that kernels which differ only in that share a program."""
         number = self._symbols.setdefault(symbol.value, len(self._symbols))
-        self._scalars[f"slot{number}"] = const(self.spec.symbols.index(symbol.value))
+        if number < MOST_SCALARS:
+            self._scalars[f"slot{number}"] = const(self.spec.symbols.index(symbol.value))
         return f"dim{number}"
 
     def size(self, number: int) -> str | None:
@@ -102,7 +103,8 @@ class Source:
         block.add(f"const int groups = {bare(block.value(groups))};")
         if groups.symbols:
             block.add("if (GROUP >= groups) LEAVE();")
-        reads = (f"const int dim{n} = {self.pointer(self.spec.sizes)}[slot{n}];" for n in self._symbols.values())
+        slots = [f"slot{n}" if n < MOST_SCALARS else self.spec.symbols.index(name) for name, n in self._symbols.items()]
+        reads = (f"const int dim{n} = {self.pointer(self.spec.sizes)}[{slot}];" for n, slot in enumerate(slots))
         return "\n".join([*reads, *block.lines, ""])
 
     def _declared(self, position: int) -> Pointer:

@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpu_runtime.tensors.dtypes import is_float
 from planner import InvalidInput, ModelPlan, Options
 from planner.plan.formula import evaluate
 from planner.plan.samples import SAMPLE_SEED, sample_inputs, sample_shapes
+from planner.plan.steps import with_typical_sizes
 from planner.plan.strings import StringCodes
 from service.errors import Unsupported, quote
 from service.protocol.tensors import Array
@@ -21,6 +23,7 @@ from service.protocol.tensors import Array
 SAMPLE_FILE = "sample.npz"
 _DRIFT_FILE = "drift.json"
 _SIZES = (5, 8, 16, 32, 64, 128, 224, 256, 512)
+_MOST_TRIED_WITH_STEPS = 3
 _CHEAP_FLOPS = 10**9
 _MARGIN = 2
 """An output may differ by this many times what simulated rounding did to it."""
@@ -59,7 +62,12 @@ class Sample:
 
 def make_sample(model: Path, options: Options, plan: ModelPlan) -> Sample:
     """Integers are ones, which suits masks and most tables, or else zeros."""
-    for dims in _small_shapes(plan):
+    measured = plan.plans[0].measured
+    options = replace(
+        options, max=options.max | {one.bound: one.high for one in measured if one.bound and not one.derived}
+    )
+    # A loop that these inputs never end takes all its trips to fail.
+    for dims in islice(_small_shapes(plan), _MOST_TRIED_WITH_STEPS if measured else None):
         for ones in (1, 0):
             inputs = sample_inputs(plan.plans[plan.select(dims)], dims, ones)
             try:
@@ -82,7 +90,8 @@ def _interpret(
 
 def _drift(model: Path, options: Options, plan: ModelPlan, exact: Sample) -> dict[str, float]:
     """Where floats become integers, a last bit can flip a label or a whole level. Find out how much that changes."""
-    if not _has_thresholds(plan) and all(map(is_float, exact.outputs.values())):
+    measures = bool(plan.plans[0].measured)
+    if not (measures or _has_thresholds(plan)) and all(map(is_float, exact.outputs.values())):
         return {}
     drift = dict.fromkeys(exact.outputs, 0.0)
     size = tolerances(plan.precision, _is_narrow(exact.inputs) or _is_narrow(exact.outputs)).kernel
@@ -93,7 +102,8 @@ def _drift(model: Path, options: Options, plan: ModelPlan, exact: Sample) -> dic
             return dict.fromkeys(exact.outputs, math.inf)
         for name, reference in exact.outputs.items():
             drift[name] = max(drift[name], _distance(moved[name], reference))
-    return drift
+    # Rounding can also change which elements are selected, and in what order. Then the trial shows nothing.
+    return {name: math.inf if measures and _MARGIN * size > _MOST_ERROR else size for name, size in drift.items()}
 
 
 def _small_shapes(model: ModelPlan) -> Iterator[dict[str, int]]:
@@ -103,7 +113,8 @@ def _small_shapes(model: ModelPlan) -> Iterator[dict[str, int]]:
         model.plans, key=lambda plan: (bool(plan.limits), bool(plan.bound), math.prod(plan.bound.values()))
     ):
         for dims in sample_shapes(model, plan, _SIZES, rows=2):
-            flops = sum(evaluate(kernel.flops, dims) for kernel in plan.kernels if kernel.stage == "run")
+            sizes = with_typical_sizes(plan.measured, dims)
+            flops = sum(evaluate(kernel.flops, sizes) for kernel in plan.kernels if kernel.stage == "run")
             if model.batching and model.batching.symbol not in plan.bound and flops > _CHEAP_FLOPS:
                 dims[model.batching.symbol] = 1
             try:
@@ -131,10 +142,11 @@ def compare(outputs: Mapping[str, Array], sample: Sample, precision: str) -> Non
     for name, reference in sample.outputs.items():
         output, allowed = outputs[name], _MARGIN * sample.drift.get(name, 0.0)
         distance = _distance(output, reference)
+        if allowed == math.inf:
+            continue  # Rounding decides the size, or which elements there are.
         if output.shape != reference.shape:
-            if distance > allowed:  # Unless rounding decides the size.
-                raise _differs(name, f"has shape {list(output.shape)} instead of {list(reference.shape)}", precision)
-        elif _has_magnitude(output):
+            raise _differs(name, f"has shape {list(output.shape)} instead of {list(reference.shape)}", precision)
+        if _has_magnitude(output):
             few = not is_float(output) and np.count_nonzero(output != reference) <= _TIPPED_SHARE * output.size
             if distance > max(usual, min(allowed, _MOST_ERROR)) and not few:
                 raise _differs(name, f"has a relative error of {distance:.2g}", precision)
