@@ -25,12 +25,6 @@ class ServedTask:
     folder: Path
     """In the plan cache. It holds the tokenizer."""
 
-    @property
-    def most_rows(self) -> int:
-        """In a batch of the longest inputs."""
-        batching = self.plan.batching
-        return next(symbol.high for symbol in self.plan.symbols if symbol.name == batching.symbol) if batching else 1
-
 
 @dataclass(frozen=True)
 class Entry:

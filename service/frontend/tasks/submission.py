@@ -58,8 +58,8 @@ async def run_rows(client: Client, served: ServedTask, rows: Rows, prompt_length
         await a_few_at_a_time(run_packed, _batches(ends, plan.packing), _BATCHES_IN_FLIGHT)
     else:
         # What keeps a model from packing, such as a convolution, would also let padding change its answers.
-        groups = _equal_lengths(widths, served.most_rows)
-        await a_few_at_a_time(run_rectangle, groups, _BATCHES_IN_FLIGHT)
+        most = next((s.high for s in plan.symbols if plan.batching and s.name == plan.batching.symbol), 1)
+        await a_few_at_a_time(run_rectangle, _equal_lengths(widths, most), _BATCHES_IN_FLIGHT)
     return together(answers, {output: result})
 
 

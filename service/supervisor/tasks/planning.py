@@ -8,6 +8,7 @@ from pathlib import Path
 
 import planner
 from planner import Compiled, InvalidOptions, ModelPlan, Options, PlannerError, Target
+from planner.importer.dimensions import DEFAULT_TOKENS
 from service.errors import quote
 from service.supervisor.tasks.configuration import Folder, ModelConfig, NoTask
 from service.supervisor.tasks.draft import Draft
@@ -88,8 +89,13 @@ def _draft(graph: TaskGraph, folder: Folder, options: Options) -> Draft:
 
 
 def _with_longest(draft: Draft) -> Options:
-    """The options, with the longest input that the files give as the length's bound, unless `max` has set that."""
-    if draft.text is None or sizes_of(draft.graph.inputs["input_ids"])[1] is not None:
+    """The options, with the length's bound raised to the longest input that the files give, unless `max` has set it.
+
+    It is never lowered, because with equal bounds the task shares its kernels with the file's own plan.
+    """
+    if draft.text is None or draft.text.longest <= DEFAULT_TOKENS:
+        return draft.options
+    if sizes_of(draft.graph.inputs["input_ids"])[1] is not None:
         return draft.options
     if any(names_of(value, 1) & draft.options.max.keys() for value in draft.graph.inputs.values()):
         return draft.options

@@ -69,12 +69,14 @@ def _model(text, **shapes):
     return model.SerializeToString()
 
 
-def encoder(labels=0, length="length"):
+def encoder(labels=0, length="length", positions=32):
     """Without `labels` it gives each token's vector, and with them logits."""
     output = f"float[batch, {labels}] logits" if labels else f"float[batch, length, {WIDTH}] last_hidden_state"
-    tables = {"word_table": (len(VOCABULARY), WIDTH), "type_table": (2, WIDTH), "position_table": (32, WIDTH)}
+    tables = {"word_table": (len(VOCABULARY), WIDTH), "type_table": (2, WIDTH), "position_table": (positions, WIDTH)}
     return _model(
-        _ENCODER.replace("OUTPUT", output).replace(", length", f", {length}"), **tables, head=(WIDTH, labels or 1)
+        _ENCODER.replace("OUTPUT", output).replace("batch, length", f"batch, {length}"),
+        **tables,
+        head=(WIDTH, labels or 1),
     )
 
 

@@ -79,6 +79,15 @@ def test_what_was_assumed_is_said(plan):
     assert planned.task.text.pair.special_ids == ((2,), (3,), (3,))
 
 
+@pytest.mark.parametrize(("claimed", "positions", "longest"), [(24, 32, 24), (4000, 4096, 4000), (4000, 300, 300)])
+def test_the_longest_input_is_what_the_files_and_the_graph_allow(plan, claimed, positions, longest):
+    files = {"onnx/model.onnx": folders.encoder(positions=positions), "config.json": {}}
+    own, planned = plan(folders.embedder_files() | files | {"tokenizer_config.json": {"model_max_length": claimed}})
+    assert planned.task.text.longest == longest
+    assert planned.compiled.plan.packing.most_tokens >= longest
+    assert (planned.compiled.plan.symbols == own.plan.symbols) == (longest != 4000)
+
+
 def test_a_stage_is_never_imported(plan):
     files = folders.embedder_files() | {"modules.json": [module("Pooling", "1_Pooling"), {"type": "os.abort"}]}
     compiled, planned = plan(files)

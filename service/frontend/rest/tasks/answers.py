@@ -76,7 +76,7 @@ class Info(BaseModel):
     model_type: dict[str, dict[str, Any]] = Field(description="`embedding`, `reranker` or `classifier`.")
     max_concurrent_requests: int
     max_input_length: int | None = Field(description="In tokens. A model of pictures has none.")
-    max_batch_tokens: int | None
+    max_batch_tokens: int | None = Field(description="Of a packed batch, if the model has those.")
     max_client_batch_size: int
     auto_truncate: bool = True
     tokenization_workers: int

@@ -54,7 +54,7 @@ def routes(operations: Operations) -> APIRouter:
             model_type=kinds[task.kind],
             max_concurrent_requests=operations.settings.queue_requests,
             max_input_length=task.text.longest if task.text else None,
-            max_batch_tokens=entry.task.most_rows * task.text.longest if task.text else None,
+            max_batch_tokens=plan.packing.most_tokens if plan.packing else None,
             max_client_batch_size=MAX_INPUTS if task.text else 1,
             tokenization_workers=TOKENIZING_HELPERS,
             version=VERSION,
