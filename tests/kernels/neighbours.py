@@ -148,7 +148,7 @@ def main():
         for target in arguments.targets:
             with suppress(UnsupportedModel):
                 compared, found = violations(make(), device, target_like(device, target), arguments.precision)
-                totals.update(models=1, compared=compared, failed=bool(found))
+                totals.update(models=1, compared=compared, failed=int(bool(found)))
                 for line in found[:3]:
                     print(f"{name} ({target}): {line}", flush=True)
     print(f"{totals['models']} models, {totals['compared']:,} unrelated results, {totals['failed']} models failed")
