@@ -56,7 +56,7 @@ class WorkerConnection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
         self._reader = MessageReader()
-        self._unsent: list[bytes] = []
+        self._unsent: list[Message] = []
         self._transport: asyncio.Transport
         self._worker = worker
         self._polling = Polling() if worker.polls else None
@@ -137,7 +137,7 @@ class WorkerConnection(asyncio.Protocol):
 
     def _send(self, message: Message) -> None:
         """While the worker has requests of ours, the messages of one turn of the event loop go in one write."""
-        self._unsent.append(encode(message))
+        self._unsent.append(message)
         if not self.pending and message[0] == RUN:
             self._flush()
         elif len(self._unsent) == 1:
@@ -152,7 +152,7 @@ class WorkerConnection(asyncio.Protocol):
 
     def _flush(self) -> None:
         if self._unsent and not self._transport.is_closing():
-            self._transport.write(b"".join(self._unsent))
+            self._transport.write(encode(*self._unsent))
         self._unsent.clear()
 
     def close(self) -> None:

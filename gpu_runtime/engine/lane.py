@@ -2,25 +2,22 @@
 
 import itertools
 import logging
-import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpu_runtime.drivers.base import Buffer, Bytes, Device, Recording
+from gpu_runtime.drivers.base import Bytes, Device, Recording
 from gpu_runtime.engine.binding import Binding
 from gpu_runtime.engine.dispatch import Dims, Dispatch
 from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.recordings import Recordings
 from gpu_runtime.engine.stepping import Stepper
+from gpu_runtime.engine.user_memory import Copy, HostTensor, UserMemory
 from gpu_runtime.errors import DeviceError, OverBudget
-from gpu_runtime.tensors.dtypes import dtype_of
 from planner import InvalidInput, Plan
 from planner.plan.formula import TOKENS, evaluate
 from planner.plan.samples import sample_dims, sample_inputs
@@ -37,20 +34,9 @@ Packed plans make none: their traffic has too many shapes, and recording them wo
 """
 _RECORDER = ThreadPoolExecutor(1, "recorder")
 """Makes those, so that no request waits for one."""
-_SMALL_GAP = 128 * 1024
-"""Bytes that take less time to copy than another copy takes to start."""
 
-Copy = tuple[Buffer, int, Bytes]
 DirectCopies = Mapping[str, Sequence[Copy]]
 """For some inputs or outputs, copies that take the place of their host tensors."""
-
-
-class HostTensor(NamedTuple):
-    """An input or output as the host sees it."""
-
-    array: NDArray[np.generic]
-    copy: Copy | None
-    """The arguments of the copy to or from the device; None where no copy is needed."""
 
 
 @dataclass(eq=False)
@@ -58,6 +44,7 @@ class Run:
     """Everything that a lane needs to run one shape of one plan."""
 
     plan: Plan
+    memory: UserMemory
     inputs: dict[str, HostTensor]
     outputs: dict[str, HostTensor]
     """In a plan with steps, they get their shapes from each execution."""
@@ -94,6 +81,7 @@ class Lane:
         self._staging: Bytes = np.empty(0, np.uint8)
         self._bindings: dict[Model, Binding] = {}
         self._recordings: dict[Model, list[Recordings | Stepper]] = {}
+        self._memories: dict[Model, list[UserMemory]] = {}
         self._runs: OrderedDict[tuple[Model, int, tuple[int, ...]], Run] = OrderedDict()
 
     def resize(self, workspace_bytes: int, staging_bytes: int) -> bool:
@@ -131,11 +119,13 @@ class Lane:
     def _forget_all(self) -> None:
         self._bindings.clear()
         self._recordings.clear()
+        self._memories.clear()
         self._runs.clear()
 
     def forget(self, model: Model) -> None:
         self._bindings.pop(model, None)
         self._recordings.pop(model, None)
+        self._memories.pop(model, None)
         for key in [key for key in self._runs if key[0] is model]:
             del self._runs[key]
 
@@ -191,22 +181,20 @@ class Lane:
     ) -> Run:
         """`shapes` are those of the inputs, and then of the outputs."""
         plan, shape = model.dispatchers[index].plan, iter(shapes)
-        inputs, outputs = (
-            {port.name: self._host_tensor(plan, port.tensor, port.dtype, next(shape)) for port in ports}
-            for ports in (plan.inputs, plan.outputs)
-        )
-        status, sizes = self._words(plan, plan.status, 1), self._words(plan, plan.sizes, len(plan.symbols))
+        if (memory := self._memories.get(model)) is None:
+            memory = self._memories[model] = [UserMemory(p, self.workspace, self._staging) for p in model.plan.plans]
+        user = memory[index]
+        inputs = {port.name: user.tensor(port.tensor, port.dtype, next(shape)) for port in plan.inputs}
+        outputs = {port.name: user.tensor(port.tensor, port.dtype, next(shape)) for port in plan.outputs}
+        status, sizes = user.words(plan.status, 1), user.words(plan.sizes, len(plan.symbols))
         starts = owners = None
         if packing := plan.packing:
-            starts = self._words(plan, packing.starts, len(lengths) + 1)
-            owners = self._words(plan, packing.owners, dims[TOKENS])
-        given = (sizes, status, starts, owners, *inputs.values())
-        copies = [tensor.copy for tensor in given if tensor and tensor.copy]
-        input_copies = self._joined(copies, [tensor.copy[1] for tensor in outputs.values() if tensor.copy])
+            starts, owners = user.words(packing.starts, len(lengths) + 1), user.words(packing.owners, dims[TOKENS])
+        input_copies = user.joined((sizes, status, starts, owners, *inputs.values()), outputs.values())
         recordings = self._recordings_of(model)[index]
         tensors = inputs, outputs, status, sizes, starts, owners
         recording = recordings.covering(dims) if isinstance(recordings, Recordings) else None
-        return Run(plan, *tensors, lengths, input_copies, dict(dims), recordings, recording)
+        return Run(plan, user, *tensors, lengths, input_copies, dict(dims), recordings, recording)
 
     def send(self, run: Run, writes: DirectCopies | None = None) -> None:
         """Queue the copies of the inputs, the sizes, the rows' ranges and a cleared status word."""
@@ -226,18 +214,6 @@ class Lane:
             copies += [copy for direct in writes.values() for copy in direct]
         for copy in copies:
             self.queue.write(*copy)
-
-    def _joined(self, copies: Iterable[Copy], outputs: Sequence[int]) -> tuple[Copy, ...]:
-        """Staging mirrors user memory, so one copy can span several tensors and the unused bytes between them."""
-        joined: list[Copy] = []
-        for buffer, offset, staged in copies:
-            end = joined[-1][1] + joined[-1][2].size if joined and joined[-1][0] is buffer else math.inf
-            if 0 <= offset - end <= _SMALL_GAP and not any(end <= output < offset for output in outputs):
-                _, start, first = joined.pop()
-                position = first.ctypes.data - self._staging.ctypes.data
-                offset, staged = start, self._staging[position : position + offset - start + staged.size]
-            joined.append((buffer, offset, staged))
-        return tuple(joined)
 
     def send_samples(self, model: Model, index: int, dims: Dims, lengths: Sequence[int] | None = None) -> None:
         """With `lengths`, `dims` are the sizes of that packed batch."""
@@ -275,7 +251,7 @@ class Lane:
             dims = run.recordings.run(run.dims)
             for port in run.plan.outputs:
                 shape = [evaluate(size, dims) for size in port.shape]
-                run.outputs[port.name] = self._host_tensor(run.plan, port.tensor, port.dtype, shape)
+                run.outputs[port.name] = run.memory.tensor(port.tensor, port.dtype, shape)
         else:
             self.queue.play(run.recording)
 
@@ -298,19 +274,3 @@ class Lane:
                 for index, plan in enumerate(model.plan.plans)
             ]
         return self._recordings[model]
-
-    def _words(self, plan: Plan, tensor: str | None, count: int) -> HostTensor | None:
-        return None if tensor is None else self._host_tensor(plan, tensor, "int32", (count,))
-
-    def _host_tensor(self, plan: Plan, tensor: str, type_name: str, shape: Sequence[int]) -> HostTensor:
-        dtype = dtype_of(type_name)
-        size = math.prod(shape) * dtype.itemsize
-        if not size:
-            return HostTensor(np.empty(shape, dtype), None)
-        region, start = plan.address(tensor)
-        buffer, offset = self.workspace.locate(start)
-        assert region == "workspace" and start >= plan.memory.aux and buffer, f"{tensor} is not in user memory"
-        if buffer.host is not None:
-            return HostTensor(buffer.host[offset : offset + size].view(dtype).reshape(shape), None)
-        staged = self._staging[start - plan.memory.aux :][:size]
-        return HostTensor(staged.view(dtype).reshape(shape), (buffer, offset, staged))

@@ -25,13 +25,14 @@ from planner.plan.model_plan import PLAN_FILE, WEIGHTS_FILE
 
 RUN, CANCEL, PIN, UNPIN, DONE, FAILED = range(6)
 LENGTH = struct.Struct("!i")
-"""Precedes every message."""
+"""Precedes every frame."""
 
 Message = tuple[Any, ...]
 
 
-def encode(message: Message) -> bytes:
-    body = marshal.dumps(message)
+def encode(*messages: Message) -> bytes:
+    """One frame. Many messages in one cost little more to read than one does."""
+    body = marshal.dumps(messages)
     return LENGTH.pack(len(body)) + body
 
 
@@ -42,12 +43,13 @@ class MessageReader:
     def feed(self, data: bytes) -> list[Message]:
         """The messages that `data` completes."""
         data = self._partial + data
-        messages, start = [], 0
+        messages: list[Message] = []
+        start = 0
         while (body := start + LENGTH.size) <= len(data):
             end = body + LENGTH.unpack_from(data, start)[0]
             if end > len(data):
                 break
-            messages.append(marshal.loads(data[body:end]))
+            messages += marshal.loads(data[body:end])
             start = end
         self._partial = data[start:]
         return messages

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gpu_runtime.engine.lane import Copy, Lane, Run
+from gpu_runtime.engine.lane import Lane, Run
 from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.user_memory import Copy
 from gpu_runtime.ipc.messages import DONE, Message, failure
 from gpu_runtime.ipc.request_layout import SharedTensor
 from gpu_runtime.worker import transfers
@@ -17,19 +18,29 @@ from planner.plan.shapes import within
 
 _PASSED_OVER = 256
 """How many requests that do not fit a batch are looked past."""
+_EFFICIENT_TOKENS = 4096
+"""A packed batch of this size runs about as many tokens a second as a full one."""
 
 
-def gather(plan: ModelPlan, waiting: Iterable[Member]) -> list[Member]:
-    """The first request, and those behind it that can share its batch."""
+def gather(plan: ModelPlan, waiting: Iterable[Member], count: int) -> list[Member]:
+    """The first of `count` requests, and those behind it that can share its batch.
+
+    A packed batch that is large enough leaves half of them to the next lane. Otherwise clients that wait for their
+    answers would move as one convoy, and the device would stand idle while the host deals with it.
+    """
     others = iter(waiting)
     batch = [next(others)]
-    if plan.batching is None or batch[0].request.alone:
+    if plan.batching is None or count == 1 or batch[0].request.alone:
         return batch
     symbol, first = plan.batching.symbol, batch[0].layout
     packing = plan.packing if first.lengths is not None else None
     rows, tokens, passed_over = first.rows, first.tokens, 0
     for member in others:
-        if rows >= first.most_rows or passed_over >= _PASSED_OVER:
+        if (
+            rows >= first.most_rows
+            or passed_over >= _PASSED_OVER
+            or (tokens >= _EFFICIENT_TOKENS and 2 * len(batch) >= count)
+        ):
             break
         layout = member.layout
         if packing:
@@ -124,11 +135,8 @@ def _place_inputs(
     writes = {}
     for position, (name, whole) in enumerate(shaped.inputs.items()):
         if _is_dense(name, axes):
-            parts = transfers.input_parts(batch, position)
-            if copies := transfers.direct_copies(whole, parts):
+            if copies := transfers.bring_in(whole, batch, position):
                 writes[name] = copies
-            else:
-                transfers.stage(whole, parts)
             continue
         for (request, layout), row in zip(batch, firsts, strict=False):
             shared = layout.inputs[position]

@@ -166,12 +166,13 @@ class Connections:
         for descriptor, flags in events:
             if (client := self._clients.get(descriptor)) is None:
                 continue
-            for message in client.receive(bool(flags & _HUNG_UP)):
-                if message[0] == RUN:
-                    scheduler.admit(Request(client, *message[1:]))
-                elif message[0] == CANCEL:
+            messages = client.receive(bool(flags & _HUNG_UP))
+            # A request's other messages come after it, and pinning a block does not affect one that uses it.
+            scheduler.admit([Request(client, *message[1:]) for message in messages if message[0] == RUN])
+            for message in messages:
+                if message[0] == CANCEL:
                     scheduler.cancel(client, message[1])
-                else:
+                elif message[0] != RUN:
                     self._pins.note(client, message[1], message[2], message[0] == PIN)
             if client.gone:
                 del self._clients[descriptor]

@@ -1,7 +1,8 @@
 """A model's waiting requests. The scheduler's lock guards everything here."""
 
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -58,7 +59,7 @@ class RequestQueue:
     def __init__(self) -> None:
         self.count = 0
         self.bytes = 0
-        self._levels: dict[int, dict[Request, None]] = {}
+        self._levels: defaultdict[int, dict[Request, None]] = defaultdict(dict)
 
     def __iter__(self) -> Iterator[Request]:
         for priority in sorted(self._levels, key=lambda priority: priority or _LAST):
@@ -67,18 +68,20 @@ class RequestQueue:
     def __contains__(self, request: Request) -> bool:
         return request in self._levels.get(request.priority, ())
 
-    def add(self, request: Request) -> None:
-        self._levels.setdefault(request.priority, {})[request] = None
-        self.count += 1
-        self.bytes += request.bytes
+    def add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._levels[request.priority][request] = None
+            self.bytes += request.bytes
+        self.count += len(requests)
 
-    def remove(self, request: Request) -> None:
-        level = self._levels[request.priority]
-        del level[request]
-        if not level:
-            del self._levels[request.priority]
-        self.count -= 1
-        self.bytes -= request.bytes
+    def remove(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            level = self._levels[request.priority]
+            del level[request]
+            if not level:
+                del self._levels[request.priority]
+            self.bytes -= request.bytes
+        self.count -= len(requests)
 
 
 @dataclass(eq=False)
@@ -117,7 +120,7 @@ class HostedModel:
     def idle(self) -> bool:
         return not (self.running or self.queued)
 
-    def layout(self, request: Request) -> RequestLayout:
+    def member(self, request: Request) -> Member:
         key = request.sizes, request.outputs, request.lengths
         if (layout := self._layouts.get(key)) is None:
             assert self.model is not None
@@ -129,4 +132,4 @@ class HostedModel:
             else:
                 layout = layout_of(plan, plan.dims_of(request.sizes), request.outputs)
             self._layouts[key] = layout
-        return layout
+        return Member(request, layout)

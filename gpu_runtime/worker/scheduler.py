@@ -5,8 +5,9 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import NamedTuple
 
 from gpu_runtime.engine.lane import Lane
@@ -16,6 +17,8 @@ from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
 from gpu_runtime.worker import batcher
 from gpu_runtime.worker.queues import HostedModel, Member, Request, RequestQueue, Sender
+
+_KEY = attrgetter("key")
 
 
 class Job(NamedTuple):
@@ -55,21 +58,21 @@ class Scheduler:
     def all_idle(self) -> bool:
         return not self._running
 
-    def admit(self, request: Request) -> None:
-        """Queue a request, or refuse it. The caller holds the lock, as for `cancel`, `abandon` and `next_job`."""
-        hosted = self.models.get(request.key)
-        if hosted is None or not hosted.accepting:
-            refusal: Exception | None = UnknownModel("the model is not loaded")
-        elif (refusal := isolation_of(hosted) or self._overload(hosted, request)) is None:
-            request.sender.waiting[request.id] = hosted, request
-            self._entry.load += 1
-            if hosted.state == "resident":
-                self._make_runnable(hosted, request)
-            else:
-                hosted.held.add(request)
-                self.wanted.notify()
-        if refusal is not None:
-            request.sender.send(failure(request.id, refusal))
+    def admit(self, requests: Iterable[Request]) -> None:
+        """Queue or refuse each request. The caller holds the lock, as for `cancel`, `abandon` and `next_job`."""
+        for key, same in itertools.groupby(requests, _KEY):
+            hosted, refused = self.models.get(key), list(same)
+            if hosted is None or not hosted.accepting:
+                refusal: Exception = UnknownModel("the model is not loaded")
+            elif (isolation := isolation_of(hosted)) is not None:
+                refusal = isolation
+            elif refused := self._enqueue(hosted, refused):
+                count, size = hosted.queued, hosted.runnable.bytes + hosted.held.bytes
+                refusal = Overloaded(
+                    f"the model's queue is full, with {count} requests of {size} bytes; try again shortly"
+                )
+            for request in refused:
+                request.sender.send(failure(request.id, refusal))
 
     def cancel(self, sender: Sender, request: int) -> None:
         if (waiting := sender.waiting.get(request)) is not None:
@@ -97,8 +100,7 @@ class Scheduler:
         with self.lock:
             hosted.state, hosted.accepting, hosted.last_used = "resident", True, time.monotonic()
             held, hosted.held = hosted.held, RequestQueue()
-            for request in held:
-                self._make_runnable(hosted, request)
+            self._make_runnable(hosted, list(held))
             self.wake()
 
     def fail_waiting(self, hosted: HostedModel, error: Exception) -> None:
@@ -106,27 +108,41 @@ class Scheduler:
             for request in [*hosted.runnable, *hosted.held]:
                 self._drop(hosted, request, error)
 
-    def _overload(self, hosted: HostedModel, request: Request) -> Overloaded | None:
-        runnable, held = hosted.runnable, hosted.held
-        count, size = runnable.count + held.count, runnable.bytes + held.bytes
-        if count >= self._settings.queue_requests or (count and size + request.bytes > self._settings.queue_bytes):
-            return Overloaded(f"the model's queue is full, with {count} requests of {size} bytes; try again shortly")
-        return None
+    def _enqueue(self, hosted: HostedModel, requests: Iterable[Request]) -> list[Request]:
+        """Returns those for which the queue has no room."""
+        count, size = hosted.queued, hosted.runnable.bytes + hosted.held.bytes
+        most, most_bytes = self._settings.queue_requests, self._settings.queue_bytes
+        admitted, refused = [], []
+        for request in requests:
+            if count >= most or (count and size + request.bytes > most_bytes):
+                refused.append(request)
+            else:
+                admitted.append(request)
+                request.sender.waiting[request.id] = hosted, request
+                count, size = count + 1, size + request.bytes
+        self._entry.load += len(admitted)
+        if hosted.state == "resident":
+            self._make_runnable(hosted, admitted)
+        elif admitted:
+            hosted.held.add(admitted)
+            self.wanted.notify()
+        return refused
 
-    def _make_runnable(self, hosted: HostedModel, request: Request) -> None:
-        if hosted not in self._active:
+    def _make_runnable(self, hosted: HostedModel, requests: Sequence[Request]) -> None:
+        if requests and hosted not in self._active:
             self._active[hosted] = None
             hosted.device_seconds = max(hosted.device_seconds, self._clock)
-        hosted.runnable.add(request)
+        hosted.runnable.add(requests)
 
-    def _take(self, hosted: HostedModel, request: Request) -> None:
-        del request.sender.waiting[request.id]
-        (hosted.held if request in hosted.held else hosted.runnable).remove(request)
+    def _take(self, hosted: HostedModel, queue: RequestQueue, requests: Sequence[Request]) -> None:
+        for request in requests:
+            del request.sender.waiting[request.id]
+        queue.remove(requests)
         if not hosted.runnable.count:
             self._active.pop(hosted, None)
 
     def _drop(self, hosted: HostedModel, request: Request, error: Exception) -> None:
-        self._take(hosted, request)
+        self._take(hosted, hosted.held if request in hosted.held else hosted.runnable, [request])
         self._entry.load -= 1
         request.sender.send(failure(request.id, error))
         self.changed.notify_all()
@@ -144,14 +160,13 @@ class Scheduler:
             return None
         hosted = min(self._active, key=lambda hosted: hosted.device_seconds)
         assert hosted.model is not None
-        waiting = (Member(request, hosted.layout(request)) for request in hosted.runnable)
-        batch = batcher.gather(hosted.model.plan, itertools.islice(waiting, None if self._settings.batching else 1))
+        count = hosted.runnable.count if self._settings.batching else 1
+        batch = batcher.gather(hosted.model.plan, map(hosted.member, hosted.runnable), count)
         if batch[0].request.alone:
             if self._running:
                 return None
             self._exclusive = True
-        for request, _ in batch:
-            self._take(hosted, request)
+        self._take(hosted, hosted.runnable, [request for request, _ in batch])
         lane_index = usable[-1]  # The lane used last has its workspace in the cache.
         self._free.remove(lane_index)
         self._running += 1

@@ -4,12 +4,12 @@ Small parts are joined in the lane's staging memory and cross in one copy. Large
 device copies each straight from, or to, the place where its client has it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence, Sized
+from itertools import accumulate
 
 import numpy as np
 
-from gpu_runtime.drivers.base import Bytes
-from gpu_runtime.engine.lane import Copy, HostTensor
+from gpu_runtime.engine.user_memory import Copy, HostTensor
 from gpu_runtime.ipc.request_layout import LARGE_BYTES
 from gpu_runtime.worker.queues import Member
 from planner import ModelPlan
@@ -18,14 +18,19 @@ Part = tuple[int, memoryview]
 """Where it starts in the batch's tensor, in bytes, and the request's own memory."""
 
 
-def input_parts(batch: Iterable[Member], position: int) -> list[Part]:
-    """Of the plan's input at `position`, with the requests end to end."""
-    parts, start = [], 0
-    for request, layout in batch:
-        place, size = request.places[position], layout.inputs[position].bytes
-        parts.append((start, request.sender.memory[place : place + size]))
-        start += size
-    return parts
+def bring_in(tensor: HostTensor, batch: Sequence[Member], position: int) -> list[Copy] | None:
+    """Stage the plan's input at `position`, with the requests end to end, or else give the device's copies of it."""
+    parts = [
+        request.sender.memory[(place := request.places[position]) : place + layout.inputs[position].bytes]
+        for request, layout in batch
+    ]
+    if not _are_large(tensor, parts):
+        tensor.bytes.data[:] = b"".join(parts)
+    elif tensor.copy is None:
+        np.concatenate([np.frombuffer(part, np.uint8) for part in parts], out=tensor.bytes)
+    else:
+        return direct_copies(tensor, list(zip(accumulate(map(len, parts), initial=0), parts, strict=False)))
+    return None
 
 
 def output_parts(batch: Sequence[Member], name: str, plan: ModelPlan, tensor: HostTensor) -> list[Part]:
@@ -44,26 +49,23 @@ def output_parts(batch: Sequence[Member], name: str, plan: ModelPlan, tensor: Ho
 
 
 def direct_copies(tensor: HostTensor, parts: Sequence[Part]) -> list[Copy] | None:
-    """The device's copies of the parts, or None if they are to go through `stage` or `unstage`."""
-    if tensor.copy is None or tensor.array.nbytes < LARGE_BYTES * len(parts):
+    """The device's copies of the parts, or None if they are to go through staging memory."""
+    if tensor.copy is None or not _are_large(tensor, parts):
         return None
     buffer, offset, _ = tensor.copy
     return [(buffer, offset + start, np.frombuffer(part, np.uint8)) for start, part in parts if part]
 
 
-def stage(tensor: HostTensor, parts: Sequence[Part]) -> None:
-    whole = _bytes_of(tensor, parts)
-    for start, part in parts:
-        whole[start : start + len(part)] = part
-
-
 def unstage(tensor: HostTensor, parts: Sequence[Part]) -> None:
-    whole = _bytes_of(tensor, parts)
+    if _are_large(tensor, parts):
+        for start, part in parts:
+            np.frombuffer(part, np.uint8)[:] = tensor.bytes[start : start + len(part)]
+        return
+    whole = tensor.bytes.data
     for start, part in parts:
-        (part if isinstance(whole, memoryview) else np.frombuffer(part, np.uint8))[:] = whole[start : start + len(part)]
+        part[:] = whole[start : start + len(part)]
 
 
-def _bytes_of(tensor: HostTensor, parts: Sequence[Part]) -> Bytes | memoryview:
-    """A memoryview starts a copy several times sooner, but only NumPy lets other threads run during a long one."""
-    whole: Bytes = tensor.array.reshape(-1).view(np.uint8)
-    return whole.data if whole.size < LARGE_BYTES * len(parts) else whole
+def _are_large(tensor: HostTensor, parts: Sized) -> bool:
+    """Small ones are copied as memoryviews, which start sooner. Only NumPy lets other threads run during a copy."""
+    return tensor.bytes.size >= LARGE_BYTES * len(parts)

@@ -2,11 +2,15 @@
 
 import asyncio
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gpu_runtime.engine.ladder import PackedLadder
+from gpu_runtime.ipc.request_layout import layout_of
+from gpu_runtime.worker.batcher import gather
+from gpu_runtime.worker.queues import Member
 from planner import InvalidInput
 from planner.plan import Packing
 from planner.plan.formula import TOKENS
@@ -53,6 +57,12 @@ async def test_any_lengths_share_a_batch_with_nothing_built_for_it(rig):
 async def test_a_batch_is_bounded_by_tokens_and_not_by_32_rows(rig):
     assert await together(rig, [(30, 2)] * 4) == [120] * 4
     assert await together(rig, [(20, 20), (20, 19), (12, 20), (1, 1)]) == [32, 21, 32, 21]
+
+
+def test_a_large_batch_leaves_half_of_a_long_queue_to_the_next_lane():
+    plan = compiled(MODEL).plan
+    member = Member(SimpleNamespace(alone=False), layout_of(plan, {"batch": 1, "length": 100}, ["total"]))
+    assert [len(gather(plan, [member] * count, count)) for count in (30, 60, 200, 1000)] == [30, 41, 100, 163]
 
 
 async def test_a_bad_row_fails_alone(rig):
