@@ -70,9 +70,10 @@ class Model:
         """Export in a child process, unless the cache has the model."""
         if not self.path.exists():
             command = [sys.executable, "-m", "bench.models", self.name, "--exporter", self.exporter]
-            child = subprocess.run(
-                command + ["--pooled"] * self.pooled, cwd=Path(__file__).parents[1], capture_output=True, text=True
-            )
+            command += ["--pooled"] * self.pooled
+            # Processors answer the few samples sooner than PyTorch loads its GPU libraries.
+            env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+            child = subprocess.run(command, cwd=Path(__file__).parents[1], env=env, capture_output=True, text=True)
             if child.returncode:
                 raise RuntimeError(f"the {self.exporter} exporter failed on {self.name}: {child.stderr[-1000:]}")
         return self.path

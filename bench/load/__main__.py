@@ -5,7 +5,7 @@
 With real models, no flag, and no option but precision. These need torch, transformers, onnxscript and onnxruntime, and
 no network, and run only when they are named:
 
-traffic     text, images and one-client on a GPU, and two-cores on a CPU
+traffic     one-client, images and text on a GPU, and two-cores on a CPU
 text        256 clients send BERT-base single rows of mixed lengths, over HTTP and gRPC, beside the engine at 32 x 128
 images      128 clients send ResNet-50 one fp32 image each, beside a server that only receives them
 one-client  MiniLM's round trip, at 128 tokens and with mixed lengths
@@ -48,6 +48,7 @@ def main() -> int:
     parser.add_argument("--device")
     parser.add_argument("--precision", choices=["auto", *models.TOLERANCES], help="in place of each case's own")
     parser.add_argument("--model", choices=models.TITLES, default="bert", help="for text and batching")
+    parser.add_argument("--exporter", choices=models.EXPORTERS, default="legacy", help="for traffic; legacy is quicker")
     parser.add_argument("--generators", type=int, default=max(1, cores // 5), help="processes that send requests")
     parser.add_argument(
         "--profile",
@@ -65,7 +66,7 @@ def main() -> int:
         parser.error("--profile needs py-spy; install it with pip")
     rows = [case for case in arguments.cases if case in traffic.ROWS]
     if "traffic" in arguments.cases:
-        rows = ["text", "images", "one-client"] if _is_gpu(arguments.device) else ["two-cores"]
+        rows = ["one-client", "images", "text"] if _is_gpu(arguments.device) else ["two-cores"]
     with tempfile.TemporaryDirectory() as folder:
         run = Run(Path(folder), arguments)
         traffic.measure(run, rows)

@@ -1,10 +1,11 @@
 """Real models under real traffic. The server has no flag, and an upload has no option but `precision`."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from bench import models
@@ -15,9 +16,6 @@ from bench.load.workloads import Workload
 from bench.models import Model
 from bench.server import Server
 from gpu_runtime import host
-
-_MINILM = Model("minilm", pooled=True)
-_RESNET = Model("resnet50")
 
 
 class Served(NamedTuple):
@@ -39,16 +37,17 @@ class Traffic:
         worker = server.worker()
         print(f"  on {worker['device']}, through {worker['driver']}: {host.cores()} cores, {self._frontends} frontends")
 
-    def prepare(self, uploads: Sequence[Served]) -> None:
-        """Export, upload and work out the right answers side by side, so that all is quiet while a row is timed."""
+    def prepare(self, uploads: Sequence[Served], exports: Mapping[Model, Future[Path]]) -> None:
+        """Upload and work out the right answers side by side, so that all is quiet while a row is timed."""
 
         def upload(served: Served) -> None:
             query = "" if served.precision == "auto" else f"precision={served.precision}"
             self._resolved[served] = self._server.upload(served.name, served.model.path, query)["precision"]
             self._run.announce(f"  {served.name} is served")
 
-        def export(model: Model) -> None:
-            model.export()
+        def after_export(model: Model) -> None:
+            exports[model].result()
+            self._run.announce(f"  {model.name} is exported")
             jobs = [threads.submit(upload, served) for served in dict.fromkeys(uploads) if served.model == model]
             if model.takes_text:
                 workloads.mixed(model)
@@ -56,7 +55,7 @@ class Traffic:
                 job.result()
 
         with ThreadPoolExecutor(2 * len(uploads)) as threads:
-            list(threads.map(export, dict.fromkeys(served.model for served in uploads)))
+            list(threads.map(after_export, exports))
 
     def text(self, *uploads: Served) -> None:
         for served in uploads:
@@ -148,19 +147,21 @@ ROWS: dict[str, Callable[..., None]] = {
 
 def measure(run: Run, rows: Sequence[str]) -> None:
     """Run some of `ROWS`. Those for a GPU share a server."""
-    chosen = run.arguments.precision
-    text = Model(run.arguments.model, pooled=True)
+    chosen, exporter = run.arguments.precision, run.arguments.exporter
+    text, minilm = Model(run.arguments.model, exporter, pooled=True), Model("minilm", exporter, pooled=True)
     uploads = {
         "text": [Served(text, precision) for precision in ([chosen] if chosen else ["fp16", "auto"])],
-        "images": [Served(_RESNET, chosen or "fp16")],
-        "one-client": [Served(_MINILM, chosen or "fp16")],
-        "two-cores": [Served(_MINILM, "auto")],
+        "images": [Served(Model("resnet50", exporter), chosen or "fp16")],
+        "one-client": [Served(minilm, chosen or "fp16")],
+        "two-cores": [Served(minilm, "auto")],
     }
 
     def on_one_server(names: Sequence[str], *flags: str) -> None:
-        with run.server(*flags) as server:
-            traffic = Traffic(run, server)
-            traffic.prepare([served for name in names for served in uploads[name]])
+        wanted = [served for name in names for served in uploads[name]]
+        with ThreadPoolExecutor() as threads, ExitStack() as stack:
+            exports = {model: threads.submit(model.export) for model in {served.model for served in wanted}}
+            traffic = Traffic(run, stack.enter_context(run.server(*flags)))
+            traffic.prepare(wanted, exports)
             for name in names:
                 run.announce(name)
                 ROWS[name](traffic, *uploads[name])
