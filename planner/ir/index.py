@@ -3,6 +3,7 @@
 Division rounds down, and a divisor is never negative.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -238,6 +239,18 @@ def maximum(a: Expr, b: Expr) -> Expr:
     if never_negative(add(b, a, -1)):
         return b
     return node("max", DType.INDEX, poly.monomial((a, b)), None, max(a.low, b.low), max(a.high, b.high))
+
+
+def without_clamps(size: Expr) -> Expr:
+    """A sum in which the lengths of two slices add up again: `min(n, 2) + max(n - 2, 0)` is `n`."""
+    atoms = [atoms[0] for atoms, factor in terms(size).items() if factor == 1 and len(atoms) == 1]
+    for low, high in itertools.permutations(atoms, 2):
+        if (low.op, high.op) == ("min", "max"):
+            a, b = low.args
+            for c, d in itertools.permutations(high.args):
+                if a - b is c - d:
+                    return without_clamps(size - low - high + a + d)
+    return size
 
 
 @_cached

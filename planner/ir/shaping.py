@@ -4,15 +4,49 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from planner.ir import index, scalar
-from planner.ir.expr import ONE, ZERO, Expr, as_expr
+from planner.ir.expr import ONE, ZERO, Expr, as_expr, walk
 from planner.ir.primitives import Concat, Copy, Reshape
-from planner.ir.rewrite import branch
+from planner.ir.rewrite import branch, replace
 from planner.ir.tensor import Indices, Size, Tensor, axes_for, compute, extents
+
+_MOST_ELEMENTS = 1 << 31
 
 
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     axes = axes_for(shape)
     return Tensor(extents(axes), x.dtype, Reshape(axes, x[reshaped(axes, extents(axes), x.shape)]))
+
+
+def same_size(shape: Sequence[Expr], other: Sequence[Expr]) -> Expr:
+    """Whether two shapes hold as many elements. A first axis that they share stays out, as it may be a batch."""
+    shared = int(bool(shape and other) and shape[0] is other[0] and shape[0].op == "symbol")
+    return scalar.equal(index.product(shape[shared:]), index.product(other[shared:]))
+
+
+def is_unwieldy(size: Expr, shape: Sequence[Expr]) -> bool:
+    """Whether it is a quotient of variable sizes, whose bound makes the shape's too large for any device."""
+    return size.op == "floordiv" and bool(size.args[1].symbols) and index.product(shape).high > _MOST_ELEMENTS
+
+
+def free_size(total: Expr, others: Sequence[Expr]) -> tuple[Expr, Expr]:
+    """What a -1 stands for beside the other sizes of a shape, and the condition under which that is so."""
+    # Without cancelling, the quotient's bound would be that of the whole tensor.
+    whole, parts = index.cancelled(total, others)
+    size = whole // parts
+    if is_unwieldy(size, (size, *others)):
+        # As when windows are put together again: `height // 4` is on one side, and `height` on the other.
+        exact = _if_divisible(whole, parts)
+        if exact is not None:
+            left, right = index.cancelled(whole, [exact])
+            return exact, scalar.equal(left, right * parts)
+    return size, scalar.equal(whole, size * parts)
+
+
+def _if_divisible(whole: Expr, parts: Expr) -> Expr | None:
+    """`whole / parts`, if that is exact when the quotients in them leave no remainder."""
+    quotients = [e for e in walk([whole, parts]) if e.op == "floordiv" and e.args[1].op == "const"]
+    multiples = {e.args[0]: e * e.args[1] for e in sorted(quotients, key=lambda e: e.args[1].value)}
+    return index.exact_quotient(replace(whole, multiples), replace(parts, multiples))
 
 
 def reshaped(indices: Sequence[Expr], shape: Sequence[Expr], new_shape: Sequence[Expr]) -> Indices:
@@ -59,6 +93,7 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
     if len(parts) == 1:
         return reshape(parts[0], parts[0].shape)
     starts = tuple(accumulate((part.shape[axis] for part in parts), initial=ZERO))
+    starts = (*starts[:-1], index.without_clamps(starts[-1]))
     axes = axes_for(replaced(parts[0].shape, axis, starts[-1]))
 
     def choose(first: int, stop: int) -> Expr:

@@ -34,13 +34,12 @@ def reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tens
     free = [axis for axis, size in enumerate(sizes) if size.constant == -1]
     if len(free) > 1:
         raise InvalidModel("the new shape has more than one -1")
+    # An exporter may have spelled the -1 out.
+    free = free or [axis for axis, size in enumerate(sizes) if shaping.is_unwieldy(size, sizes)][:1]
     if free:
-        # Without cancelling, the quotient's bound would be that of the whole tensor.
-        whole, parts = index.cancelled(x.size, node.valid_shape(sizes[: free[0]] + sizes[free[0] + 1 :]))
-        sizes[free[0]] = whole // parts
-        fits = equal(whole, whole // parts * parts)
+        sizes[free[0]], fits = shaping.free_size(x.size, node.valid_shape(sizes[: free[0]] + sizes[free[0] + 1 :]))
     else:
-        fits = equal(x.size, index.product(node.valid_shape(sizes)))
+        fits = shaping.same_size(x.shape, node.valid_shape(sizes))
     node.require(fits, f"{list(x.shape)} must reshape to {sizes}")
     return shaping.reshape(x, sizes)
 
@@ -175,6 +174,8 @@ def _span(size: Expr, start: Expr, end: Expr, step: int) -> tuple[Expr, Expr]:
         first = minimum(maximum(first, 0), size - 1)
         return first, steps_between(first, maximum(minimum(stop, size.high), -1), step)
     first = maximum(minimum(first, size.high), 0)
+    if step == 1 and start.high < 0 <= end.low and minimum(end, size) is size:
+        return first, minimum(size, -start)
     count = steps_between(first, select(less(end, 0), stop, minimum(stop, size)), step)
     return first, minimum(count, -start) if start.high < 0 and count.high > -start.low else count
 

@@ -21,6 +21,7 @@ _OPTIONS = {
     "hot": ("DIM:SIZE,...", "a shape that gets a plan of its own; repeatable"),
     "precision": ("auto|fp32|tf32|fp16", "auto is tf32 on tensor cores and fp32 elsewhere"),
     "fix": ("INPUT:VALUE", "turn an input into a constant"),
+    "override": ("WEIGHT,...", "let requests send these weights, which the file also lists as inputs"),
     "pad": ("DIM", "changes nothing: different lengths share a batch wherever that is proved safe"),
 }
 _TASK_OPTIONS = {

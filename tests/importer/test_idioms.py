@@ -1,11 +1,13 @@
 """How exporters spell things. Each graph is imported once with symbolic sizes, and must match onnxruntime."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import planner
-from planner import InvalidModel, Options
-from tests.operators.support import Example, floats, imported, model_of, normal, run_kernels, saved
+from planner import InvalidInput, InvalidModel, Options
+from tests.operators.support import Example, floats, imported, interpret_general, model_of, normal, run_kernels, saved
 
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "back": [-1], "far": [2**63 - 1]}
 IDIOMS = {}
@@ -40,6 +42,24 @@ idiom(
     windows=[0, -1, 4, 6],
     halves=[0, -1, 2, 4, 6],
 )
+WINDOWS = """s = Shape(x) n = Slice(s, zero, one) h = Slice(s, one, two) w = Slice(s, two, three)
+    down = Div(h, two) across = Div(w, two) tiles = Concat<axis = 0>({}, down, two, across, two, four)
+    t = Reshape(x, tiles) u = Transpose<perm = [0, 1, 3, 2, 4, 5]>(t) windows = Reshape(u, rows)
+    mixed = Softmax<axis = 1>(windows) grid = Concat<axis = 0>(back, down, across, two, two, four)
+    g = Reshape(mixed, grid) v = Transpose<perm = [0, 1, 3, 2, 4, 5]>(g)
+    size = Size(v) area = Mul(h, w) each = Mul(area, four) count = Div(size, each)
+    image = Concat<axis = 0>({}, h, w, four) y = Reshape(v, image)"""
+for name, firsts in {"windows": ("n", "back"), "windows_of_any_batch": ("back", "count")}.items():
+    idiom(
+        name,
+        "float[batch,height,width,4] x",
+        WINDOWS.format(*firsts),
+        [(2, 8, 12), (1, 6, 2)],
+        three=[3],
+        four=[4],
+        rows=[-1, 4, 4],
+        **NUMBERS,
+    )
 for shift in (1, -3, 40):
     idiom(
         f"roll_{shift}",
@@ -48,6 +68,15 @@ for shift in (1, -3, 40):
         head = Slice(x, zero, cut, one) tail = Slice(x, cut, n, one) y = Concat<axis = 1>(tail, head)""",
         [(2, 7), (1, 2), (3, 1), (1, 50)],
         shift=[-shift],
+        **NUMBERS,
+    )
+for cut in (2, -2):
+    idiom(
+        f"roll_at_{cut}",
+        "float[batch,time,4] x",
+        "head = Slice(x, zero, cut, one) tail = Slice(x, cut, far, one) y = Concat<axis = 1>(tail, head)",
+        [(2, 7), (1, 2), (3, 1)],
+        cut=[cut],
         **NUMBERS,
     )
 for name, rest in {"fmod": "Mod<fmod = 1>", "div": "Div"}.items():
@@ -133,20 +162,28 @@ def test_interpreted(name, tmp_path):
     IDIOMS[name].check(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["roll_-3", "resize_nearest_1.1", "resize_linear_1.3"])
+@pytest.mark.parametrize("name", ["roll_-3", "roll_at_-2", "resize_nearest_1.1", "resize_linear_1.3"])
 def test_on_kernels(name, tmp_path):
     IDIOMS[name].check(tmp_path, run_kernels)
 
 
-@pytest.mark.parametrize("name", ["pixel_unshuffle", "roll_1", "resize_nearest_1.3"])
+@pytest.mark.parametrize("name", ["pixel_unshuffle", "windows", "windows_of_any_batch", "roll_1", "resize_nearest_1.3"])
 def test_requests_still_merge_in_a_modest_workspace(name, tmp_path):
     plan = plan_of(name, tmp_path)
     assert plan.batching.symbol == "batch"
     assert plan.workspace_bytes < 2 << 30
 
 
-def test_a_roll_keeps_its_length(tmp_path):
-    graph, _ = imported(saved(IDIOMS["roll_1"].model, tmp_path))
+@pytest.mark.parametrize("name", ["pixel_unshuffle", "windows", "windows_of_any_batch"])
+def test_a_picture_that_does_not_divide_is_refused(name, tmp_path):
+    case = replace(IDIOMS[name], shapes=[(2, 3, 8)])
+    with pytest.raises(InvalidInput, match="must reshape"):
+        interpret_general(saved(case.model, tmp_path), case.feeds)
+
+
+@pytest.mark.parametrize("name", ["roll_1", "roll_at_2", "roll_at_-2"])
+def test_a_roll_keeps_its_length(name, tmp_path):
+    graph, _ = imported(saved(IDIOMS[name].model, tmp_path))
     assert graph.outputs["y"].shape == graph.inputs[0].shape
 
 

@@ -34,6 +34,7 @@ _OPTIONS = {
     "max": "Upper bounds, as in `batch_size:32,sequence_length:512`.",
     "hot": "A shape that gets a plan of its own, as in `batch_size:1,sequence_length:128`.",
     "fix": "Turns an input into a constant, as in `sr:16000`.",
+    "override": "Weights that the file also lists as inputs, and that a request may send, as in `head.bias`.",
     "pad": "Accepted, and changes nothing: different lengths share a batch wherever that is proved safe.",
 }
 _CHOICES = {
