@@ -95,7 +95,8 @@ class WorkerConnection(asyncio.Protocol):
         if not self.open or self._transport.is_closing():
             raise WorkerLost(started=False)
         self.segment.memory[block[0]] = 0
-        request, future = next(self._ids), self._loop.create_future()
+        request = next(self._ids)
+        future: asyncio.Future[Answer] = self._loop.create_future()
         self._send((RUN, request, key, sizes, outputs, block[0], places, layout.size, priority, alone, lengths))
         if self._polling and not self.pending and self._worker.load <= 1:
             self._polling.note_request()
