@@ -160,6 +160,8 @@ class Lane:
         plan, lengths = model.dispatchers[index].plan, []
         dims = with_typical_sizes(plan.measured, dims)
         shapes = [[evaluate(size, dims) for size in port.shape] for port in (*plan.inputs, *plan.outputs)]
+        if plan.steps:
+            shapes[len(plan.inputs) :] = [[0]] * len(plan.outputs)
         if packing := plan.packing:
             lengths = [dims[packing.length]] * dims[packing.rows]
             dims = {**dims, TOKENS: sum(lengths)}
