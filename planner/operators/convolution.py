@@ -4,8 +4,8 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import and_
-from typing import NamedTuple
 
 from planner.errors import InvalidModel
 from planner.importer.node import Node, operator
@@ -143,7 +143,8 @@ def conv_transpose(
     return with_channel_bias(node, y, bias)
 
 
-class _Phases(NamedTuple):
+@dataclass(frozen=True)
+class _Phases:
     """Along one axis, `count` phases of `steps` taps each. A phase goes by its first tap, from `first` on."""
 
     first: Expr
