@@ -24,11 +24,16 @@ _MOST_ITEMS = 4096
 Workspace = Callable[[Mapping[str, int]], int]
 
 
+def workspace_budget(target: Target) -> int:
+    """The bytes that default bounds aim to stay within."""
+    return min(_WORKSPACE_BYTES, target.max_buffer_bytes)
+
+
 def shrink_defaults(
     dimensions: Dimensions, batch: str | None, run: RunStage, least: Mapping[str, int], target: Target
 ) -> bool:
     """Halve bounds that no option set, the batch first, until the workspace fits. Says whether any changed."""
-    budget = min(_WORKSPACE_BYTES, target.max_buffer_bytes)
+    budget = workspace_budget(target)
     highs = {name: bounds.high for name, bounds in dimensions.bounds.items()}
     free = [name for name, bounds in dimensions.bounds.items() if not bounds.given]
 
@@ -91,7 +96,7 @@ def large_bounds(
     """
     bounds = dimensions.bounds
     usual = {name: b.high for name, b in bounds.items()}
-    budget = min(_WORKSPACE_BYTES, target.max_buffer_bytes)
+    budget = workspace_budget(target)
     free = [name for name, b in bounds.items() if b.low < b.high < most(name) and not b.given and name != batch]
     sizes = [name for name in free if bounds[name].ordinary > DEFAULT_BATCH]
     rows = (batch or dimensions.likely_batch) if sizes else None

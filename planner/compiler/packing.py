@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from planner.compiler.bounds import workspace_budget
+from planner.compiler.stages import RunStage
 from planner.errors import PlannerError
 from planner.importer.dimensions import Dimensions
 from planner.importer.lowering import import_graph
@@ -18,9 +20,12 @@ from planner.packed_batch import NotPackable, PackedGraph, pack_rows
 from planner.plan import Kernel, Packing, Plan, Port
 from planner.plan.formula import TOKENS, Apply, Formula
 from planner.plan.model_plan import Batching
+from planner.target import Target
 
 MOST_ROWS = 256
 """In a packed batch, unless an option bounds the batch."""
+_MOST_GROWTH = 1.1
+"""Of a workspace that is over the budget, for the sake of packing."""
 
 
 def one_row(
@@ -50,6 +55,17 @@ def one_row(
     graph.requirements |= whole.requirements
     most_rows = batch.high if dimensions.bounds[batching.symbol].given else MOST_ROWS
     return graph, partial(pack_rows, length=length, batch=batch, most_rows=most_rows)
+
+
+def check_room(packed: RunStage, plain: Callable[[], RunStage], target: Target) -> None:
+    """Raise `NotPackable` where packing would cost the model its bounds. `plain` plans it unpacked, if need be."""
+    if (needed := packed.workspace()) > workspace_budget(target):
+        usual = plain().workspace()
+        if needed > _MOST_GROWTH * usual:
+            raise NotPackable(
+                f"packing them would take a workspace of {needed >> 20} MiB in place of {usual >> 20} MiB; "
+                "lower bounds in the option max would make room"
+            )
 
 
 def packing_notes(packing: Packing | None, obstacle: str, pad: Sequence[str]) -> list[str]:

@@ -17,7 +17,7 @@ from planner.compiler.extra import Extra, ExtraPlanner
 from planner.compiler.interpretation import interpret_graph
 from planner.compiler.joining import plan_steps
 from planner.compiler.measured_bounds import check_names, describe_bounds, lowered_defaults
-from planner.compiler.packing import one_row, packing_notes, with_packing
+from planner.compiler.packing import check_room, one_row, packing_notes, with_packing
 from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.errors import InvalidOptions, UnsupportedModel
 from planner.importer import tables
@@ -278,10 +278,13 @@ class _Model:
         if self.batching is None or len(self._symbols()) < 2 or not self.fused:
             return None
         try:
-            return self._plan_run(*one_row(self.file, self.options, self.dimensions, graph, self.batching))
+            run = self._plan_run(*one_row(self.file, self.options, self.dimensions, graph, self.batching))
+            # Planning changes a graph, and this one must still give the ports their shapes.
+            check_room(run, lambda: self._plan_run(import_graph(self.file, self.options, self.dimensions)), self.target)
         except NotPackable as reason:
             self.not_packed = str(reason)
             return None
+        return run
 
     def _plan_run(self, graph: Graph, pack: Callable[[Graph], PackedGraph] | None = None) -> RunStage:
         how = self.target, self.precision, self.shared, self.fused

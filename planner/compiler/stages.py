@@ -72,14 +72,16 @@ class RunStage:
         packed = self.packed
         return {**dims, TOKENS: dims[packed.rows.value] * dims[packed.length.value]} if packed else dict(dims)
 
-    def workspace(self, dims: Mapping[str, int]) -> int:
+    def workspace(self, dims: Mapping[str, int] | None = None) -> int:
+        """With no `dims`, at the bounds, which for a packed batch are its most rows and tokens."""
         unbounded = [replace(one, high=LARGEST_DIMENSION) if one.derived else one for one in self.measured]
-        sizes = with_largest_sizes(unbounded, self.with_tokens(dims))
+        sizes = None if dims is None else with_largest_sizes(unbounded, self.with_tokens(dims))
 
         def size(tensor: Tensor) -> int:
             return max(value_at(tensor.size, sizes), 0) * tensor.stored_as.size
 
-        return self.lifetimes.peak(size) + sum(map(size, self.user))
+        # The sizes' few bytes would halve a default bound that fills the budget exactly.
+        return self.lifetimes.peak(size) + sum(size(tensor) for tensor in self.user if tensor is not self.sizes.tensor)
 
 
 def plan_run(

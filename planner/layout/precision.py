@@ -3,7 +3,7 @@
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
 from planner.ir.graph import Graph, in_order, operands_of, static_tensors
-from planner.ir.primitives import Attention, Contract, Map, Primitive, Reduce, Sequential
+from planner.ir.primitives import Attention, Contract, Map, Primitive, Reduce, RowTable, Sequential
 from planner.ir.tensor import Tensor
 from planner.target import Target
 
@@ -42,17 +42,18 @@ def choose_stored_types(graph: Graph, target: Target, precision: str) -> None:
 
 
 def _scores(tensors: list[Tensor]) -> set[Tensor]:
-    """The elementwise work before a softmax or a row's maximum, where a mask's huge numbers are harmless."""
+    """A softmax's or a row's maximum and the elementwise work before it, where a mask's huge numbers are harmless."""
     tops = [tensor for tensor in tensors if _is_row_maximum(tensor.op)]
     before = in_order((source for top in tops for source in top.sources), lambda t: isinstance(t.op, Map))
-    return {tensor for tensor in before if isinstance(tensor.op, Map)}
+    return {*tops, *(tensor for tensor in before if isinstance(tensor.op, Map))}
 
 
 def _is_row_maximum(op: Primitive) -> bool:
-    """Along whole axes, unlike pooling."""
-    if not isinstance(op, Reduce) or op.kind != "max" or op.body.op != "load":
+    """Along whole axes or a row of a packed batch, unlike pooling."""
+    if not isinstance(op, Reduce) or op.kind != "max":
         return False
-    return set(op.over) <= set(op.body.args[1:])
+    whole_axes = op.body.op == "load" and set(op.over) <= set(op.body.args[1:])
+    return whole_axes or any(isinstance(load.value.op, RowTable) for load in op.body.loads)
 
 
 def _activations(tensors: list[Tensor], operands: set[Tensor]) -> set[Tensor]:

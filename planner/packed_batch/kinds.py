@@ -5,10 +5,11 @@ from enum import Enum, auto
 from planner.errors import InvalidInput
 from planner.importer.known_values import FOLDING_BYTES, interpreted_bytes
 from planner.ir import interpreter
-from planner.ir.expr import Expr, walk
+from planner.ir.expr import TRUE, Expr, const, walk
 from planner.ir.graph import Graph, in_order, static_tensors
 from planner.ir.polynomial import terms
 from planner.ir.primitives import Contract, Map, Reduce, Scan
+from planner.ir.rewrite import substitute
 from planner.ir.tensor import Tensor, extents
 
 _LARGEST_TABLE_BYTES = 64 << 20
@@ -42,12 +43,15 @@ def classify(graph: Graph, length: Expr) -> dict[Tensor, Kind]:
     """The kinds of the inputs and of all that the outputs depend on, sources first."""
     tensors = in_order([*graph.inputs, *graph.outputs.values()])
     static = static_tensors(tensors)
+    # Tables are made for the length's bound. At a length that the graph refuses, they could read past a weight's end.
+    has_tables = all(substitute(holds, {length: const(length.high)}) is TRUE for holds in graph.requirements)
+    shared = (Kind.STATIC, Kind.TABLE)
     kinds: dict[Tensor, Kind] = {}
     for tensor in tensors:
         varying = [size for size in tensor.shape if size.symbols]
         if tensor in static:
             kinds[tensor] = Kind.STATIC
-        elif all(kinds[source] in (Kind.STATIC, Kind.TABLE) for source in tensor.sources) and _is_table(tensor, length):
+        elif has_tables and all(kinds[source] in shared for source in tensor.sources) and _is_table(tensor, length):
             kinds[tensor] = Kind.TABLE
         elif varying in ([], [length]):
             kinds[tensor] = Kind.TOKEN if varying else Kind.ROW

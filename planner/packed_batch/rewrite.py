@@ -12,7 +12,6 @@ from planner.ir.primitives import (
     Computed,
     Concat,
     Contract,
-    Input,
     Map,
     Primitive,
     RaggedAttention,
@@ -32,6 +31,8 @@ from planner.plan.formula import TOKENS
 
 _THIN = 16
 """A product with no more rows or columns than this loses little as a plain sum."""
+_ROOM_FOR_ROWS = 16 << 20
+"""Bytes that a tensor of rows may take, however small the tensors of tokens are."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ def pack_rows(graph: Graph, length: Expr, batch: Expr, most_rows: int) -> Packed
     """
     kinds = classify(graph, length)
     tokens = symbol(TOKENS, 0, batch.high * length.high)
-    rows = symbol(batch.value, 0, max(batch.high, min(most_rows, _rows_that_fit(kinds, batch))))
+    if tokens.high > (most := DType.I32.limits[1]):
+        raise NotPackable(f"its bounds allow {tokens.high} positions in a batch, and {most} can be counted")
+    rows = symbol(batch.value, 0, max(batch.high, min(most_rows, _rows_that_fit(graph, kinds, batch))))
     packer = _Packer(Ranges(kinds, length, rows, tokens))
     inputs = {tensor: packer.add_input(tensor) for tensor in graph.inputs}
     for tensor in kinds:
@@ -72,12 +75,13 @@ def pack_rows(graph: Graph, length: Expr, batch: Expr, most_rows: int) -> Packed
     return PackedGraph(packed, packer.ranges.packed, rows, length, tokens, starts, owners)
 
 
-def _rows_that_fit(kinds: Mapping[Tensor, Kind], batch: Expr) -> int:
-    """So many that no tensor of rows is larger than the largest tensor of tokens."""
-    by_token = [t for t, kind in kinds.items() if kind is Kind.TOKEN]
+def _rows_that_fit(graph: Graph, kinds: Mapping[Tensor, Kind], batch: Expr) -> int:
+    """So many that no tensor of rows is larger than the largest tensor of tokens. A Map may never be stored."""
+    outputs = set(graph.outputs.values())
+    by_token = [t for t, kind in kinds.items() if kind is Kind.TOKEN and (t in outputs or not isinstance(t.op, Map))]
     by_row = [t for t, kind in kinds.items() if kind is Kind.ROW] + [t for t in by_token if isinstance(t.op, Scan)]
     tokens, row = (max([1, *(t.size.high * t.dtype.size for t in tensors)]) for tensors in (by_token, by_row))
-    return batch.high * tokens // row
+    return max(batch.high * tokens, _ROOM_FOR_ROWS) // row
 
 
 class _Space:
@@ -136,10 +140,10 @@ class _Packer:
         old_axes = axes_for(tensor.shape)
         space = _Space(ranges, tensor, old_axes)
         if _lies_end_to_end(tensor):
-            ranges.packed[tensor] = space.new(Input())
+            ranges.packed[tensor] = space.new(tensor.op)
             return ranges.packed[tensor]
         width = _elements_per_token(tensor)
-        given = Tensor((ranges.tokens * width,), tensor.dtype, Input(), tensor.name)
+        given = Tensor((ranges.tokens * width,), tensor.dtype, tensor.op, tensor.name)
         place = ranges.own.start * width + space.symbolic(index.flatten(old_axes, tensor.shape))
         ranges.packed[tensor] = space.new(Map(space.axes, ranges.in_row(given[place], space.row)))
         ranges.packed[tensor].name += "#tokens"

@@ -11,10 +11,11 @@ from planner.importer.dimensions import Dimensions
 from planner.importer.lowering import import_graph, request_inputs
 from planner.importer.model_file import ModelFile
 from planner.ir import interpreter
+from planner.ir.graph import static_tensors
 from planner.packed_batch import NotPackable
 from planner.simplify import simplify
 from tests.kernels.compare import reference
-from tests.planner.graphs import Graph, compiled, saved
+from tests.planner.graphs import GPU, Graph, compiled, saved, stored
 from tests.planner.packed_graphs import BOUNDS, ENCODERS, assert_each_as_alone, interpret_packed, rows_of
 from tests.planner.random_graphs import RandomGraph
 
@@ -129,3 +130,61 @@ def test_a_batch_is_bounded_by_tokens():
         <= 1.02 * compiled(model, max=BOUNDS, hot=({"batch": 32, "length": 160},)).plan.hot[0].memory.workspace
     )
     assert compiled(model, max=BOUNDS | {"batch": 8}).plan.packing.most_rows == 8
+
+
+def test_attention_over_weights_alone_still_depends_on_the_length():
+    g = Graph()
+    x = signal(g)
+    keys = g.Gather(g.weight(12, 4), g.Range(0, g.Squeeze(g.Shape(x, start=2)), 1))
+    attended = g.MatMul(g.Softmax(g.MatMul(g.weight(1, 4), g.Transpose(keys))), keys)
+    check_mixes(g.model(g.Add(g.ReduceSum(x, [2], keepdims=0), attended)), [[3, 0, 12, 1], [0, 0]], max={"length": 12})
+
+
+def test_no_table_is_made_for_a_length_that_the_graph_refuses():
+    g = Graph()
+    x = g.input("x", "batch", "length")
+    pairs = g.ReduceSum(g.Reshape(x, [0, 2, -1]), [2])
+    table = g.Exp(g.Gather(g.weight(16), g.Range(0, g.Squeeze(g.Shape(x, start=1)), 1)), name="table")
+    model = g.model(g.Add(x, table), pairs)
+    for bound, tables in ((10, 1), (11, 0)):
+        packed, _ = packed_and_alone(model, max={"length": bound})
+        assert sum(t.name == "table" for t in static_tensors(packed.graph.tensors())) == tables
+        check_mixes(model, [[4, 10, 2]], max={"length": bound})
+
+
+def test_rows_take_no_room_that_only_a_fused_tensor_seems_to_leave():
+    g = Graph()
+    x = g.input("x", "batch", "length", 1024)
+    model = g.model(g.ReduceSum(g.Mul(g.Unsqueeze(x, [2]), g.Unsqueeze(x, [3])), [1]))
+    assert compiled(model, max={"length": 16}).plan.packing.most_rows == 32
+
+
+@pytest.mark.parametrize(("rows", "reason"), [(1024, "in place of 2048 MiB"), (2048, "2147483648 positions")])
+def test_packing_gives_way_where_it_has_no_room(rows, reason):
+    g = Graph()
+    x = g.input("x", "batch", "length", dtype=np.uint8)
+    plan = compiled(g.model(g.Sub(x, g.ReduceMin(x, [1]))), max={"batch": rows, "length": 1 << 20}).plan
+    assert plan.packing is None
+    assert [note for note in plan.notes if reason in note]
+
+
+def test_packing_lowers_no_default_bound():
+    model = (g := Graph()).model(g.Softmax(g.input("x", "batch", 4096, "length")))
+    assert [symbol.high for symbol in compiled(model).plan.symbols] == [32, 1024]
+
+
+def test_an_input_keeps_its_known_categories():
+    g = Graph()
+    ids = g.input("ids", "batch", "length", dtype=np.int64)
+    plan = compiled(g.model(g.OneHotEncoder(ids, cats_int64s=[5, 6], zeros=0, domain="ai.onnx.ml"))).plan
+    assert plan.packing is not None
+    assert dict(plan.inputs[0].examples)[None] in (5, 6)
+
+
+def test_masked_scores_along_the_length_keep_their_range_in_fp16():
+    g = Graph()
+    scores = g.MatMul(g.input("x", "batch", "length", 16), g.weight(16, 4))
+    model = g.model(g.Softmax(g.Add(scores, g.input("mask", "batch", "length", 1)), axis=1))
+    plan = compiled(model, GPU, precision="fp16").plan
+    assert plan.packing is not None
+    assert {tensor.dtype for tensor in stored(plan.general, "aux")} == {"float32"}
