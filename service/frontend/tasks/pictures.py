@@ -24,6 +24,7 @@ MAX_MEMORY = 2 << 30
 SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8|BM....\0\0|II\*\0|MM\0\*|\0\0..ftyp", re.DOTALL)
 """Also of formats that are not read, so that they are refused as pictures and not as JSON."""
 SIGNATURE_IN_BASE64 = re.compile(r"data:image/|/9j/|iVBORw0KGgo|UklGR")
+_LARGEST_RESIZED = 1 << 24
 _FORMATS = ("JPEG", "PNG", "WEBP")
 
 
@@ -77,16 +78,15 @@ def _in_mode(picture: "Image", mode: str) -> "Image":
 
 
 def _middle(picture: "Image", form: PictureFormat) -> "Image":
-    """Resize only the part that the crop keeps, since all of a very thin picture would become huge."""
     if isinstance(form.resize, int):
         height, width = (form.resize * side // min(picture.size) for side in (picture.height, picture.width))
     else:
         height, width = form.resize
     top, left = (height - form.crop[0]) // 2, (width - form.crop[1]) // 2
-    box = (
-        left * picture.width / width,
-        top * picture.height / height,
-        (left + form.crop[1]) * picture.width / width,
-        (top + form.crop[0]) * picture.height / height,
-    )
-    return picture.resize(form.crop[::-1], form.resample, box)
+    box = left, top, left + form.crop[1], top + form.crop[0]
+    if height * width <= _LARGEST_RESIZED:
+        return picture.resize((width, height), form.resample).crop(box)
+    # All of a very thin picture would become huge. Resizing only its middle rounds some levels differently.
+    across, down = picture.width / width, picture.height / height
+    middle = box[0] * across, box[1] * down, min(box[2] * across, picture.width), min(box[3] * down, picture.height)
+    return picture.resize(form.crop[::-1], form.resample, middle)

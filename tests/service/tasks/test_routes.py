@@ -9,6 +9,7 @@ import numpy as np
 import openai
 import pytest
 from huggingface_hub import InferenceClient
+from langchain_openai import OpenAIEmbeddings
 from numpy.testing import assert_allclose
 from PIL import Image
 
@@ -66,6 +67,14 @@ def test_openai(server):
     assert client.models.retrieve("vectors").created > 10**9
     with pytest.raises(openai.NotFoundError, match=r"those that embed texts are \[.?'vectors"):
         client.embeddings.create(model="text-embedding-3-small", input="cat")
+
+
+def test_langchain(server):
+    embeddings = OpenAIEmbeddings(
+        model="vectors", base_url=f"{server.url}/v1", api_key="unused", check_embedding_ctx_length=False
+    )
+    close(embeddings.embed_documents(TEXTS), unit(vectors(TEXTS)))
+    close([embeddings.embed_query("cat")], unit(vectors(["cat"])))
 
 
 def test_only_the_models_own_token_ids_are_embedded(server):
@@ -179,11 +188,13 @@ def test_pictures_as_people_save_them(server):
         (saved(clear), upright),
         (saved(grey), grey),
         (saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)), grey),
-        *((saved(photo(size)), photo(size)) for size in [(1, 1), (3, 500), (2000, 1500)]),
+        *((saved(photo(size)), photo(size)) for size in [(1, 1), (3, 500), (301, 499), (2000, 1500), (1, 50_000)]),
     ]
     for content, picture in cases:
         expected = folders.picture_scores(picture.convert("RGB"))
-        check_labels(server.http.post("/predict", content=content).json(), expected, 1e-3)
+        check_labels(
+            server.http.post("/predict", content=content).json(), expected, 1e-5 if picture.height < 50_000 else 1e-2
+        )
     assert len(server.http.post("/predict?top_k=1", content=saved(upright)).json()) == 1
     url = f"data:image/png;base64,{base64.b64encode(saved(upright)).decode()}"
     check_labels(post(server, "/predict", inputs=url), folders.picture_scores(upright), 1e-3)
