@@ -106,7 +106,9 @@ def plan_run(
     if packed:
         graph = packed.graph
         fold_constants(graph)
-        results, values = dict(graph.outputs), [packed.counterparts.get(tensor, tensor) for tensor in values]
+        # Simplifying can make one tensor serve under several names, so each output gets a record of its own.
+        results = {name: replace(tensor, name=name) for name, tensor in graph.outputs.items()}
+        values = [packed.counterparts.get(tensor, tensor) for tensor in values]
         log.debug("packed:\n%s", graph)
     given = [*graph.inputs, *(packed.tables if packed else ())]
     choose_layout(graph, target, precision, shared.winograd_tiles)

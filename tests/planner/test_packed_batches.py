@@ -188,3 +188,13 @@ def test_masked_scores_along_the_length_keep_their_range_in_fp16():
     plan = compiled(model, GPU, precision="fp16").plan
     assert plan.packing is not None
     assert {tensor.dtype for tensor in stored(plan.general, "aux")} == {"float32"}
+
+
+def test_an_output_that_equals_another_tensor_is_listed_once():
+    assert compiled(RandomGraph(1051, rows=True).model, max={"s": 19}).plan.packing is not None
+    g = Graph()
+    x = g.input("x", "batch", "length", 4)
+    twins = [g.Reshape(g.ReduceSum(x, [1]), [0, 2, 2]) for _ in range(3)]
+    plan = compiled(g.model(g.Relu(twins[0]), *twins[1:])).plan
+    assert plan.packing is not None
+    assert [port.name for port in plan.outputs][1:] == twins[1:]
