@@ -31,7 +31,7 @@ def test_the_api_keeps_to_its_reference(start, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--checks", CHECKS]
     command += ["--seed", "1", "--max-examples", "5", "--phases", "examples,fuzzing", "--generation-database", "none"]
     # Each upload starts a planner, and a model that is unloaded or deleted would leave the other routes untried.
-    command += ["--exclude-method-regex", "PUT|PATCH|DELETE", "--exclude-path-regex", "unload"]
+    command += [*(f"--exclude-method={method}" for method in ("PUT", "PATCH", "DELETE")), "--exclude-path-regex=unload"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-1000:]
     assert server.stats("minilm")["inference_stats"]["fail"]["count"] > 0
