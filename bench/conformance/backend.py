@@ -1,6 +1,5 @@
 """Fuseline as an `onnx.backend`."""
 
-import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -14,6 +13,7 @@ from onnx.backend.base import Backend, BackendRep
 import planner
 from gpu_runtime import Device, Session, open_device
 from planner import Options, UnsupportedModel
+from planner.importer.refusals import Refused
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 INTERPRETER = "interpreter"
@@ -44,7 +44,7 @@ class PreparedModel(BackendRep):
         """The inputs that the last run had to give as the option `fix`."""
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Inputs stay inputs, unless the planner's refusal says to `fix` them, as it does for shapes and axes."""
+        """Inputs stay inputs, unless the planner's refusal says that it needs their values, as it does for axes."""
         weights = {weight.name for weight in self.model.graph.initializer}
         names = [value.name for value in self.model.graph.input if value.name not in weights]
         feed = dict(inputs) if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
@@ -57,7 +57,8 @@ class PreparedModel(BackendRep):
                     (outputs,) = run_model(path, Options(precision="fp32", fix=fix), [feed], self.device)
                     break
                 except UnsupportedModel as refusal:
-                    asked = [name for name in feed if re.search(f"fix={re.escape(name)}:", str(refusal))]
+                    blockers = refusal.blockers if isinstance(refusal, Refused) else ()
+                    asked = [name for name in feed if any(name in blocker.inputs for blocker in blockers)]
                     if not asked:
                         raise
                     fix |= {name: tuple(np.asarray(feed.pop(name)).reshape(-1).tolist()) for name in asked}

@@ -13,7 +13,7 @@ from planner.target import Target
 _WORKSPACE_BYTES = 1 << 30
 _SMALL_BATCH = 2
 """Requests to such a model never merge, so one long answer is worth more than many rows."""
-_SMALLEST_LOWERED = 256
+_SMALLEST_LOWERED = 16
 _MOST_ALIKE = 3
 
 
@@ -37,16 +37,22 @@ def lowered_defaults(
 
     highs = defaults
     while defaults and (needed := workspace(highs)) > budget:
-        top = max(highs.values())
-        less = top * 3 // 4 if top.bit_count() == 1 else 1 << (top.bit_length() - 1)  # 4096, 3072, 2048, 1536
-        lowered = {name: less if high == top else high for name, high in highs.items()}
-        if less < _SMALLEST_LOWERED or workspace(lowered) > 0.95 * needed:
+        helpful = (lowered for lowered in _a_step_lower(highs) if workspace(lowered) <= 0.95 * needed)
+        if (lowered := next(helpful, None)) is None:
             break
         highs = lowered
     if rows is not None and highs != defaults:
         reason = f"a default, lowered to keep the workspace near {budget >> 20} MiB"
         dimensions.bounds[rows] = replace(dimensions.bounds[rows], high=dims[rows], reason=reason)
     return {name: high for name, high in highs.items() if high < defaults[name]}
+
+
+def _a_step_lower(highs: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """With all bounds of one size lowered together, the largest first. The steps are 4096, 3072, 2048, 1536."""
+    for top in sorted(set(highs.values()), reverse=True):
+        less = top * 3 // 4 if top.bit_count() == 1 else 1 << (top.bit_length() - 1)
+        if less >= _SMALLEST_LOWERED:
+            yield {name: less if high == top else high for name, high in highs.items()}
 
 
 def check_names(asked: Mapping[str, int], dimensions: Dimensions, measured: Sequence[Measured]) -> None:

@@ -79,6 +79,9 @@ class FlowWriter:
         made: _Made = self._known[key]
         return made
 
+    def remember(self, key: Hashable, made: object) -> None:
+        self._known.setdefault(key, made)
+
     def knows(self, key: Hashable) -> bool:
         return key in self._known
 

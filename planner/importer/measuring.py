@@ -104,11 +104,11 @@ def measured_shape(node: Node, values: Sequence[Expr], most: Expr | None = None)
     if len(unlimited) < 2:
         return [measured_size(node, value, "a size", most) for value in values]
 
-    def measure() -> Sequence[Expr]:
-        meaning = at(node, "the product of the sizes")
-        return _measure(node, unlimited, node.flow.bounded(node.label, meaning, most, len(unlimited)))
-
-    symbols = iter(node.flow.once(tuple(unlimited), measure))
+    meaning = at(node, "the product of the sizes")
+    made = _measure(node, unlimited, node.flow.bounded(node.label, meaning, most, len(unlimited)))
+    for value, symbol in zip(unlimited, made, strict=True):
+        node.flow.remember(value, symbol)
+    symbols = iter(made)
     return [next(symbols) if value in unlimited else measured_size(node, value, "a size") for value in values]
 
 

@@ -138,3 +138,9 @@ def test_a_merged_decoder_takes_any_cache_at_first_and_keeps_to_its_position_tab
     assert plan.bounds["length"] == 40
     dims = plan.bind({"x": (1, 9), "cache": (1, 0), "use_cache": ()})
     assert (dims["length"], dims["past_length"], plan.select(dims)) == (9, 0, 0)
+
+
+def test_a_size_keeps_its_shared_bound_wherever_else_it_is_used(tmp_path):
+    """AffineGrid's function fills a shape from `size`, counts up to each of its sizes, and reshapes to them."""
+    model = model_of("(float[2,3,4] theta, int64[5] size) => (y) { y = AffineGrid(theta, size) }", 20)
+    assert planned(model, tmp_path).workspace_bytes < 1 << 30
