@@ -47,6 +47,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    if a.rank == 1 and node.opset < 29:
+        a = reshape(a, (ONE, *a.shape))  # As in onnxruntime. A Squeeze with no axes leaves one row so.
     if b.rank != 2 or (a.rank != 2 and node.opset < 29):
         raise InvalidModel(f"it multiplies matrices, not tensors of ranks {a.rank} and {b.rank}")
 

@@ -33,6 +33,13 @@ def test_a_squeezed_size_may_be_computed(tmp_path):
         chosen(plan_of(model, tmp_path), x=(1, 2, 1))
 
 
+def test_a_linear_layer_takes_a_squeezed_row_as_onnxruntime_does(tmp_path):
+    model = model_of("(float[batch,4,1,1] x) => (y) { s = Squeeze(x) y = Gemm(s, w) }", w=normal(4, 2))
+    assert ranks(plan_of(model, tmp_path), (1, 4, 1, 1), (3, 4, 1, 1)) == [2, 2]
+    feeds = [{"x": normal(1, 4, 1, 1)}]
+    assert_same([planner.interpret(tmp_path / "model.onnx", Options(), feeds[0])], reference(model, feeds))
+
+
 def test_a_hot_shape_keeps_its_plan_at_a_squeezed_size(tmp_path):
     model = model_of("(float[1,2,n] x) => (y) { p = MaxPool<kernel_shape = [1]>(x) y = Squeeze(p) }")
     plan = plan_of(model, tmp_path, hot="n:1")
