@@ -4,7 +4,6 @@ import ctypes
 import functools
 import logging
 import math
-import statistics
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -254,14 +253,18 @@ class CudaQueue(Queue):
                 raise
             description = _ok(cu.cuStreamEndCapture(self._capture_stream))
             try:
-                blocks = statistics.median(math.prod(launch.grid) for launch in launches)
-                fills_device = blocks > 1.5 * self._device.target.compute_units
+                fills_device = 2 * sum(map(self._fills_device, launches)) > len(launches)
                 graph = _Graph(_ok(cu.cuGraphInstantiate(description, 0)), launches, fills_device)
             finally:
                 cu.cuGraphDestroy(description)
         self._device.release_with(graph, cu.cuGraphExecDestroy, graph.handle)
         _ok(cu.cuGraphUpload(graph.handle, self._stream))
         return graph
+
+    def _fills_device(self, launch: Launch) -> bool:
+        """Many blocks do, and so does one for each multiprocessor if it takes most of the shared memory there."""
+        target, (executable, _), blocks = self._device.target, launch[0], math.prod(launch.grid)
+        return blocks > (0.9 if 2 * executable.shared_bytes > target.local_bytes else 1.5) * target.compute_units
 
     def _launch_all(self, launches: Sequence[Launch]) -> None:
         """From Hopper on, a kernel starts while the one before it ends, and waits inside: `griddepcontrol.wait`."""

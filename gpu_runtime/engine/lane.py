@@ -225,10 +225,15 @@ class Lane:
         self.send(run)
         self.queue.finish()
 
-    def execute(
+    def execute(self, run: Run, outputs: Iterable[str], writes: DirectCopies | None = None) -> None:
+        """Run on what the input host tensors hold, and bring back the outputs named. Raises `InvalidInput`."""
+        self.start(run, outputs, writes)
+        self.finish(run)
+
+    def start(
         self, run: Run, outputs: Iterable[str], writes: DirectCopies | None = None, reads: DirectCopies | None = None
     ) -> None:
-        """Run on what the input host tensors hold, and bring back the outputs named. Raises `InvalidInput`."""
+        """The half of `execute` that queues the work. `finish` must follow."""
         queue = self.queue
         self.send(run, writes)
         self.play(run)
@@ -240,7 +245,9 @@ class Lane:
                 queue.read(*copy)
         if run.status is not None and run.status.copy:
             queue.read(*run.status.copy)
-        queue.finish()
+
+    def finish(self, run: Run) -> None:
+        self.queue.finish()
         run.executions += 1
         if run.executions == FREQUENT and run.plan.packing is None:
             _RECORDER.submit(run.record_exactly)

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -55,18 +55,23 @@ def gather(plan: ModelPlan, waiting: Iterable[Member], count: int) -> list[Membe
     return batch
 
 
-def run(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tuple[Sender, Message]]:
+def run(
+    lane: Lane, model: Model, batch: Sequence[Member], launched: Callable[[], None]
+) -> list[tuple[Sender, Message]]:
     """Leave each request's outputs in its block, and return the replies. Raises only what the device does."""
     try:
-        return _run_together(lane, model, batch)
+        return _run_together(lane, model, batch, launched)
     except InvalidInput as error:
         if len(batch) == 1:
             return [(batch[0].request.sender, failure(batch[0].request.id, error))]
     # Some request holds a bad index, or the model has no plan for the merged shape. Halving finds out which.
-    return run(lane, model, batch[: len(batch) // 2]) + run(lane, model, batch[len(batch) // 2 :])
+    half = len(batch) // 2
+    return run(lane, model, batch[:half], launched) + run(lane, model, batch[half:], launched)
 
 
-def _run_together(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tuple[Sender, Message]]:
+def _run_together(
+    lane: Lane, model: Model, batch: Sequence[Member], launched: Callable[[], None]
+) -> list[tuple[Sender, Message]]:
     start = time.monotonic_ns()
     batching = model.plan.batching if len(batch) > 1 else None
     input_axes, output_axes = (batching.input_axes, batching.output_axes) if batching else (None, None)
@@ -78,13 +83,16 @@ def _run_together(lane: Lane, model: Model, batch: Sequence[Member]) -> list[tup
         answered.setdefault(request.sender, []).append(request.id)
     writes = _place_inputs(shaped, batch, firsts, input_axes)
     if shaped.plan.steps:
+        launched()
         return [_run_in_steps(lane, shaped, batch[0], writes, start)]
     names = {name for outputs in {request.outputs for request, _ in batch} for name in outputs}
     dense = [name for name in names if _is_dense(name, output_axes)]
     parts = {name: transfers.output_parts(batch, name, model.plan, shaped.outputs[name]) for name in dense}
     reads = {name: copies for name in dense if (copies := transfers.direct_copies(shaped.outputs[name], parts[name]))}
     staged = time.monotonic_ns()
-    lane.execute(shaped, names, writes, reads)
+    lane.start(shaped, names, writes, reads)
+    launched()
+    lane.finish(shaped)
     computed = time.monotonic_ns()
     for name in names - reads.keys():
         if name in parts:

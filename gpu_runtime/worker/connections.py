@@ -18,6 +18,7 @@ from gpu_runtime.ipc.polling import Polling
 from gpu_runtime.worker.pins import Pins
 from gpu_runtime.worker.queues import HostedModel, Request
 from gpu_runtime.worker.scheduler import Scheduler
+from gpu_runtime.worker.turns import Turn
 
 _PATIENCE_SECONDS = 0.01
 """Sockets that no lane has read for this long are read anyway, so that refusals and cancellations stay prompt."""
@@ -89,6 +90,7 @@ class Connections:
         self._scheduler = scheduler
         self._polling = Polling() if polls else None
         self._poller = threading.Lock()
+        self._preparing = threading.Lock()
         self._pins = pins
         self._clients: dict[int, ClientConnection] = {}
         self._sockets = select.epoll()
@@ -116,9 +118,11 @@ class Connections:
 
     def serve_forever(self) -> None:
         """The body of a thread. There is one for each lane, though any of them takes any lane."""
-        scheduler, wait = self._scheduler, True
+        scheduler, turn, wait = self._scheduler, Turn(self._preparing), True
         while True:
-            events = self._wait() if wait else self._sockets.poll(0, _MOST_EVENTS)
+            events = self._wait() if wait else None
+            turn.take()
+            events = events or self._sockets.poll(0, _MOST_EVENTS)
             with scheduler.lock:
                 self._read(events)
                 job = scheduler.next_job()
@@ -126,9 +130,10 @@ class Connections:
                     self._all_busy.set()
             self._pins.settle()
             if job is not None:
-                scheduler.perform(job)
+                scheduler.perform(job, turn.end)
                 if self._polling:
                     self._polling.note_request()
+            turn.end()
             wait = job is None
             del job  # Its model may be unloaded while this thread waits.
 

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import NamedTuple
@@ -176,13 +176,13 @@ class Scheduler:
         self.wake()
         return Job(lane_index, hosted, batch, hosted.last_seconds)
 
-    def perform(self, job: Job) -> None:
-        """Run a job and send its replies. The caller then looks for the next."""
+    def perform(self, job: Job, launched: Callable[[], None]) -> None:
+        """Run a job and send its replies. `launched` is called when only the device has work left on it."""
         lane_index, hosted, batch, estimate = job
         assert hosted.model is not None
         start = time.monotonic()
         self._entry.begin(lane_index, hosted.tag)
-        replies = batcher.run(self.lanes[lane_index], hosted.model, batch)
+        replies = batcher.run(self.lanes[lane_index], hosted.model, batch, launched)
         self._entry.end(lane_index)
         end = time.monotonic()
         for sender, message in replies:

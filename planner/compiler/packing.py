@@ -95,7 +95,7 @@ def with_packing(plan: Plan, packed: PackedGraph, whole: Graph) -> Plan:
         size, flops, traffic = map(restated, (old.size, old.flops, old.traffic))
         return replace(old, variants=variants, size=size, flops=flops, traffic=traffic)
 
-    starts, owners = (table and table.name for table in (packed.starts, packed.owners))
+    starts, owners = (table.name if table else None for table in (packed.starts, packed.owners))
     return replace(
         plan,
         inputs=tuple(port(old, t) for old, t in zip(plan.inputs, whole.inputs, strict=True)),

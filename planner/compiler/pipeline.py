@@ -219,7 +219,7 @@ class _Model:
         labels = tables.column_labels(self.file)
         has_strings = any(port.strings for port in (*plans[0].inputs, *plans[0].outputs))
         pad = tuple(self.dimensions.name_of("pad", name) for name in self.options.pad)
-        notes += packing_notes(general and general.packing, self.not_packed, pad)
+        notes += packing_notes(general.packing if general else None, self.not_packed, pad)
         return ModelPlan(
             self.target,
             self.precision,

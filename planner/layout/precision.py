@@ -18,7 +18,9 @@ def operand_type(product: Tensor, target: Target, precision: str) -> DType:
     """The type in which a Contract or an Attention wants its operands."""
     if product.full_range:
         return DType.TF32 if target.tensor_cores else DType.F32
-    if precision == "fp16" or (product.dtype is DType.F16 and target.tensor_cores):
+    # A file's own halves multiply exactly on tensor cores, but attention would round its softmax to halves there.
+    exact = precision == "fp32" and isinstance(product.op, Attention)
+    if precision == "fp16" or (product.dtype is DType.F16 and target.tensor_cores and not exact):
         return DType.F16
     return DType.TF32 if precision == "tf32" else DType.F32
 

@@ -15,9 +15,10 @@ from planner.errors import InvalidInput
 from planner.options import written
 from planner.plan.fixed import FixedInput
 from planner.plan.formula import evaluate
-from planner.plan.records import Packing, Plan, Port, Program, Requirement, Symbol
+from planner.plan.records import Packing, Plan, Port, Program, Symbol
 from planner.plan.seeds import SEEDS
 from planner.plan.shapes import bind_ports, out_of_bounds, places_of, within
+from planner.plan.steps import Requirement
 from planner.target import Target
 
 PLAN_FILE = "plan.json"

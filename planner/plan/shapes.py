@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from planner.errors import InvalidInput
 from planner.options import written
 from planner.plan.formula import Apply, describe, evaluate, symbols_in
-from planner.plan.records import Port, Requirement, Symbol
+from planner.plan.records import Port, Symbol
+from planner.plan.steps import Requirement
 
 Dims = Mapping[str, int]
 
