@@ -72,7 +72,16 @@ def suppression(device: Device, _: Path) -> bool:
                 times = in_turns({"without": without.replay, "with": session.replay}, 0.1)
                 kernels = ", ".join(f"{1e6 * kernel.seconds:.0f}" for kernel in session.profile())
                 figures = (f"{ms:.3f}" for ms in (*times.values(), times["with"] - times["without"]))
-                print("", (answer["scores"] > 0.25).sum(), len(answer["kept"]), *figures, kernels, same, "", sep=" | ")
+                print(
+                    "",
+                    np.greater(answer["scores"], 0.25).sum(),
+                    len(answer["kept"]),
+                    *figures,
+                    kernels,
+                    same,
+                    "",
+                    sep=" | ",
+                )
                 right &= same
     return right
 
