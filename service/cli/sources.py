@@ -14,10 +14,7 @@ from service.model_files.hub_layout import LocalModel
 HELP = "an ONNX file, a model's folder with its tokenizer, or hf:ORG/NAME to download one"
 _HUB = "hf:"
 _CONFIG = "config.json"
-_EXPORTER = (
-    "python3 -m venv .optimum && .optimum/bin/pip install 'optimum-onnx[onnxruntime]' && "
-    ".optimum/bin/optimum-cli export onnx"
-)
+_INSTALL_EXPORTER = "python3 -m venv .optimum && .optimum/bin/pip install 'optimum-onnx[onnxruntime]'"
 """It has an environment of its own, because it needs an older huggingface_hub."""
 _EXPORT_TASKS = {b"SequenceClassification": "text-classification", b"ImageClassification": "image-classification"}
 
@@ -55,7 +52,8 @@ def _download(source: str, file: str | None, name: str | None) -> LocalModel:
     try:
         names = _list_remote(repository, revision or None) or hub_layout.list_files(fetch(_CONFIG))
         if not (chosen := hub_layout.choose_model(names, file)):
-            download = ["hf", "download", repository, "--local-dir", short] + ["--revision", revision] * bool(revision)
+            download = [".optimum/bin/hf", "download", repository, "--local-dir", short]
+            download += ["--revision", revision] if revision else []
             raise _no_model(source, fetch(_CONFIG) / _CONFIG, short, shlex.join(download))
         folder = fetch(chosen, *hub_layout.choose_companions(names))
         if locations := planner.external_files(folder / chosen):
@@ -84,5 +82,5 @@ def _no_model(source: str, config: Path, folder: str, *first: str) -> CommandErr
         return CommandError(f"{source} has no ONNX file, at its top or one folder down; name the folder that has one")
     task = next((task for head, task in _EXPORT_TASKS.items() if head in config.read_bytes()), "feature-extraction")
     flags = ["--library-name", "transformers", "--task", task, "--model", folder, str(Path(folder, "onnx"))]
-    commands = " && ".join([*first, f"{_EXPORTER} {shlex.join(flags)}"])
+    commands = " && ".join([_INSTALL_EXPORTER, *first, f".optimum/bin/optimum-cli export onnx {shlex.join(flags)}"])
     return CommandError(f"{source} has no ONNX file. Export one, then name the folder {folder}: {commands}")
