@@ -8,6 +8,7 @@ up. After that one model is loaded and unloaded many times. The exit status is 1
 """
 
 import argparse
+import copy
 import http.client
 import random
 import socket
@@ -22,6 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import httpx
 import numpy as np
@@ -53,7 +55,7 @@ BURST = 24
 
 class Soak:
     def __init__(self, server: Server) -> None:
-        self.server = server
+        self._shared, self._own = server, threading.local()
         self.counts: Counter[str] = Counter()
         self.memory: list[tuple[int, int]] = []
         self._counting = threading.Lock()
@@ -64,6 +66,14 @@ class Soak:
         if not server.upload("packed", PACKED.onnx, "precision=fp32")["packing"]:
             raise RuntimeError("the model that takes mixed lengths does not pack")
         self.swap()
+
+    @property
+    def server(self) -> Server:
+        """With an HTTP client for this thread. In a shared one, a thread can close a socket that another is reading."""
+        if not hasattr(self._own, "server"):
+            self._own.server = copy.copy(self._shared)
+            self._own.server.http = httpx.Client(base_url=self._shared.url, timeout=600, trust_env=False)
+        return cast(Server, self._own.server)
 
     def run(self, seconds: float) -> None:
         stop = time.monotonic() + seconds
