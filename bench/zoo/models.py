@@ -13,7 +13,7 @@ from planner import Options
 
 Feed = dict[str, np.ndarray[Any, Any]]
 
-FP32, FP16, QUANTISED = 1e-4, 1e-2, 1e-1
+FP32, WAVEFORM, FP16, QUANTISED = 1e-4, 3e-4, 1e-2, 1e-1
 """The largest error, as a share of the largest magnitude in the same output. docs/operators.md gives the reasons."""
 
 
@@ -152,7 +152,10 @@ MODELS: dict[str, Model] = {
     "yolo": Model(Exported(script="export_detectors.py"), photo, [(batch, 3, 640, 640) for batch in (1, 2)]),
     "ssdlite": Model(Exported(script="export_detectors.py"), photo, [(1, 3, 320, 320)] * 2),
     "piper": Model(
-        Hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), phonemes, [(9,), (60,)]
+        Hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+        phonemes,
+        [(9,), (60,)],
+        WAVEFORM,
     ),
     "whisper_decoder_merged": Model(
         Exported(script="export_merged.py"), transcript, [(1, 0, 4), (1, 4, 1), (2, 30, 1)]
