@@ -18,6 +18,8 @@ from planner.ir.tensor import Tensor
 from planner.simplify.constants import is_static, values_of
 
 LARGEST_HALF = 65504
+_SMALLEST_HALF = 2.0**-14
+"""The least that has all of a half's digits."""
 _PASSES_ON = ("neg", "abs", "cast", "narrow", "min", "max", "select")
 """Operations whose result is as large as one of their arguments."""
 
@@ -26,6 +28,7 @@ def mark_full_range(graph: Graph) -> None:
     """Set `full_range` on what takes in an oversized weight, and on all that follows at that scale.
 
     The scale is followed up to a norm, a softmax or any other function that squashes it, or else through one product.
+    A product whose weights are all too small for halves is set too. Folding the scale of raw inputs makes such weights.
     """
     tensors = graph.tensors()
     static, large, weights = static_tensors(tensors), set[Tensor](), _Weights()
@@ -53,7 +56,8 @@ def mark_full_range(graph: Graph) -> None:
             large.add(tensor)
         elif isinstance(op, Contract | Attention):
             operands = [operand for operand in operands_of(tensor) if is_large(operand)]
-            tensor.full_range = bool(operands)
+            tiny = any(is_static(operand, static) and weights.vanish(operand) for operand in operands_of(tensor))
+            tensor.full_range = bool(operands) or tiny
             if any(static.issuperset(load.value for load in operand.loads) for operand in operands):
                 large.add(tensor)
 
@@ -68,6 +72,9 @@ class _Weights:
         if isinstance(value, Tensor):
             return self._of_tensor(value) > LARGEST_HALF and _largest(interpreter.run([value])[0]) > LARGEST_HALF
         return self._of_expr(value) > LARGEST_HALF and _largest(values_of(value)) > LARGEST_HALF
+
+    def vanish(self, value: Expr) -> bool:
+        return 0 < self._of_expr(value) < _SMALLEST_HALF
 
     def _of_tensor(self, tensor: Tensor) -> float:
         if tensor not in self._bounds:

@@ -126,6 +126,17 @@ def test_an_oversized_weight_gives_the_right_answer(place):
 
 
 @on("cpu native")
+@pytest.mark.parametrize("how", ["weights", "folded"])
+def test_weights_that_would_vanish_give_the_right_answer(place, how):
+    """They bring raw inputs, such as prices, down to the scale of 1."""
+    g = Graph()
+    x, weights = g.input("x", 6, 32), g.random.standard_normal((32, 32), np.float32) / 8
+    model = g.model(g.MatMul(x, weights * 1e-7) if how == "weights" else g.Div(g.MatMul(x, weights), 1e7))
+    inputs = {"x": g.random.standard_normal((6, 32), np.float32) * 1e7}
+    check(*place, model, [(inputs, reference(model)(inputs))], precision="fp16")
+
+
+@on("cpu native")
 def test_a_mask_that_a_request_brings_is_no_overflow(place):
     g = Graph()
     scores = g.Add(g.MatMul(g.input("x", 4, 16), g.weight(16, 24)), g.input("mask", 4, 24))

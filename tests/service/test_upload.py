@@ -204,11 +204,9 @@ def test_pad_is_accepted_without_a_proof_and_a_note_says_why_lengths_stay_apart(
 
 
 def test_a_version_that_differs_from_the_interpreter_is_refused(server):
-    """Its weights vanish in fp16."""
+    """All its weights but one vanish in fp16."""
     nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node("Sign", ["h"], ["y"])]
-    model = tiny_models.build(
-        nodes, {"x": ROWS}, {"y": ROWS}, {"w": np.arange(16, dtype=np.float32).reshape(4, 4) * 1e-10}
-    )
+    model = tiny_models.build(nodes, {"x": ROWS}, {"y": ROWS}, {"w": np.diag(np.float32([1, 1e-10, 1e-10, 1e-10]))})
     assert "precision=fp32" in refusal(server.put("bad", model, f"{EIGHT_ROWS}&precision=fp16"), 422)
 
 
