@@ -1,5 +1,7 @@
 """A GPU that, like Mali, allows a built kernel fewer work-items than it allows in general. PoCL stands in for it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -7,7 +9,10 @@ import pytest
 import planner
 from gpu_runtime import BuildFailed, Session, open_device
 from gpu_runtime.drivers import opencl, opencl_target
+from planner.kernels import variants
+from tests.kernels.cases import CASES
 from tests.operators.support import model_of, normal, saved
+from tests.planner.graphs import GPU, compiled
 
 
 @pytest.fixture
@@ -28,11 +33,20 @@ def mali(cpu, cache, monkeypatch):
 def test_a_kernel_that_cannot_have_its_group_gives_way_to_a_smaller_variant(mali, tmp_path):
     x, w = normal(40, 32), normal(32, 2048)
     model = model_of("(float[40,32] x) => (y) { h = MatMul(x, w) y = Softmax(h) }", w=w)
-    compiled = planner.compile_model(saved(model, tmp_path), planner.Options(), mali.target)
+    built = planner.compile_model(saved(model, tmp_path), planner.Options(), mali.target)
     mali.most = 16
     with pytest.raises(BuildFailed, match="work-items in a group, but can have 16"):
-        Session(compiled, mali)
+        Session(built, mali)
     mali.most = 32
-    with Session(compiled, mali) as session:
+    with Session(built, mali) as session:
         powers = np.exp(x @ w)
         np.testing.assert_allclose(session.run({"x": x})["y"], powers / powers.sum(1, keepdims=True), rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_skeleton_has_a_small_group_to_fall_back_on(name, monkeypatch):
+    monkeypatch.setattr(variants, "SHORT_LIST", 1)
+    case = CASES[name]()
+    model = compiled(case.model, replace(GPU, group_limit_varies=True), **case.options).plan
+    for kernel in (kernel for plan in model.plans for kernel in plan.kernels):
+        assert min(model.programs[variant.program].group for variant in kernel.variants) <= (32, 1, 1), kernel.ops
