@@ -10,9 +10,9 @@ import numpy as np
 import orjson
 
 from planner import ModelPlan
-from service.errors import BadRequest, TooLarge, quote
+from service.errors import BadRequest, quote
 from service.protocol import tensors
-from service.protocol.large_json import LARGE_JSON, ArrayText, cut_out_data
+from service.protocol.large_json import LARGE_JSON, ArrayText, check_values, cut_out_data
 from service.protocol.request import InferRequest, count, refuse_shared_memory
 from service.protocol.tensors import DATATYPES, Array
 
@@ -116,8 +116,7 @@ def decode_raw(body: bytes | memoryview, plan: ModelPlan) -> InferRequest:
 
 def _read_optional(body: bytes) -> dict[str, Any]:
     """A body that may be blank, and may hold long strings but not many values."""
-    if len(body) > LARGE_JSON and sum(map(body.count, b",[{")) > _MAX_VALUES:
-        raise TooLarge(f"the body holds over {_MAX_VALUES} JSON values, which is more than this route takes")
+    check_values(body, _MAX_VALUES)
     return read_object(body) if body and not body.isspace() else {}
 
 

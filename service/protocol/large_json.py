@@ -10,7 +10,7 @@ import re
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import orjson
@@ -28,6 +28,8 @@ _STRING_OR_DATA = re.compile(rb'"data"\s*:\s*(\[)(?!\s*\])|"[^"]*"')
 """A string, or the opening of a `data` array that is not empty."""
 _VALUES = re.compile(rb'(?:[^"}]+|"[^"]*"(?!\s*:)){1,4096}')
 """Some of an array's text, which stops before the next key or the end of the array's object."""
+_STRING_OR_MARK = re.compile(rb'"[^"]*"|([,\[{])')
+"""A string, or in group 1 a mark that comes before a value."""
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b"[],")
 _OPENINGS = re.compile(rb"\[*")
 
@@ -120,12 +122,32 @@ def _loads(text: bytes) -> Any:
         return json.loads(text)  # It also reads bare NaN and Infinity.
 
 
+def check_values(body: bytes, most: int) -> None:
+    """Refuse a text that is to be parsed whole if it would make too many objects. Its strings may be long."""
+    if len(body) <= LARGE_JSON or sum(map(body.count, b",[{")) <= most:
+        return
+    body, length = _in_utf8(body, len(body))
+    marks = (found for found in _STRING_OR_MARK.finditer(_blank_escapes(body, length)) if found[1])
+    if next(islice(marks, most, None), None):
+        raise TooLarge(f"the body holds over {most} JSON values, which is more than this route takes; send fewer")
+
+
+def _in_utf8(body: bytes, length: int) -> tuple[bytes, int]:
+    """A text whose JSON is UTF-8, and the length of that JSON."""
+    if (encoding := json.detect_encoding(body)).startswith("utf-8"):
+        return body, length
+    body = str(memoryview(body)[:length], encoding, "replace").encode()
+    return body, len(body)
+
+
+def _blank_escapes(body: bytes, length: int) -> bytes:
+    return body.replace(b"\\\\", b"__").replace(b'\\"', b"__") if body.find(b"\\", 0, length) >= 0 else body
+
+
 def cut_out_data(body: bytes, length: int) -> tuple[bytes, dict[str, ArrayText]]:
     """The JSON in the first `length` bytes, with a unique string for each `data` array; and the arrays by those."""
-    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
-        body = str(memoryview(body)[:length], encoding, "replace").encode()
-        length = len(body)
-    unescaped = body.replace(b"\\\\", b"__").replace(b'\\"', b"__") if body.find(b"\\", 0, length) >= 0 else body
+    body, length = _in_utf8(body, length)
+    unescaped = _blank_escapes(body, length)
     arrays: dict[str, ArrayText] = {}
     rest, copied, position = bytearray(), 0, 0
     while True:

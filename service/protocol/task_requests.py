@@ -9,9 +9,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError
 
 from service.errors import BadRequest, TooLarge, quote
+from service.protocol.large_json import check_values
 
 MAX_INPUTS = 2048
 MAX_JSON_BYTES = 32 << 20
+_MAX_VALUES = 1 << 21
+"""Room for 1,000 token ids in each input."""
 
 
 def _listed(value: object) -> object:
@@ -41,6 +44,7 @@ class TaskRequest(BaseModel):
     @classmethod
     def decode(cls, body: bytes) -> Self:
         """It may have a byte-order mark, or be in UTF-16."""
+        check_values(body, _MAX_VALUES)
         try:
             fields = json.loads(body)
         except UnicodeDecodeError as error:

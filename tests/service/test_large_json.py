@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 from service.errors import ApiError, TooLarge
 from service.frontend import helpers
-from service.protocol import http_codec, large_json
+from service.protocol import http_codec, large_json, task_requests
 from tests.service.support import descendants, refusal
 
 
@@ -68,6 +68,15 @@ def test_a_bad_value_is_named_by_its_place_in_the_whole_tensor():
 def test_json_that_is_not_tensors_has_a_limit(decode, text, words):
     with pytest.raises(TooLarge, match=words):
         decode(text % (b"[]," * 400_000))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_call_has_a_limit_on_its_values_but_not_on_the_commas_in_its_texts(encoding, monkeypatch):
+    monkeypatch.setattr(task_requests, "_MAX_VALUES", 1000)
+    decode, text = task_requests.EmbeddingsRequest.decode, '"[a], {b}\\' * 30_000
+    assert decode(json.dumps({"input": [text, text]}).encode(encoding)).input == [text, text]
+    with pytest.raises(TooLarge, match="over 1000 JSON values"):
+        decode(json.dumps({"input": text, "note": [[]] * 1000}).encode(encoding))
 
 
 def resident(process, field):
