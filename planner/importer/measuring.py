@@ -81,11 +81,13 @@ def measured_size(node: Node, value: Expr, meaning: str, most: Expr | None = Non
     def measure() -> Expr:
         limit = _least(most, greatest_value(value))
         (symbol,) = _measure(node, [value], node.flow.bounded(node.label, at(node, meaning), limit))
-        node.flow.symbols[symbol].lenient = True
+        node.flow.symbols[symbol].lenient = lenient
         return symbol
 
     symbol = node.flow.once(value, measure)
-    node.flow.symbols[symbol].lenient &= lenient
+    if node.flow.symbols[symbol].lenient and not lenient:
+        # The symbol stays lenient, since this node may be in a branch that is not taken.
+        require_value(node, scalar.less_equal(0, value), f"{meaning} must not be negative")
     return symbol
 
 
@@ -128,21 +130,21 @@ def measured_within(node: Node, value: Expr, meaning: str, most: Expr) -> Expr:
     )
 
 
-def measured_condition(node: Node, value: Expr, kept: bool = False) -> Expr:
+def measured_condition(node: Node, value: Expr) -> Expr:
     """A boolean value as a condition on symbols."""
     if value.is_dimension and not any(e.dtype not in (DType.INDEX, DType.BOOL) for e in walk([value])):
         return value
 
     def measure() -> Expr:
         symbol = node.flow.derived(f"{node.label}.condition", at(node, "the condition"), ONE)
-        return _measure(node, [value], [symbol], kept)[0]
+        return _measure(node, [value], [symbol])[0]
 
-    return scalar.less(0, node.flow.once((value, kept), measure))
+    return scalar.less(0, node.flow.once((measured_condition, value), measure))
 
 
 def require_value(node: Node, holds: Expr, message: str) -> None:
     """Fail each request in which a boolean value is false."""
-    node.require(measured_condition(node, holds, kept=True), message)
+    node.require(measured_condition(node, holds), message)
 
 
 def abbreviated(node: Node, size: Expr) -> Expr:
@@ -156,12 +158,12 @@ def abbreviated(node: Node, size: Expr) -> Expr:
     return node.flow.once(size, name)
 
 
-def _measure(node: Node, values: Sequence[Expr], symbols: Sequence[Expr], kept: bool = False) -> Sequence[Expr]:
+def _measure(node: Node, values: Sequence[Expr], symbols: Sequence[Expr]) -> Sequence[Expr]:
     scalars = [node.adopt(compute((), lambda _, value=value: value, DType.I64)) for value in values]  # type: ignore[misc]
     for symbol, tensor in zip(symbols, scalars, strict=True):
         node.flow.symbols[symbol].rounded = _rounds_floats(tensor)
         node.flow.symbols[symbol].inputs = inputs_behind(tensor)
-    node.flow.add(Measure(dict(zip(symbols, scalars, strict=True)), kept))
+    node.flow.add(Measure(dict(zip(symbols, scalars, strict=True))))
     return symbols
 
 
@@ -191,7 +193,8 @@ def greatest_value(value: Expr, depth: int = _DEEPEST) -> Expr | None:
         terms = index.product(extents(op.over)) if isinstance(op, Reduce) else op.axes[op.axis].extent
         return each * terms if op.kind == "add" else None
     if value.op == "cast":
-        return greatest_value(value.args[0], depth - 1)
+        wraps = value.dtype.limits[0] == 0 and value.args[0].dtype.limits[0] < 0
+        return None if wraps else greatest_value(value.args[0], depth - 1)
     if value.op == "sub" and (less := as_dimension(value.args[1])) is not None:
         first = greatest_value(value.args[0], depth - 1)
         return None if first is None else first - less

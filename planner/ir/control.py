@@ -33,10 +33,9 @@ class Assignment(Copy):
 
 @dataclass(frozen=True, eq=False)
 class Measure:
-    """The symbols take the values of integer scalars. A measure that nothing uses is dropped, unless it is `kept`."""
+    """The symbols take the values of integer scalars."""
 
     sizes: dict[Expr, Tensor]
-    kept: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,14 +114,12 @@ class Flow:
         return not self.main.steps
 
     def prune(self, outputs: Iterable[Tensor]) -> None:
-        """Drop the steps on which the outputs do not depend, with their symbols and the requirements on those."""
+        """Drop the steps that neither an output nor a requirement needs, with their symbols."""
         live = _live_steps(self.main, outputs)
         given = {one for step in live for one in given_by(step)}
-        dead = self.symbols.keys() - given
         self.symbols = {symbol: facts for symbol, facts in self.symbols.items() if symbol in given}
         for block in [self.main, *(block for step in live for block in blocks_of(step))]:
             block.steps = [step for step in block.steps if step in live]
-            block.requirements = {c: text for c, text in block.requirements.items() if dead.isdisjoint(c.symbols)}
 
 
 def blocks_of(step: Step) -> tuple[Block, ...]:
@@ -164,18 +161,26 @@ def _symbols_read_by(step: Step) -> frozenset[Expr]:
     return frozenset() if isinstance(step, Measure) else (step.size if isinstance(step, Let) else step.row).symbols
 
 
+def _symbols_required(block: Block) -> list[Expr]:
+    return [symbol for holds in block.requirements for symbol in holds.symbols]
+
+
 def _live_steps(main: Block, outputs: Iterable[Tensor]) -> set[Step]:
-    """The steps on which the outputs depend, and the branches and loops around them."""
+    """The steps on which the outputs and the requirements depend, and the branches and loops around them.
+
+    Requirements count, since an operator may have put a known size in the place of one that it required to be equal.
+    """
     givers: dict[Given, list[Step]] = {}
     around: dict[Step, list[Step]] = {}
-    pending: list[Given | Step] = list(outputs)
+    pending: list[Given | Step] = [*outputs, *_symbols_required(main)]
     for step in all_steps(main.steps):
         around |= {inner: [step] for block in blocks_of(step) for inner in block.steps}
         for given in given_by(step):
             givers.setdefault(given, []).append(step)
-        pending += [step] if isinstance(step, Measure) and step.kept else []
+        for block in blocks_of(step):
+            pending += [step, *_symbols_required(block)] if block.requirements else []
     seen: set[Given | Step] = set()
-    while pending and givers:
+    while pending and main.steps:
         if (item := pending.pop()) in seen:
             continue
         seen.add(item)

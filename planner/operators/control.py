@@ -10,7 +10,7 @@ from planner.importer.node import Node, Subgraph, operator
 from planner.ir import scalar, shaping
 from planner.ir.control import Assign, Block, Branch, Let, Variable
 from planner.ir.dtypes import DType
-from planner.ir.expr import TRUE, ZERO, Expr, const
+from planner.ir.expr import TRUE, ZERO, Expr, const, walk
 from planner.ir.graph import expand
 from planner.ir.shaping import narrow, replaced, reshape
 from planner.ir.tensor import Tensor, compute
@@ -37,7 +37,7 @@ def choose(node: Node, condition: Tensor, *, then_branch: Subgraph, else_branch:
                 raise  # The fault may be that of an inner If's assumed outcome.
             # An exporter may write a branch that fails at the model's sizes, and that no valid request takes.
             restore()
-            holds = measured_condition(node, value, kept=True)
+            holds = measured_condition(node, value)
             node.require(~holds if block is step.then else holds, f"a branch is taken that fails ({error})")
             return other()
     if not all(_can_merge(*pair) for pair in zip(*sides, strict=True)):
@@ -81,7 +81,7 @@ class _Merge:
         node, step = self._node, self._step
         if is_sequence(a):
             return sequence_of(node, map(self.result, items_of(a), items_of(b)), a.dtype)
-        if a.shape == b.shape and all(is_formula(x) and self._inner.isdisjoint(x.symbols) for x in (a, b)):
+        if a.shape == b.shape and self._holds_on_both_sides(a) and self._holds_on_both_sides(b):
             # Sizes stay sizes, and need not be measured.
             return compute(a.shape, lambda i: expand(scalar.select(step.condition, a[i], b[i]), is_formula), a.dtype)
         inputs = tuple(dict.fromkeys((*self._inputs, *inputs_behind(a), *inputs_behind(b))))
@@ -89,6 +89,12 @@ class _Merge:
         step.then.steps.append(Assign(variable, a))
         step.otherwise.steps.append(Assign(variable, b))
         return variable
+
+    def _holds_on_both_sides(self, x: Tensor) -> bool:
+        """Whether it is a formula that can be worked out even where its side is not taken."""
+        if not is_formula(x) or not self._inner.isdisjoint(x.symbols):
+            return False
+        return all(e.op != "checked" for e in walk(x.op.expressions))
 
     def _size(self, a: Expr, b: Expr) -> Expr:
         node = self._node
@@ -176,10 +182,13 @@ def scan_any_opset(node: Node, *inputs: Tensor, directions: Sequence[int] = (), 
         return scan(node, *inputs, **attributes)
     if node.proto.input[0] or not 0 < (rows := int(inputs[1].shape[0])) <= MOST_UNROLLED:
         raise UnsupportedModel("opset 8's form works only for a small batch with no sequence_lens; convert it to 9")
-    alone = ([reshape(narrow(x, 0, row, 1), x.shape[1:]) for x in inputs[1:]] for row in range(rows))
     for x in inputs[1:]:
         node.same(x.shape[0], rows)
-    results = [scan(node, *map(node.adopt, row), scan_input_directions=directions, **attributes) for row in alone]
+    results = []
+    for row in range(rows):
+        alone = [node.adopt(reshape(narrow(x, 0, row, 1), x.shape[1:])) for x in inputs[1:]]
+        with node.draws.in_trip(const(row)):
+            results.append(scan(node, *alone, scan_input_directions=directions, **attributes))
     return [stacked(node, parts, 0) for parts in zip(*results, strict=True)]
 
 

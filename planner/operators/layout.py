@@ -161,7 +161,7 @@ def slice_of(node: Node, x: Tensor, *given: Tensor | None, **attributes: Sequenc
         ):
             shape[axis] = minimum(shape[axis], steps_between(start, end, step))  # As for a loop's `x[i : i + 1]`.
         strides[axis] = step if shape[axis].high > 1 else 1
-        if shape[axis].high == 1 and not node.flow.is_measured(x.shape[axis]):
+        if shape[axis].high == 1 and not any(map(node.flow.is_measured, (x.shape[axis], end - start))):
             # Taking one position is worth more as a known size of 1 than the empty case that it rules out.
             shape[axis] = node.same(shape[axis], 1)
     return compute(shape, lambda i: x[[a * s + o for a, s, o in zip(i, strides, offsets, strict=True)]], x.dtype)

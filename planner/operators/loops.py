@@ -90,10 +90,13 @@ class _Attempt:
         rows = [self._collected(result) for result in results[count:]]
         self._carry(carried, results[:count])
         self._body.steps += [Assign(variable, x, self._trip) for variable, x in zip(rows, results[count:], strict=True)]
+        trips = self._limit if self._starts is goes_on is TRUE else None
+        if trips is not None and trips.high > self._count.high:
+            node.flow.add(Let(self._count, trips))  # Refuses too many at once, and says how many they are.
         node.flow.add(Loop(condition, self._body, self._advance, self._count, self._trip))
-        if self._starts is goes_on is TRUE and self._limit is not None and self._limit.high <= self._count.high:
-            rows = [shaping.narrow(x, 0, 0, self._limit) for x in rows]
-            node.require(scalar.equal(self._count, self._limit), "the loop must make all its trips")
+        if trips is not None and trips.high <= self._count.high:
+            rows = [shaping.narrow(x, 0, 0, trips) for x in rows]
+            node.require(scalar.equal(self._count, trips), "the loop must make all its trips")
         return [*carried, *rows]
 
     def _symbol(self, role: str, most: Expr) -> Expr:

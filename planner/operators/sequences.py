@@ -116,7 +116,10 @@ def join(node: Node, sequence: Tensor, *, axis: int, new_axis: int = 0) -> Tenso
 def map_items(node: Node, *inputs: Tensor, body: Subgraph) -> list[Tensor]:
     count = len(items_of(inputs[0]))
     columns = [items_of(x) if is_sequence(x) else [x] * count for x in inputs]
-    results = [body(*row) for row in zip(*columns, strict=True)]
+    results = []
+    for number, row in enumerate(zip(*columns, strict=True)):
+        with node.draws.in_trip(const(number)):
+            results.append(body(*row))
     if not results:
         raise UnsupportedModel("the sequence is empty, so the results have no type")
     return [sequence_of(node, column, column[0].dtype) for column in zip(*results, strict=True)]

@@ -5,6 +5,7 @@ launch next. A condition on values is a measured size of 0 or 1.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from planner.options import LARGEST_DIMENSION
 from planner.plan.formula import Formula, evaluate, span, symbols_in
 
 _TYPICAL_SIZE = 256
+_MOST_NESTED_TRIPS = 1 << 18
+"""In one run, of an inner loop that the graph does not limit, unless its bound is higher. Nested bounds multiply."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Follower:
     def __init__(self, measured: Mapping[str, Measured], dims: Mapping[str, int], play: Play) -> None:
         self._measured, self._inputs, self._play = measured, dims, play
         self.dims = dict(dims)
+        self._trips = Counter[str]()
 
     def follow(self, steps: Sequence[Step]) -> None:
         """Raises `InvalidInput` before a bound is overrun."""
@@ -99,12 +103,22 @@ class Follower:
             elif isinstance(step, Repeat):
                 dims[step.count] = 0
                 while evaluate(step.condition, dims):
-                    dims[step.trip] = dims[step.count]
-                    self._take({step.count: dims[step.count] + 1})
+                    self._begin_trip(step)
                     self.follow(step.body)
             elif not evaluate(step.holds, dims):
                 sizes = {name: dims[name] for name in sorted(symbols_in(step.holds))}
                 raise InvalidInput(f"the model cannot run at {sizes}: {step.message}")
+
+    def _begin_trip(self, loop: Repeat) -> None:
+        count = self._measured[loop.count]
+        self.dims[loop.trip] = self.dims[loop.count]
+        self._take({loop.count: self.dims[loop.count] + 1})
+        self._trips[loop.count] += 1
+        if count.most == LARGEST_DIMENSION and self._trips[loop.count] > (cap := max(count.high, _MOST_NESTED_TRIPS)):
+            raise InvalidInput(
+                f"{count.meaning} passes {cap} over all trips of the loops around it; "
+                f"upload the model with max={count.bound}:{min(2 * cap, LARGEST_DIMENSION)}"
+            )
 
     def _take(self, values: dict[str, int]) -> None:
         products: dict[str, int] = {}
@@ -122,8 +136,8 @@ class Follower:
         most = min(span(symbol.most, ranges(list(self._measured.values()), self._inputs))[1], LARGEST_DIMENSION)
         if not symbol.bound or size > most:
             return InvalidInput(f"{symbol.meaning} is {size}, but can be at most {most}")
-        # What grows by one, such as a count of trips, is stopped just past its bound and may have been going further.
-        advised = size if size > symbol.high + 1 else min(2 * symbol.high, LARGEST_DIMENSION)
+        # What grows from trip to trip is stopped just past its bound, and may have been going further.
+        advised = max(size, min(2 * symbol.high, most)) if self._trips else size
         return InvalidInput(
             f"{symbol.meaning} reaches {size}, over the bound of {symbol.high} on {symbol.bound}; "
             f"upload the model with max={symbol.bound}:{advised}"

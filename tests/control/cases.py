@@ -112,6 +112,22 @@ MEASURED = {
         [(3,), (4,), (5,)],
         values={"k": in_turn([5], [20], [1])},
     ),
+    "slice_to_a_count_of_at_most_one": Example(
+        """(float[1] flag, float[n] x) => (y) {
+            at = NonZero(flag) count = Shape<start = 1>(at) y = Slice(x, zeros, count)
+        }""",
+        [(4,), (5,)],
+        weights={"zeros": longs(0)},
+        values={"flag": in_turn([0], [1])},
+    ),
+    "count_that_wraps": Example(
+        """(int64 k, bool[n] unused) => (y) {
+            low = Min(k, one) byte = Cast<to = 2>(low) count = Cast<to = 7>(byte) y = Range(zero, count, one)
+        }""",
+        [(0,), (1,)],
+        weights={"zero": ZERO, "one": ONE},
+        values={"k": in_turn(3, -200)},
+    ),
     "many_counts_joined": Example(
         "(float[n,20] x) => (y) {"
         + " ".join(
@@ -179,6 +195,42 @@ CONTROL = {
         }""",
         [(n,) for n in (1, 2, 3, 4, 5, 6, 7, 8, 9, 0)],
         weights={"zero": np.float32(0), "three": np.array(3)},
+    ),
+    "dead_branch_with_a_negative_size": Example(
+        """(int64 k, float[n] x) => (r, y) {
+            r = Range(zero, k, one) positive = Greater(k, zero)
+            y = If(positive) <
+                then_branch = a () => (p) { shape = Unsqueeze(k, zeros) p = ConstantOfShape(shape) },
+                else_branch = b () => (q) { q = Neg(x) }
+            >
+        }""",
+        [(2,), (3,)],
+        weights={"zero": ZERO, "one": ONE, "zeros": longs(0)},
+        values={"k": in_turn(3, -1)},
+    ),
+    "dead_branch_with_a_stray_index": Example(
+        """(float[n] x) => (y) {
+            count = Size(x) few = Less(count, two)
+            y = If(few) <
+                then_branch = a () => (p) { r = Range(zero, two, one) p = Gather(r, count) },
+                else_branch = b () => (q) { q = Identity(two) }
+            >
+        }""",
+        [(1,), (4,)],
+        weights={"zero": ZERO, "one": ONE, "two": np.array(2)},
+    ),
+    "cache_that_starts_empty": Example(
+        """(float[n,4] x, int64 trips) => (y) {
+            y, cache = Loop(trips, "", x, empty) <
+                body = step (int64 i, bool c, float[n,4] h, float[?,4] past) => (c2, h2, present) {
+                    c2 = Identity(c) p = MatMul(h, w) s = Softmax(p) k = MatMul(s, w)
+                    present = Concat<axis = 0>(past, k) sum = ReduceSum(present, zeros) h2 = Add(h, sum)
+                }
+            >
+        }""",
+        [(2,), (3,)],
+        weights={"empty": np.zeros((0, 4), np.float32), "w": normal(4, 4), "zeros": longs(0)},
+        values={"trips": in_turn(5, 0)},
     ),
     "recurrent": Example(
         RECURRENT,

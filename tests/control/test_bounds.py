@@ -8,8 +8,9 @@ import pytest
 import planner
 from planner import InvalidInput, InvalidOptions, Options, Target, UnsupportedModel
 from planner.explain.text import plan_text
+from planner.plan import steps
 from tests.control.cases import CASES, ONE, ZERO, longs
-from tests.operators.support import model_of, saved
+from tests.operators.support import interpret_general, model_of, saved
 
 COUNTING = model_of("(int64 n) => (y) { [count] y = Range(zero, n, one) }", zero=ZERO, one=ONE)
 ENDLESS = model_of(
@@ -20,6 +21,27 @@ ENDLESS = model_of(
     }""",
     yes=np.array(True),
 )
+COUNTED = model_of(
+    """(int64 n) => (y) {
+        [walk] y = Loop(n, "", zero) <body = step (int64 i, bool c, int64 v) => (c2, next) {
+            c2 = Identity(c) next = Add(v, one)
+        }>
+    }""",
+    zero=ZERO,
+    one=ONE,
+)
+GROWING = model_of(
+    """(int64 n, int64[3] x) => (y) {
+        [walk] all = Loop(n, "", x) <body = step (int64 i, bool c, int64[?] v) => (c2, next) {
+            c2 = Identity(c) next = Concat<axis = 0>(v, x, x)
+        }>
+        y = ReduceSum<keepdims = 0>(all)
+    }"""
+)
+
+
+def advice_in(refusal):
+    return Options.parse([re.search(r"(max)=(\S+)$", str(refusal.value)).groups()])
 
 
 def planned(model, folder, **options):
@@ -46,14 +68,58 @@ def test_bounds_are_derived_or_defaulted_and_reported(tmp_path):
     [
         (COUNTING, {"n": np.array(11)}, "count", list(range(11))),
         (ENDLESS, {"x": np.float32(1), "stop": np.float32(12)}, "walk.trips", 12),
+        (COUNTED, {"n": np.array(40)}, "walk.trips", 40),
+        (GROWING, {"n": np.array(2), "x": longs(1, 1, 1)}, "walk.size", 15),
     ],
 )
 def test_the_advice_for_an_outgrown_bound_works(model, feed, bound, answer, tmp_path):
     path = saved(model, tmp_path)
     with pytest.raises(InvalidInput, match=f"over the bound of 8 on {bound}") as refusal:
         planner.interpret(path, Options(max={bound: 8}), feed)
-    advice = Options.parse([re.search(r"(max)=(\S+)$", str(refusal.value)).groups()])
-    assert planner.interpret(path, advice, feed)["y"].tolist() == answer
+    assert planner.interpret(path, advice_in(refusal), feed)["y"].tolist() == answer
+
+
+def test_the_caps_of_nested_loops_do_not_multiply(tmp_path, monkeypatch):
+    model = model_of(
+        """(int64 n) => (y) {
+            [outer] y = Loop(n, "", zero) <body = a (int64 i, bool c, int64 v) => (c2, sum) {
+                c2 = Identity(c)
+                [inner] sum = Loop(n, "", v) <body = b (int64 j, bool d, int64 w) => (d2, next) {
+                    d2 = Identity(d) next = Add(w, one)
+                }>
+            }>
+        }""",
+        zero=ZERO,
+        one=ONE,
+    )
+    monkeypatch.setattr(steps, "_MOST_NESTED_TRIPS", 20)
+    path, feed = saved(model, tmp_path), {"n": np.array(5)}
+    with pytest.raises(InvalidInput, match="passes 20 over all trips") as refusal:
+        planner.interpret(path, Options(max={"outer/inner.trips": 8}), feed)
+    assert planner.interpret(path, advice_in(refusal), feed)["y"] == 25
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("at = NonZero(x) k = Shape<start = 1>(at) y = Expand(x, k)", "must be equal"),
+        ("r = Range(zero, n, one) k = Unsqueeze(n, zeros) e = Expand(n, k) y = Add(r, e)", "not be negative"),
+        (
+            """y = If(c) <
+                then_branch = a () => (p) { first = Slice(none, zeros, ones) p = Size(first) },
+                else_branch = b () => (q) { q = Identity(zero) }
+            >""",
+            "must be equal",
+        ),
+    ],
+)
+def test_what_the_import_took_for_granted_is_checked(nodes, message, tmp_path):
+    """Also where no output reads the tensor in question."""
+    text = f"(float[3] x, int64 n, bool c, float[m] none) => (y) {{ {nodes} }}"
+    model = model_of(text, zero=ZERO, one=ONE, zeros=longs(0), ones=longs(1))
+    feed = {"x": np.float32([1, 0, 1]), "n": np.array(-1), "c": np.array(True), "none": np.float32([])}
+    with pytest.raises(InvalidInput, match=message):
+        interpret_general(saved(model, tmp_path), [feed])
 
 
 @pytest.mark.parametrize(

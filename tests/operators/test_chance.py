@@ -161,3 +161,12 @@ def test_kernels_compile_with_nvrtc():
     sources = [model.programs[kernel.variants[0].program].source for kernel in run_kernels(model.general)]
     drawing = [source for source in sources if str(0xBF58476D1CE4E5B9) in source]
     assert drawing and all(nvrtc.compile_cuda(source, "sm_90a") for source in drawing)
+
+
+def test_each_item_of_a_sequence_draws_its_own_numbers():
+    text = """(float[1,8] x) => (y) {
+        twice = SequenceConstruct(x, x)
+        mapped = SequenceMap(twice) <body = each (float[1,8] a) => (float[1,8] b) { b = RandomUniformLike(a) }>
+        y = ConcatFromSequence<axis = 0>(mapped)
+    }"""
+    assert len(np.unique(drawn(text, x=np.zeros((1, 8), np.float32))["y"])) == 16
