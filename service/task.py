@@ -57,6 +57,8 @@ class TextFormat:
     """By input."""
     prompts: dict[str, str]
     default_prompt: str
+    first_position: int
+    """What an input of positions counts from."""
 
 
 @dataclass(frozen=True)

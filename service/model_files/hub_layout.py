@@ -39,7 +39,10 @@ def is_hub_folder(folder: Path) -> bool:
     names = list_files(folder)
     nested = [name for name in names if name.endswith(".onnx") and "/" in name and not name.startswith("onnx/")]
     triton = nested or any(folder.glob("*/*/*.onnx")) or "config.pbtxt" in names
-    return not triton and any(name in _SETTINGS for name in names)
+    settings = {name for name in names if name in _SETTINGS}
+    if any(folder.glob("*.onnx")):
+        settings.discard("config.json")  # Any program's settings can have this name, and it gives no task alone.
+    return not triton and bool(settings)
 
 
 def list_files(folder: Path) -> list[str]:

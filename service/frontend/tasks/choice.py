@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from service.catalog import Catalog, Entry
 from service.errors import BadRequest, NotFound, Unavailable, quote
+from service.frontend.tasks.pictures import HOW_TO_SEND
 from service.task import Task
 
 _ADD_ONE = "`fuseline upload FOLDER` or `fuseline upload hf:ORG/NAME` adds one"
@@ -57,6 +58,8 @@ def choose(catalog: Catalog, named: str | None, need: Need) -> tuple[str, str]:
         return names[0], ""
     if any(entry.state == "loading" for entry in catalog):
         raise Unavailable(f"no model can {need.verb} yet, but some are still loading; try again")
+    if len(serving := [entry.name for entry in catalog.defaults()]) == 1:
+        return serving[0], ""  # It is the one that was meant, and `check_fit` says what it takes.
     raise NotFound(f"no model can {need.verb}; {_ADD_ONE}")
 
 
@@ -74,7 +77,8 @@ def check_fit(entry: Entry, need: Need) -> None:
         )
     task = entry.task.task
     if not need.fits(task):
+        advice = f"pictures to /predict, each {HOW_TO_SEND}" if task.picture else f"texts to {_ROUTES[task.kind]}"
         raise BadRequest(
-            f"model {quote(entry.name)} does not {need.verb}: its task is {task.kind}, so send "
-            f"{'pictures' if task.picture else 'texts'} to {_ROUTES[task.kind]}, or name another model"
+            f"model {quote(entry.name)} does not {need.verb}: its task is {task.kind}, so send {advice}, "
+            "or use another model"
         )

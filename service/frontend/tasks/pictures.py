@@ -23,7 +23,8 @@ MAX_MEMORY = 2 << 30
 """Beside what the helper holds when it is idle."""
 SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8|BM....\0\0|II\*\0|MM\0\*|\0\0..ftyp", re.DOTALL)
 """Also of formats that are not read, so that they are refused as pictures and not as JSON."""
-SIGNATURE_IN_BASE64 = re.compile(r"data:image/|/9j/|iVBORw0KGgo|UklGR")
+SIGNATURE_IN_BASE64 = re.compile(r"data:image/|/9j/|iVBORw0KGgo|UklGR|R0lGOD|AAAA.GZ0eX")
+HOW_TO_SEND = "as the whole body, as with curl --data-binary @photo.jpg, or in base64 as `inputs`"
 _LARGEST_RESIZED = 1 << 24
 _FORMATS = ("JPEG", "PNG", "WEBP")
 
@@ -63,9 +64,11 @@ def decode(content: bytes | str, form: PictureFormat) -> NDArray[np.uint8]:
     except MemoryError:
         raise TooLarge(f"the picture needs over {MAX_MEMORY} bytes to decode; shrink it") from None
     except UnidentifiedImageError:
-        raise BadRequest("the picture is not a JPEG, PNG or WebP, or is damaged; convert it to one of those") from None
+        raise BadRequest(
+            f"the picture is not a JPEG, PNG or WebP, or is damaged; convert it, and send it {HOW_TO_SEND}"
+        ) from None
     except Exception as error:  # Pillow's decoders raise many kinds.
-        raise BadRequest(f"the picture is damaged or cut short ({quote(str(error))}); send it again") from None
+        raise BadRequest(f"the picture is damaged or cut short ({quote(str(error))}); send it {HOW_TO_SEND}") from None
     pixels = pixels.reshape(1, *form.crop, -1)
     return np.ascontiguousarray(pixels[..., ::-1]) if form.channels == "BGR" else pixels
 

@@ -79,8 +79,11 @@ class TaskRunner:
         if dimensions and dimensions > width:
             raise BadRequest(f"dimensions is {dimensions}, but the model's vectors have {width}; ask for at most that")
         prompt, skipped = _prompt(form, prompt_name), 0
+        has_ids = not all(isinstance(one, str) for one in inputs)
+        if prompt and prompt_name and has_ids:
+            raise BadRequest("prompt_name applies to texts, and not to token ids; send text, or give it to /tokenize")
         if prompt and "pooled" in form.feeds.values():
-            if not all(isinstance(one, str) for one in inputs):
+            if has_ids:
                 raise BadRequest("the model leaves its prompt out of pooling, which token ids do not show; send text")
             skipped = await self._tokenizers.run(tokenizing.prompt_length, self._tokenizer(served), form, prompt)
         items = [(prompt + one,) if isinstance(one, str) else one for one in inputs]
@@ -96,7 +99,8 @@ class TaskRunner:
     ) -> Results:
         """Each item is a text or a pair."""
         if prompt := _text_format(served).default_prompt:
-            items = [(prompt + first, *rest) for first, *rest in items]
+            prompted = {first: prompt + first for first in {item[0] for item in items}}  # A query is copied once.
+            items = [(prompted[first], *rest) for first, *rest in items]
         return await self._run_texts(record, served, items, cut, RAW if raw else SCALED)
 
     async def score_picture(self, record: RequestRecord, served: ServedTask, content: bytes | str, raw: bool) -> Matrix:
@@ -161,10 +165,16 @@ def _prompt(form: TextFormat, name: str | None) -> str:
 
 
 def _parts(items: Sequence[Item]) -> Iterator[slice]:
+    """A query that is paired with each document is sent and tokenized once for a part, so it is counted only once."""
     start = characters = 0
+    previous = None
     for position, item in enumerate(items):
         if position - start == _PART_ITEMS or characters > _PART_CHARACTERS:
             yield slice(start, position)
             start, characters = position, 0
-        characters += sum(map(len, item)) if isinstance(item, tuple) else len(item)
+        if isinstance(item, tuple):
+            characters += sum(len(text) for text in item if text is not previous)
+            previous = item[0]
+        else:
+            characters += len(item)
     yield slice(start, len(items))

@@ -29,7 +29,7 @@ async def run_rows(client: Client, served: ServedTask, rows: Rows, prompt_length
         "ids": rows.ids,
         "types": rows.types,
         "mask": np.ones_like(rows.ids),
-        "positions": positions,
+        "positions": positions + form.first_position,
         "pooled": positions >= prompt_length,
     }
     tokens = {port.name: feeds[form.feeds[port.name]].astype(port.dtype) for port in plan.inputs}

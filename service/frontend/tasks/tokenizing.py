@@ -95,7 +95,7 @@ def encode(file: TokenizerFile, form: TextFormat, items: Sequence[Item], cut: Tr
         parts = [tokens[text] for text in item] if isinstance(item, tuple) else [_unwrap(item, form, position)]
         template = form.single if len(parts) == 1 else form.pair
         if cut.second_text and len(parts) == 2:
-            parts[1] = parts[1][: cut.second_text]
+            parts[1] = _keep(parts[1], cut.second_text, left)
         room = form.longest - template.size
         unread = isinstance(item, tuple) and max(map(len, item)) > MAX_CHARACTERS
         if sum(map(len, parts)) > room or unread:
@@ -104,7 +104,7 @@ def encode(file: TokenizerFile, form: TextFormat, items: Sequence[Item], cut: Tr
                     f"input {position} is longer than the model's {form.longest} tokens; shorten it, or allow truncate"
                 )
             kept = _shares([len(part) for part in parts], room)
-            parts = [part[len(part) - n :] if left else part[:n] for part, n in zip(parts, kept, strict=True)]
+            parts = [_keep(part, count, left) for part, count in zip(parts, kept, strict=True)]
         start = len(ids)
         _wrap(parts, template, ids, types)
         if len(ids) == start:  # An empty text, and a tokenizer with no special tokens.
@@ -114,12 +114,19 @@ def encode(file: TokenizerFile, form: TextFormat, items: Sequence[Item], cut: Tr
     return Rows(np.array(ids, np.int32), np.frombuffer(bytes(types), np.int8), np.array(lengths, np.int32))
 
 
+def _keep(tokens: list[int], count: int, left: bool) -> list[int]:
+    return tokens[max(len(tokens) - count, 0) :] if left else tokens[:count]
+
+
 def _check_unicode(items: Sequence[Item], first: int) -> None:
     """JSON can spell half of a character, which is what cutting an emoji in two leaves in JavaScript."""
+    checked: set[str] = set()
     for position, item in enumerate(items, first):
         try:
             for text in item if isinstance(item, tuple) else ():
-                text.encode()
+                if text not in checked:
+                    text.encode()
+                    checked.add(text)
         except UnicodeEncodeError as error:
             raise BadRequest(
                 f"input {position} has half a surrogate pair at {error.start}; cut texts between characters"

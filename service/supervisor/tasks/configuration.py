@@ -39,7 +39,7 @@ class ModelConfig(BaseModel):
 class TokenizerConfig(BaseModel):
     """`tokenizer_config.json`. All but the first three fields matter only where there is no `tokenizer.json`."""
 
-    model_max_length: Number | None = None
+    model_max_length: float | None = None
     truncation_side: Literal["left", "right"] = "right"
     pad_token: Token | None = None
     tokenizer_class: str | None = None
@@ -169,11 +169,14 @@ class Folder:
             raise BadRequest(f"{quote(name)} is not valid JSON ({error}); correct it, or download it again") from None
 
     def read(self, name: str, schema: type[Schema], required: bool = False) -> Schema:
-        """A file that is absent and not required has the schema's defaults."""
+        """A setting that is null, or a file that is absent and not required, has the schema's defaults."""
         if not required and name not in self:
             return schema()
+        settings = self.json(name)
+        if isinstance(settings, dict):
+            settings = {key: value for key, value in settings.items() if value is not None}
         try:
-            return TypeAdapter(schema).validate_python(self.json(name))
+            return TypeAdapter(schema).validate_python(settings)
         except ValidationError as error:
             problem = error.errors()[0]
             where = f" at {quote(problem['loc'][0])}" if problem["loc"] else ""

@@ -55,8 +55,7 @@ def plan_with_task(
 def _plan_both(model: Path, folder: Folder, options: Options, target: Target) -> tuple[Compiled, PlannedTask]:
     path = model.with_name(f"{uuid.uuid4().hex}.onnx")
     draft = _draft(TaskGraph(model, options), folder, options)
-    independent = draft.config.problem_type == "multi_label_classification"
-    scaled = draft.graph.add("Normalize" if draft.embeds else "Sigmoid" if independent else "Scores", draft.result)
+    scaled = draft.graph.add("Normalize" if draft.embeds else _scoring(draft.config), draft.result)
     bounded = _with_longest(draft)
     draft.graph.save(path, draft.result, scaled)
     del draft.graph  # It holds a copy of the weights.
@@ -67,6 +66,13 @@ def _plan_both(model: Path, folder: Folder, options: Options, target: Target) ->
             both, draft.options = planner.compile_together([(model, options), (path, bounded)], target), bounded
     own, compiled = both or planner.compile_together([(model, options), (path, draft.options)], target)
     return own, PlannedTask(_describe(draft, compiled.plan), compiled, path, draft.options, draft.tokenizer)
+
+
+def _scoring(config: ModelConfig) -> str:
+    """The stage from logits to scores. transformers also calls a reranker's one logit a regression."""
+    if config.problem_type == "regression" and len(config.id2label or ()) != 1:
+        return "Identity"
+    return "Sigmoid" if config.problem_type == "multi_label_classification" else "Scores"
 
 
 def _draft(graph: TaskGraph, folder: Folder, options: Options) -> Draft:

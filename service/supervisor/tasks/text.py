@@ -83,13 +83,18 @@ def draft_text(draft: Draft, folder: Folder) -> None:
         feeds={name: FEEDS.get(name, "pooled") for name in graph.inputs},
         prompts=prompts,
         default_prompt=prompts.get(usage.default_prompt_name or "", ""),
+        first_position=_first_position(draft.config),
     )
 
 
+def _first_position(config: ModelConfig) -> int:
+    if config.model_type not in _POSITIONS_AFTER_PADDING:
+        return 0
+    return 1 + (1 if config.pad_token_id is None else config.pad_token_id)
+
+
 def _longest(config: ModelConfig, settings: TokenizerConfig, encoder: EncoderConfig, notes: list[str]) -> int:
-    positions = config.max_position_embeddings
-    if positions and config.model_type in _POSITIONS_AFTER_PADDING:
-        positions -= 1 + (1 if config.pad_token_id is None else config.pad_token_id)
+    positions = config.max_position_embeddings and config.max_position_embeddings - _first_position(config)
     stated = (encoder.max_seq_length or settings.model_max_length, positions)
     if limits := [int(limit) for limit in stated if limit and 0 < limit < _NO_LIMIT]:
         return min(limits)

@@ -98,6 +98,9 @@ def test_cohere(server):
     assert [result.document.text for result in answer.results] == [TEXTS[index] for index in best]
     cut = post(server, "/v2/rerank", query=QUERY, documents=["the cat sat"], max_tokens_per_doc=2)
     close(cut["results"][0]["relevance_score"], relevance(["the cat"]))
+    end = {"max_tokens_per_doc": 2, "truncation_direction": "left"}
+    cut = post(server, "/v2/rerank", query=QUERY, documents=["dog " * 1000 + "the cat"], **end)
+    close(cut["results"][0]["relevance_score"], relevance(["the cat"]))
     with pytest.raises(cohere.BadRequestError, match="does not rerank"):
         first.rerank(model="vectors", query=QUERY, documents=TEXTS)
 
@@ -197,7 +200,12 @@ def test_pictures_as_people_save_them(server):
         )
     assert len(server.http.post("/predict?top_k=1", content=saved(upright)).json()) == 1
     url = f"data:image/png;base64,{base64.b64encode(saved(upright)).decode()}"
-    check_labels(post(server, "/predict", inputs=url), folders.picture_scores(upright), 1e-3)
+    for inputs in (url, [url]):
+        check_labels(post(server, "/predict", inputs=inputs), folders.picture_scores(upright), 1e-3)
+    best = server.http.post("/predict?raw_scores=true", content=saved(upright)).json()[:2]
+    assert post(server, "/predict?top_k=2&raw_scores=true", inputs=url) == best
+    form = server.http.post("/predict", files={"file": saved(upright)})
+    assert (form.status_code, "--data-binary" in form.json()["error"]) == (400, True)
 
 
 BAD = [
@@ -228,6 +236,9 @@ BAD = [
     ("/v1/rerank", {"query": "a", "documents": ["b"], "top_n": 0}, 400, "top_n is 0"),
     ("/predict", {"inputs": [["a", "b", "c"]]}, 400, "inputs[0]"),
     ("/predict?model=compass", {"inputs": "a"}, 400, "send pictures"),
+    ("/predict", {"inputs": [base64.b64encode(saved(photo())).decode()] * 2}, 400, "2 pictures"),
+    ("/predict", {"inputs": base64.b64encode(saved(photo(), "GIF")).decode()}, 400, "JPEG, PNG or WebP"),
+    ("/embed", {"inputs": [2, 6, 3], "prompt_name": "query"}, 400, "not to token ids"),
     ("/predict?model=moods", saved(photo()), 400, "does not classify pictures"),
     ("/predict?top_k=few", saved(photo()), 400, "top_k"),
     ("/predict", saved(photo())[:300], 400, "cut short"),

@@ -1,12 +1,20 @@
 """What is read from a model's files, and the stages that it adds. These run in the interpreter."""
 
+import asyncio
+from types import SimpleNamespace
+
 import numpy as np
+import onnx
 import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose
 
 import planner
+from gpu_runtime import Answer
+from service.catalog import ServedTask
 from service.errors import BadRequest, Unsupported
+from service.frontend.tasks import runner, submission
+from service.frontend.tasks.tokenizing import Rows
 from service.model_files.files import companions
 from service.model_files.hub_layout import read_companions
 from service.supervisor.tasks.planning import plan_with_task
@@ -86,6 +94,46 @@ def test_the_longest_input_is_what_the_files_and_the_graph_allow(plan, claimed, 
     assert planned.task.text.longest == longest
     assert planned.compiled.plan.packing.most_tokens >= longest
     assert (planned.compiled.plan.symbols == own.plan.symbols) == (longest != 4000)
+
+
+def test_settings_that_are_null_or_infinite(plan):
+    settings = {"model_max_length": float("inf"), "do_lower_case": None, "truncation_side": None}
+    _, planned = plan(folders.embedder_files() | {"tokenizer_config.json": settings})
+    assert (planned.task.text.longest, planned.task.text.truncation_side) == (32, "right")
+
+
+@pytest.mark.parametrize(("labels", "score"), [("abc", lambda x: x), ("a", lambda x: 1 / (1 + np.exp(-x)))])
+def test_a_regression_keeps_its_values_unless_it_reranks(plan, labels, score):
+    files = folders.text_files(labels)
+    files["config.json"]["problem_type"] = "regression"
+    logits = np.array(folders.run_alone(folders.encoder(len(labels)), TEXTS))
+    assert_allclose(run(plan(files)[1])[SCALED], score(logits), atol=1e-5)
+
+
+@pytest.mark.parametrize(("family", "first"), [("bert", 0), ("roberta", 2)])
+def test_positions_count_as_in_the_models_family(plan, tmp_path, family, first):
+    model = onnx.load_from_string(folders.encoder())
+    model.graph.input.add().CopyFrom(model.graph.input[0])
+    model.graph.input[-1].name = "position_ids"
+    model.graph.node[1].CopyFrom(onnx.helper.make_node("Gather", ["position_table", "position_ids"], ["places"]))
+    files = {"onnx/model.onnx": model.SerializeToString(), "config.json": {"model_type": family, "pad_token_id": 1}}
+    _, planned = plan(folders.embedder_files() | files)
+    sent = {}
+
+    async def infer_packed(key, plan, inputs, lengths, outputs):
+        sent.update(inputs)
+        return Answer({RAW: np.zeros((2, WIDTH))}, *[0] * 7)
+
+    rows = Rows(np.array([2, 6, 3, 2, 3]), np.zeros(5, np.int8), np.array([3, 2]))
+    served = ServedTask(planned.task, "key", planned.compiled.plan, tmp_path)
+    asyncio.run(submission.run_rows(SimpleNamespace(infer_packed=infer_packed), served, rows, 0, RAW))
+    assert (sent["position_ids"] - first).tolist() == [0, 1, 2, 0, 1]
+
+
+def test_a_long_query_is_not_tokenized_again_for_each_document():
+    query = "cat " * 100_000
+    assert len(list(runner._parts([(query, str(number)) for number in range(2048)]))) <= 9
+    assert len(list(runner._parts([(query + str(number), "dog") for number in range(20)]))) == 20
 
 
 def test_a_stage_is_never_imported(plan):

@@ -52,6 +52,7 @@ def test_patch_restart_and_a_lost_cache(server, start, hub, server_env, tmp_path
         helper.kill()
     eventually(lambda: not any(helper.is_running() for helper in helpers))
     assert_allclose(embed(server, None), mean, atol=1e-5)
+    assert "send texts to /v1/embeddings" in server.http.post("/predict", json={"inputs": "a"}).json()["error"]
     assert server.http.delete("/api/models/v").is_success
     assert (server.worker()["persistent_bytes"], server.worker()["models"]) == (0, {})
 
@@ -72,5 +73,7 @@ def test_a_folder_without_one_clear_model(tmp_path, capsys, files, flags, words)
 
 @pytest.mark.parametrize("other", ["config.pbtxt", "1/model.onnx", "a/model.onnx", "a/1/model.onnx"])
 def test_folders_in_tritons_layout_stay_so(tmp_path, other):
-    assert is_hub_folder(folders.write(tmp_path, {"config.json": {}, "model.onnx": LINEAR.onnx}))
+    assert is_hub_folder(folders.write(tmp_path, {"config.json": {}}))
+    assert not is_hub_folder(folders.write(tmp_path, {"model.onnx": LINEAR.onnx}))
+    assert is_hub_folder(folders.write(tmp_path, {"tokenizer.json": {}, "model.onnx": LINEAR.onnx}))
     assert not is_hub_folder(folders.write(tmp_path, {other: b""}))

@@ -13,7 +13,7 @@ from service.errors import BadRequest, NotFound, TooLarge
 from service.frontend.operations import Operations
 from service.frontend.tasks import choice
 from service.frontend.tasks.choice import Need
-from service.frontend.tasks.pictures import SIGNATURE
+from service.frontend.tasks.pictures import HOW_TO_SEND, SIGNATURE
 from service.frontend.tasks.runner import Matrix, TaskRunner
 from service.frontend.tasks.tokenizing import TokenizerLost, Truncation
 from service.frontend.telemetry.record import RequestRecord
@@ -47,6 +47,8 @@ class Call:
         """The body, whatever its Content-Type says."""
         if self.is_picture:
             raise BadRequest("the body is a picture, and this route takes JSON; send pictures to /predict")
+        if self.body.startswith(b"--") and self.record.headers.get(b"content-type", b"").startswith(b"multipart/"):
+            raise BadRequest(f"the body is a multipart form; send JSON, or a picture to /predict {HOW_TO_SEND}")
         if len(self.body) > MAX_JSON_BYTES:
             raise TooLarge(f"the JSON is over the limit of {MAX_JSON_BYTES} bytes; send it in several calls")
         if len(self.body) > LARGE_JSON:

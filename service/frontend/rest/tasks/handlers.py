@@ -109,19 +109,21 @@ async def _rank(
 
 async def predict(call: Call) -> bytes:
     """Labels and their scores, best first, for texts or for a JPEG, PNG or WebP that is the whole body."""
-    if call.is_picture:
-        request = PredictRequest.check(call.query | {"inputs": "", "parameters": call.query})
-        need, picture = choice.CLASSIFYING_PICTURES, call.body
-    else:
-        request, picture = await call.read(PredictRequest), b""
-        encoded = isinstance(request.inputs, str) and SIGNATURE_IN_BASE64.match(request.inputs)
-        need = choice.CLASSIFYING_EITHER if encoded else choice.CLASSIFYING_TEXTS
-    parameters = request.parameters or PipelineParameters()
-    raw = request.raw_scores or parameters.function_to_apply is not None
+    in_query = PredictRequest.check(call.query | {"inputs": "", "parameters": call.query})
+    request, picture = (in_query, call.body) if call.is_picture else (await call.read(PredictRequest), b"")
     items, many = _items(request.inputs)
+    if call.is_picture:
+        need = choice.CLASSIFYING_PICTURES
+    else:
+        need = choice.CLASSIFYING_EITHER if SIGNATURE_IN_BASE64.match(items[0][0]) else choice.CLASSIFYING_TEXTS
+    given = (one.parameters.model_dump(exclude_none=True) for one in (request, in_query) if one.parameters)
+    parameters = PipelineParameters(**{key: value for one in given for key, value in one.items()})
+    raw = request.raw_scores or in_query.raw_scores or parameters.function_to_apply is not None
 
     async def work(served: ServedTask) -> bytes:
         if served.task.picture:
+            if (count := sum(map(len, items))) > 1:
+                raise BadRequest(f"inputs has {count} pictures; send one in each call, and the calls at the same time")
             rows = await call.runner.score_picture(call.record, served, picture or items[0][0], raw)
         else:
             rows, _ = await call.runner.score(call.record, served, items, truncation(request), raw)

@@ -10,8 +10,8 @@ from service.frontend.rest.tasks.routes import ROUTES
 from service.protocol.error_forms import error_form
 
 _MODEL = {"name": "model", "in": "query", "description": "Overrides the body's.", "schema": {"type": "string"}}
-_PICTURE_PARAMETERS = [
-    {"name": name, "in": "query", "description": "For a picture.", "schema": {"type": kind}}
+_PREDICT_PARAMETERS = [
+    {"name": name, "in": "query", "description": "Also for a picture that is the body.", "schema": {"type": kind}}
     for name, kind in (("top_k", "integer"), ("raw_scores", "boolean"))
 ]
 
@@ -38,7 +38,7 @@ def add_task_routes(document: dict[str, Any]) -> dict[str, Any]:
             "summary": route.handle.__name__.replace("_", " ").capitalize(),
             "description": route.handle.__doc__,
             "operationId": path.strip("/").replace("/", "_"),
-            "parameters": [_MODEL, *(_PICTURE_PARAMETERS if pictures else ())],
+            "parameters": [_MODEL, *(_PREDICT_PARAMETERS if pictures else ())],
             "requestBody": {"required": True, "content": body | {kind: {"schema": BINARY} for kind in pictures}},
             "responses": {"200": {"description": "The answer.", "content": json_of(route.answer)}} | refusals,
         }
