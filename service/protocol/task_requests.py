@@ -6,7 +6,7 @@ Unknown keys are ignored, and `null` means the default.
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictInt, ValidationError
 
 from service.errors import BadRequest, TooLarge, quote
 from service.protocol.large_json import check_values
@@ -15,6 +15,8 @@ MAX_INPUTS = 2048
 MAX_JSON_BYTES = 32 << 20
 _MAX_VALUES = 1 << 21
 """Room for 1,000 token ids in each input."""
+MAX_DEPTH = 64
+"""Of a document that is an object. A much deeper one could not be pickled by the helper that reads it."""
 
 
 def _listed(value: object) -> object:
@@ -25,6 +27,15 @@ def _listed_ids(value: object) -> object:
     return [value] if isinstance(value, list) and value and isinstance(value[0], int) else _listed(value)
 
 
+def _shallow(document: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        inner = (value for one in level for value in (one.values() if isinstance(one, dict) else one))
+        if not (level := [value for value in inner if isinstance(value, dict | list)]):
+            return document
+    raise BadRequest(f"a document is nested over {MAX_DEPTH} levels deep, which is the limit; send only its text")
+
+
 _MANY = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
 Count = Annotated[int, Field(gt=0)]
 Texts = Annotated[list[str], _MANY]
@@ -32,6 +43,7 @@ TextOrTexts = Annotated[Texts, BeforeValidator(_listed, json_schema_input_type=s
 Ids = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
 TextsOrIds = Annotated[list[str | Ids], _MANY]
 Embeddable = Annotated[TextsOrIds, BeforeValidator(_listed_ids, json_schema_input_type=str | Ids | TextsOrIds)]
+Document = Annotated[dict[str, Any], AfterValidator(_shallow)]
 TextOrPair = Annotated[list[str], Field(min_length=1, max_length=2)]
 Side = Annotated[Literal["left", "right"], BeforeValidator(lambda side: str(side).lower())]
 
@@ -111,7 +123,7 @@ class RankDocumentsRequest(Truncating):
     example: ClassVar = {"query": "What is the capital of Peru?", "documents": ["Lima is.", "Cats sleep."]}
 
     query: str
-    documents: Annotated[list[str | dict[str, Any]], _MANY]
+    documents: Annotated[list[str | Document], _MANY]
     top_n: Count | None = None
     return_documents: bool = False
     rank_fields: Texts = Field(["text"], description="The keys that are read, where a document is an object.")

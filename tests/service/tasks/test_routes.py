@@ -233,6 +233,7 @@ BAD = [
     ("/tokenize?model=vectors", {"inputs": "a" * 300_000}, 413, "characters"),
     ("/rerank", {"query": "a", "texts": "b"}, 400, "texts is 'b'"),
     ("/v2/rerank", {"query": "a", "documents": [{"title": "b"}]}, 400, "rank_fields"),
+    ("/v2/rerank", b'{"query": "a", "documents": [{"x": %b}]}' % (b"[" * 900 + b"]" * 900), 400, "64 levels"),
     ("/v1/rerank", {"query": "a", "documents": ["b"], "top_n": 0}, 400, "top_n is 0"),
     ("/predict", {"inputs": [["a", "b", "c"]]}, 400, "inputs[0]"),
     ("/predict?model=compass", {"inputs": "a"}, 400, "send pictures"),
