@@ -27,6 +27,8 @@ class FlowWriter:
         self.block = self.flow.main
         self._known: ChainMap[Hashable, Any] = ChainMap()
         self._names = set(taken)
+        self.doubtful: list[str] = []
+        """The Ifs on shapes whose branches give different fixed sizes. The rest of the graph may suit only one."""
 
     @property
     def is_nested(self) -> bool:

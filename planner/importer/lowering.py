@@ -87,6 +87,8 @@ def _import(file: ModelFile, options: Options, dimensions: Dimensions, assumed: 
         try:
             graph = walk.model(request_inputs(file, options), options.fix)
             if dimensions.bounds == before:
+                with suppress(UnsupportedModel):
+                    return _only_valid_branch(file, options, dimensions, assumed, walk.flow.doubtful) or graph
                 return graph
         except Revised:
             continue
@@ -97,9 +99,10 @@ def _import(file: ModelFile, options: Options, dimensions: Dimensions, assumed: 
         except UnsupportedModel as error:
             if dimensions.bounds != before:
                 continue
-            if isinstance(error, NeedsFixedShapes) and walk.undecided and len(assumed) < _MOST_ASSUMPTIONS:
-                return _only_valid_branch(file, options, dimensions, assumed, walk.undecided[0], error)
-            raise
+            nodes = walk.undecided + walk.flow.doubtful if isinstance(error, NeedsFixedShapes) else []
+            if (settled := _only_valid_branch(file, options, dimensions, assumed, nodes)) is None:
+                raise
+            return settled
 
 
 def _with_a_size_of_one(
@@ -118,21 +121,23 @@ def _with_a_size_of_one(
 
 
 def _only_valid_branch(
-    file: ModelFile, options: Options, dimensions: Dimensions, assumed: dict[str, bool], node: str, refusal: Exception
-) -> Graph:
-    """Settle an If on shapes, where the rest of the graph is well formed after only one of its branches.
+    file: ModelFile, options: Options, dimensions: Dimensions, assumed: dict[str, bool], nodes: list[str]
+) -> Graph | None:
+    """Settle the first of these Ifs on shapes, if the rest of the graph is well formed after only one of its branches.
 
     PyTorch writes `squeeze` that way. The If's condition then becomes a requirement on requests.
     """
+    if not nodes or len(assumed) >= _MOST_ASSUMPTIONS:
+        return None
     valid = []
     for outcome in (True, False):
         trial = dimensions.copy()
         try:
-            valid.append((_import(file, options, trial, assumed | {node: outcome}), trial))
+            valid.append((_import(file, options, trial, assumed | {nodes[0]: outcome}), trial))
         except InvalidModel:
             continue
     if len(valid) != 1:
-        raise refusal
+        return None
     graph, trial = valid[0]
     dimensions.become(trial)
     return graph

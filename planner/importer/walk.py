@@ -63,7 +63,7 @@ class Walk:
         self, file: ModelFile, dimensions: Dimensions, assumed: Mapping[str, bool], bounds: Mapping[str, int]
     ) -> None:
         self.file, self.dimensions, self.assumed = file, dimensions, assumed
-        self._flow = FlowWriter(dimensions.synonyms, bounds)
+        self.flow = FlowWriter(dimensions.synonyms, bounds)
         self.undecided: list[str] = []
         """The nodes that branch on a symbol, and have no entry in `assumed`."""
         self._functions = {(_domain(f.domain), text(f.name), text(f.overload)): f for f in file.proto.functions}
@@ -97,8 +97,8 @@ class Walk:
                     self._refusals.add("output", text(value.name), UnsupportedModel(problem))
         outputs = {text(value.name): tensor for value, tensor in zip(graph.output, results, strict=True) if tensor}
         given += [self._draws.seeds] if self._draws.seeds else []
-        self._flow.flow.prune(outputs.values())
-        return Graph(given, outputs, self._requirements, self._named, self._flow.flow)
+        self.flow.flow.prune(outputs.values())
+        return Graph(given, outputs, self._requirements, self._named, self.flow.flow)
 
     def _input(self, value: onnx.ValueInfoProto) -> Tensor:
         kind = value.type.tensor_type
@@ -164,7 +164,7 @@ class Walk:
         for number, tensor in enumerate(fresh):
             tensor.name, tensor.origins = self._unique(f"{name}#{number}"), (origin,)
             absorb_formulas(tensor)
-            self._flow.place(tensor)
+            self.flow.place(tensor)
         return result
 
     def _node(self, proto: onnx.NodeProto, position: int, scope: _Scope, read: set[str]) -> None:
@@ -213,7 +213,7 @@ class Walk:
 
     def _explained(self, error: UnsupportedModel | NotConstant) -> UnsupportedModel | NotConstant:
         """Hot shapes cannot make a measured size constant, but fixing an input can."""
-        if isinstance(error, NotConstant) and (inputs := self._flow.inputs_behind(error.expr)):
+        if isinstance(error, NotConstant) and (inputs := self.flow.inputs_behind(error.expr)):
             return DependsOnInputs("a size", inputs)
         return error
 
@@ -264,7 +264,7 @@ class Walk:
             self.assumed,
             self.undecided,
             self.file.vocabulary,
-            flow=self._flow,
+            flow=self.flow,
             adopt=partial(self._adopt, name=origin.name, origin=origin),
         )
         values = {name: self._value(attribute, origin, scope) for name, attribute in attributes.items()}

@@ -48,7 +48,10 @@ def choose(node: Node, condition: Tensor, *, then_branch: Subgraph, else_branch:
     for symbol in (symbol for symbol in then if symbol in otherwise):
         node.require(then[symbol] | otherwise[symbol], f"both branches limit {symbol}")
     merge = _Merge(node, step, outer | step.condition.symbols, inputs_behind(condition))
-    return [merge.result(*pair) for pair in zip(*sides, strict=True)]
+    results = [merge.result(*pair) for pair in zip(*sides, strict=True)]
+    if merge.has_two_fixed_sizes and not (node.flow.is_nested or node.flow.is_measured(step.condition)):
+        node.flow.doubtful.append(node.label)
+    return results
 
 
 def _limits(node: Node, block: Block) -> dict[Expr, Expr]:
@@ -76,6 +79,10 @@ class _Merge:
         self._inner = node.flow.symbols.keys() - outer
         """The symbols that have a value on one side only."""
         self._sizes: dict[tuple[Expr, Expr], Expr] = {}
+
+    @property
+    def has_two_fixed_sizes(self) -> bool:
+        return any(a.op == b.op == "const" for a, b in self._sizes)
 
     def result(self, a: Tensor, b: Tensor) -> Tensor:
         node, step = self._node, self._step

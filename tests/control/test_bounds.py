@@ -31,7 +31,7 @@ COUNTED = model_of(
     one=ONE,
 )
 GROWING = model_of(
-    """(int64 n, int64[3] x) => (y) {
+    """(int64 n, int64[2] x) => (y) {
         [walk] all = Loop(n, "", x) <body = step (int64 i, bool c, int64[?] v) => (c2, next) {
             c2 = Identity(c) next = Concat<axis = 0>(v, x, x)
         }>
@@ -69,7 +69,7 @@ def test_bounds_are_derived_or_defaulted_and_reported(tmp_path):
         (COUNTING, {"n": np.array(11)}, "count", list(range(11))),
         (ENDLESS, {"x": np.float32(1), "stop": np.float32(12)}, "walk.trips", 12),
         (COUNTED, {"n": np.array(40)}, "walk.trips", 40),
-        (GROWING, {"n": np.array(2), "x": longs(1, 1, 1)}, "walk.size", 15),
+        (GROWING, {"n": np.array(3), "x": longs(1, 1)}, "walk.size", 14),
     ],
 )
 def test_the_advice_for_an_outgrown_bound_works(model, feed, bound, answer, tmp_path):
@@ -161,6 +161,19 @@ def test_requests_merge_only_if_no_answer_needs_a_measurement(tmp_path):
     text = "(float[n,3] x) => (%s) { y = Relu(x) at = NonZero(x) }"
     assert planned(model_of(text % "y"), tmp_path).batching is not None
     assert planned(model_of(text % "y, at"), tmp_path).batching is None
+
+
+@pytest.mark.parametrize(("last", "has_steps"), [("MatMul(r, w)", False), ("Neg(r)", True)])
+def test_a_branch_that_the_rest_of_the_graph_rules_out_costs_no_steps(last, has_steps, tmp_path):
+    text = f"""(float[n,4] x) => (y) {{
+        size = Size(x) some = Greater(size, zero)
+        r = If(some) <then_branch = a () => (p) {{ p = Relu(x) }}, else_branch = b () => (q) {{
+            q = Concat<axis = 1>(x, x)
+        }}>
+        y = {last}
+    }}"""
+    plan = planned(model_of(text, zero=ZERO, w=np.eye(4, dtype=np.float32)), tmp_path)
+    assert (plan.batching is None) == has_steps
 
 
 def test_independent_sizes_are_measured_at_one_wait(tmp_path):
