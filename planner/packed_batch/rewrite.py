@@ -302,7 +302,8 @@ def _product(space: _Space, op: Contract) -> Primitive:
 
 def _stager(space: _Space, variables: Indices) -> Callable[[Expr, str], Expr]:
     def staged(operand: Expr, side: str) -> Expr:
-        if not operand.loads or (operand.op == "load" and len(operand.loads) == 1):
+        is_weight = not any(axis.extent.symbols for axis in operand.variables)
+        if is_weight or not operand.loads or (operand.op == "load" and len(operand.loads) == 1):
             return operand
         used = [axis for axis in variables if axis in operand.variables]
         copy = compute(extents(used), lambda i: substitute(operand, binding(used, i)), DType.F32)
