@@ -7,7 +7,7 @@ import planner
 from bench.zoo.seeded_tables import model_of
 from planner import InvalidInput, InvalidOptions, Options, Target, UnsupportedModel
 from planner.plan.strings import StringCodes
-from service.supervisor.models.sample import make_sample
+from service.supervisor.planning_child.sampling import make_sample
 from tests.operators.support import assert_same, gpu_like, normal, reference, run_kernels, saved
 
 X = normal(40, 3, scale=1)

@@ -122,7 +122,7 @@ def test_pending_uploads_are_capped_and_two_are_planned_at_once(small):
         return response.headers["location"]
 
     def planners():
-        return set(descendants(small, "service.supervisor.models.planning_child"))
+        return set(descendants(small, "service.supervisor.planning_child.main"))
 
     def staged():
         return list((small.folder / "tmp").glob(f"fuseline-uploads-*/*/{MODEL}"))

@@ -5,7 +5,8 @@ import pytest
 
 import planner
 from service.errors import Unsupported
-from service.supervisor.models.sample import Sample, compare, make_sample
+from service.supervisor.models.sample import Sample, compare
+from service.supervisor.planning_child.sampling import make_sample
 from tests.operators.support import model_of, normal, saved
 
 

@@ -85,7 +85,7 @@ def test_a_killed_frontend_is_replaced_with_the_models(fragile):
 
 def test_a_killed_planner_fails_only_its_upload(fragile):
     location = fragile.put("planned", LINEAR.onnx, "max=batch:77&wait=false").headers["location"]
-    eventually(lambda: descendants(fragile, "service.supervisor.models.planning_child"))[0].kill()
+    eventually(lambda: descendants(fragile, "service.supervisor.planning_child.main"))[0].kill()
     assert "planner stopped" in eventually(lambda: fragile.get(location)["error"])
     assert serves(fragile, "linear")
 
@@ -124,7 +124,7 @@ def test_after_sigkill_nothing_is_left_and_nothing_is_lost(start):
     first.http.delete("/api/models/deleted")
     assert serves(first, "kept", OTHER_LINEAR)
     first.put("unfinished", LINEAR.onnx, "max=batch:78&wait=false")
-    eventually(lambda: descendants(first, "service.supervisor.models.planning_child"))
+    eventually(lambda: descendants(first, "service.supervisor.planning_child.main"))
     with connect(first) as connection:
         connection.sendall(b"PUT /api/models/cut HTTP/1.1\r\nContent-Length: 999\r\n\r\nabc")
         family = descendants(first)

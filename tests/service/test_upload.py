@@ -13,7 +13,7 @@ import planner
 from bench import tiny_models
 from service.errors import BadRequest
 from service.model_files import files
-from service.supervisor.models.sample import make_sample
+from service.supervisor.planning_child.sampling import make_sample
 from tests.service.support import (
     EIGHT_ROWS,
     LINEAR,

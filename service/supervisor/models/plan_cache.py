@@ -17,7 +17,7 @@ from planner import ModelPlan, Options, Target
 from service import task
 from service.errors import Unavailable
 from service.model_files import scratch
-from service.supervisor import tasks
+from service.supervisor import planning_child
 
 _CHECKSUMS = "checksums.json"
 _PIECE = 1 << 20
@@ -127,8 +127,8 @@ def _checksum(folder: Path, path: Path, start: int) -> tuple[str, str]:
 
 @cache
 def _code_digest() -> str:
-    """Of all that writes a plan's folder: the planner, the tasks, the libraries that they use, and the sample."""
-    roots = (Path(package.__file__ or "").parent for package in (planner, tasks))
+    """Of all that writes a plan's folder: the planner, its process, the libraries that they use, and the sample."""
+    roots = (Path(package.__file__ or "").parent for package in (planner, planning_child))
     sources = [path for root in roots for path in root.rglob("*") if path.is_file() and path.suffix != ".pyc"]
     digest = hashlib.sha256(" ".join(map(version, ("onnx", "numpy", "tokenizers"))).encode())
     for path in [*sorted(sources), Path(task.__file__), Path(__file__).with_name("sample.py")]:

@@ -44,7 +44,7 @@ class Planning:
         memory = self._settings.plan_memory + _COPIES_OF_THE_MODEL * model_bytes
         async with self._turns:
             child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "service.supervisor.models.planning_child"),
+                *(sys.executable, "-P", "-m", "service.supervisor.planning_child.main"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 env=_environment(),

@@ -17,7 +17,7 @@ from service.frontend.tasks import runner, submission
 from service.frontend.tasks.tokenizing import Rows
 from service.model_files.files import companions
 from service.model_files.hub_layout import read_companions
-from service.supervisor.tasks.planning import plan_with_task
+from service.supervisor.planning_child.tasks.planning import plan_with_task
 from service.task import RAW, SCALED
 from tests.service.tasks import folders
 from tests.service.tasks.folders import WIDTH, module, unit

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from planner import Options
-from service.supervisor.tasks.configuration import ModelConfig
-from service.supervisor.tasks.graph import TaskGraph
+from service.supervisor.planning_child.tasks.configuration import ModelConfig
+from service.supervisor.planning_child.tasks.graph import TaskGraph
 from service.task import PictureFormat, TextFormat
 
 

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, normalizers
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from service.errors import BadRequest, quote
-from service.supervisor.tasks.configuration import Folder, NoTask, TokenizerConfig
+from service.supervisor.planning_child.tasks.configuration import Folder, NoTask, TokenizerConfig
 from service.task import Template
 
 _WORD_PIECE = ("Bert", "ConvBert", "DistilBert", "Electra", "MobileBert", "SqueezeBert")

@@ -1,4 +1,4 @@
-"""The only process of a server that parses model files. It does one job under caps on time and memory, then exits."""
+"""The planning child's entry point. It does one job under caps on time and memory, then exits."""
 
 import json
 import os
@@ -15,8 +15,8 @@ import planner
 from planner import Options, Target
 from service.errors import ApiError, Unsupported, as_api_error
 from service.model_files.files import MODEL, Files, arrange, companions
-from service.supervisor.models.sample import make_sample
-from service.supervisor.tasks.planning import plan_with_task
+from service.supervisor.planning_child.sampling import make_sample
+from service.supervisor.planning_child.tasks.planning import plan_with_task
 from service.task import TASK_FOLDER
 
 

@@ -10,11 +10,11 @@ import planner
 from planner import Compiled, InvalidOptions, ModelPlan, Options, PlannerError, Target
 from planner.importer.dimensions import DEFAULT_TOKENS
 from service.errors import quote
-from service.supervisor.tasks.configuration import Folder, ModelConfig, NoTask
-from service.supervisor.tasks.draft import Draft
-from service.supervisor.tasks.graph import TaskGraph, names_of, sizes_of
-from service.supervisor.tasks.picture import draft_picture
-from service.supervisor.tasks.text import draft_text
+from service.supervisor.planning_child.tasks.configuration import Folder, ModelConfig, NoTask
+from service.supervisor.planning_child.tasks.draft import Draft
+from service.supervisor.planning_child.tasks.graph import TaskGraph, names_of, sizes_of
+from service.supervisor.planning_child.tasks.picture import draft_picture
+from service.supervisor.planning_child.tasks.text import draft_text
 from service.task import SCALED, TOKENIZER_FILE, Kind, Task, TextFormat
 
 

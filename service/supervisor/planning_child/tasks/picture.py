@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 
 from service.errors import BadRequest, quote
-from service.supervisor.tasks.configuration import Folder, NoTask, PreprocessorConfig, Size
-from service.supervisor.tasks.draft import Draft
-from service.supervisor.tasks.graph import names_of, sizes_of
+from service.supervisor.planning_child.tasks.configuration import Folder, NoTask, PreprocessorConfig, Size
+from service.supervisor.planning_child.tasks.draft import Draft
+from service.supervisor.planning_child.tasks.graph import names_of, sizes_of
 from service.task import PICTURE, PictureFormat
 
 _FILE = "preprocessor_config.json"

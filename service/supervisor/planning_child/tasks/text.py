@@ -9,7 +9,7 @@ from numpy import zeros
 from numpy.typing import NDArray
 
 from service.errors import BadRequest, quote
-from service.supervisor.tasks.configuration import (
+from service.supervisor.planning_child.tasks.configuration import (
     DenseConfig,
     EncoderConfig,
     Folder,
@@ -20,9 +20,9 @@ from service.supervisor.tasks.configuration import (
     PromptsConfig,
     TokenizerConfig,
 )
-from service.supervisor.tasks.draft import Draft
-from service.supervisor.tasks.graph import TaskGraph, sizes_of
-from service.supervisor.tasks.tokenizer import load_tokenizer, template_of
+from service.supervisor.planning_child.tasks.draft import Draft
+from service.supervisor.planning_child.tasks.graph import TaskGraph, sizes_of
+from service.supervisor.planning_child.tasks.tokenizer import load_tokenizer, template_of
 from service.task import Feed, TextFormat
 
 FEEDS: dict[str, Feed] = {

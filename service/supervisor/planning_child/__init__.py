@@ -1,0 +1,1 @@
+"""The only process of a server that parses model files and their configuration. The supervisor starts it for a job."""

@@ -1,1 +1,0 @@
-"""Works out a model's task from the files that came with it, and plans it. Only the planning child runs this."""
