@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_runtime.client.segment import Block, Segment
+from gpu_runtime.client.segment import Block, SharedSegment
 from gpu_runtime.ipc.messages import CANCEL, DONE, RUN, Message, MessageReader, encode, error_in
 from gpu_runtime.ipc.polling import Polling
 from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout
@@ -52,7 +52,7 @@ class WorkerConnection(asyncio.Protocol):
         self.open = True
         self.pending: dict[int, _Pending] = {}
         """A request and its memory stay here until the worker has replied, even if nobody waits for the reply."""
-        self.segment = Segment(limit, self._send)
+        self.segment = SharedSegment(limit, self._send)
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
         self._reader = MessageReader()

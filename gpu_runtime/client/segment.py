@@ -24,7 +24,7 @@ Block = tuple[int, int]
 """An offset and a span."""
 
 
-class Segment:
+class SharedSegment:
     """It has no name, so nothing can be left behind, and a container's small /dev/shm does not limit it.
 
     A large block is pinned when it is used a second time, and until it gives its pages back. `tell` carries that news

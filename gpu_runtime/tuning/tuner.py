@@ -53,7 +53,7 @@ class Trial:
 
 
 @dataclass
-class _Task:
+class _Contest:
     """The variants of one distinct kernel, for one of its choices."""
 
     key: str
@@ -103,12 +103,12 @@ class Tuner:
         self._failures: dict[str, str] = {}
         """By program, why it has no executable."""
         self._store = model.device.measurements
-        self._tasks = _tasks(model)
-        for task in self._tasks:
-            if (stored := self._store.read(task.key)) is not None:
+        self._contests = _contests(model)
+        for contest in self._contests:
+            if (stored := self._store.read(contest.key)) is not None:
                 results = json.loads(stored)
                 if seconds is not None or _OUT_OF_TIME not in results:
-                    self._apply(task, results)
+                    self._apply(contest, results)
 
     def compile(self) -> None:
         """Add the candidates to the model's executables, those that matter most first. Call it after `Model.build`."""
@@ -129,10 +129,10 @@ class Tuner:
 
     def measure(self, borrow: Callable[[], AbstractContextManager[Lane]]) -> None:
         """The model's weights must be on the device. A lane is borrowed for each shape."""
-        tasks, deadline = self._open(), time.monotonic() + self._seconds
+        contests, deadline = self._open(), time.monotonic() + self._seconds
         by_shape = defaultdict(list)
-        for task in tasks:
-            by_shape[task.index, tuple(task.dims.items())].append(task)
+        for contest in contests:
+            by_shape[contest.index, tuple(contest.dims.items())].append(contest)
         for group in by_shape.values():
             with borrow() as lane:
                 try:
@@ -144,67 +144,67 @@ class Tuner:
     def trials(self) -> list[Trial]:
         return [
             Trial(
-                kernel=task.kernel.name,
-                instances=len(task.positions),
-                dims=task.dims,
-                variant=task.kernel.variants[variant].label,
+                kernel=contest.kernel.name,
+                instances=len(contest.positions),
+                dims=contest.dims,
+                variant=contest.kernel.variants[variant].label,
                 seconds=None if isinstance(result, str) else result,
                 failure=result if isinstance(result, str) else None,
-                default=variant == task.default,
-                chosen=variant == task.winner,
+                default=variant == contest.default,
+                chosen=variant == contest.winner,
             )
-            for task in self._tasks
-            for variant, result in enumerate(task.results)
+            for contest in self._contests
+            for variant, result in enumerate(contest.results)
         ]
 
-    def _apply(self, task: _Task, results: list[float | str]) -> None:
-        task.results = results
-        for position in task.positions:
-            self._model.dispatchers[task.index].winners[position][task.choice] = task.winner
+    def _apply(self, contest: _Contest, results: list[float | str]) -> None:
+        contest.results = results
+        for position in contest.positions:
+            self._model.dispatchers[contest.index].winners[position][contest.choice] = contest.winner
 
-    def _open(self) -> list[_Task]:
-        """The undecided tasks: those of hot plans first and of extra plans last, and otherwise the heaviest first."""
-        tasks, plans = [task for task in self._tasks if not task.results], self._model.plan.plans
-        return sorted(tasks, key=lambda c: (not plans[c.index].bound, bool(plans[c.index].limits), -c.weight))
+    def _open(self) -> list[_Contest]:
+        """The undecided ones: those of hot plans first and of extra plans last, and otherwise the heaviest first."""
+        contests, plans = [contest for contest in self._contests if not contest.results], self._model.plan.plans
+        return sorted(contests, key=lambda c: (not plans[c.index].bound, bool(plans[c.index].limits), -c.weight))
 
-    def _walk(self, lane: Lane, tasks: list[_Task], deadline: float) -> None:
+    def _walk(self, lane: Lane, contests: list[_Contest], deadline: float) -> None:
         """Run the plan on sample inputs, stopping at the first instance of each contested kernel."""
-        model, index, dims = self._model, tasks[0].index, tasks[0].dims
+        model, index, dims = self._model, contests[0].index, contests[0].dims
         dispatches = model.dispatchers[index].dispatches(dims)
         if time.monotonic() < deadline:
             lane.workspace.fill(lane.queue, 0xFF)  # No variant may pass on results that an earlier run left behind.
-            lane.send_samples(model, index, dims, tasks[0].lengths)
+            lane.send_samples(model, index, dims, contests[0].lengths)
         reached = 0
-        for task in sorted(tasks, key=lambda task: task.positions[0]):
-            if (stored := self._store.read(task.key)) is not None and _OUT_OF_TIME.encode() not in stored:
-                self._apply(task, json.loads(stored))  # Another plan has the same kernel at the same shape.
+        for contest in sorted(contests, key=lambda contest: contest.positions[0]):
+            if (stored := self._store.read(contest.key)) is not None and _OUT_OF_TIME.encode() not in stored:
+                self._apply(contest, json.loads(stored))  # Another plan has the same kernel at the same shape.
                 continue
-            results: list[float | str] = [_OUT_OF_TIME] * len(task.dispatches)
+            results: list[float | str] = [_OUT_OF_TIME] * len(contest.dispatches)
             if time.monotonic() < deadline:
                 lane.launch(
                     model,
                     index,
-                    [dispatch for dispatch in dispatches if reached <= dispatch.position < task.positions[0]],
+                    [dispatch for dispatch in dispatches if reached <= dispatch.position < contest.positions[0]],
                 )
-                reached = task.positions[0]
-                harness = KernelHarness(lane, model, index, dims, task.positions)
-                results = self._time_variants(lane, harness, task)
+                reached = contest.positions[0]
+                harness = KernelHarness(lane, model, index, dims, contest.positions)
+                results = self._time_variants(lane, harness, contest)
                 harness.restore()
-            for variant, result in zip(task.kernel.variants, results, strict=True):
+            for variant, result in zip(contest.kernel.variants, results, strict=True):
                 if isinstance(result, str) and result != _OUT_OF_TIME:
-                    log.warning("dropped variant %s of kernel %s: %s", variant.label, task.kernel.name, result)
-            self._store.write(task.key, json.dumps(results).encode())
-            self._apply(task, results)
+                    log.warning("dropped variant %s of kernel %s: %s", variant.label, contest.kernel.name, result)
+            self._store.write(contest.key, json.dumps(results).encode())
+            self._apply(contest, results)
 
-    def _time_variants(self, lane: Lane, harness: KernelHarness, task: _Task) -> list[float | str]:
+    def _time_variants(self, lane: Lane, harness: KernelHarness, contest: _Contest) -> list[float | str]:
         """Check each variant against the default, then time them in turns, so that drifting clocks favour none."""
-        expected = harness.outcome(task.dispatches[task.default])
-        count = harness.launches_to_time(task.dispatches[task.default])
+        expected = harness.outcome(contest.dispatches[contest.default])
+        count = harness.launches_to_time(contest.dispatches[contest.default])
         dropped: dict[int, str] = {}
         recordings, seconds = {}, {}
-        for dispatch, way in zip(task.dispatches, task.kernel.variants, strict=True):
+        for dispatch, way in zip(contest.dispatches, contest.kernel.variants, strict=True):
             problem = None
-            if dispatch.variant != task.default:
+            if dispatch.variant != contest.default:
                 problem = self._failures.get(way.program) or self._check(lane, harness, dispatch, expected)
             if problem is None:
                 recordings[dispatch.variant], seconds[dispatch.variant] = harness.repeated(dispatch, count), math.inf
@@ -215,7 +215,7 @@ class Tuner:
             for variant, recording in recordings.items():
                 if seconds[variant] <= limit:
                     seconds[variant] = min(seconds[variant], harness.time(recording, count))
-        return [dropped.get(variant) or seconds[variant] for variant in range(len(task.dispatches))]
+        return [dropped.get(variant) or seconds[variant] for variant in range(len(contest.dispatches))]
 
     def _check(
         self, lane: Lane, harness: KernelHarness, dispatch: Dispatch, expected: list[NDArray[np.generic]]
@@ -240,8 +240,8 @@ class Tuner:
         return None
 
 
-def _tasks(model: Model) -> list[_Task]:
-    tasks: dict[object, _Task] = {}
+def _contests(model: Model) -> list[_Contest]:
+    contests: dict[object, _Contest] = {}
     for index, dispatcher in enumerate(model.dispatchers):
         shapes: dict[object, dict[str, int] | None] = {}
         runnable: dict[object, Collection[int]] = {}
@@ -254,7 +254,7 @@ def _tasks(model: Model) -> list[_Task]:
                 if (dims := shapes[wanted]) is None or position not in runnable[wanted]:
                     continue
                 same = index, number, choice.variant, wanted, kernel.variants
-                if same not in tasks:
+                if same not in contests:
                     if (lengths := sample_lengths(model.plan, dispatcher.plan, dims)) and dispatcher.plan.packing:
                         dims = dispatcher.plan.packing.sizes(lengths)
                     dispatches = [
@@ -263,9 +263,9 @@ def _tasks(model: Model) -> list[_Task]:
                     ways = [(dispatch.program, dispatch.grid, dispatch.scalars) for dispatch in dispatches]
                     key = digest(ways, choice.variant, model.plan.sizes_of(dims))
                     noise, penalties = model.device.timing_noise, _penalties(model, dispatcher, dispatches, dims)
-                    tasks[same] = _Task(key, index, kernel, number, dims, lengths, dispatches, noise, penalties)
-                tasks[same].positions.append(position)
-    return [task for task in tasks.values() if all(task.dispatches[task.default].grid)]
+                    contests[same] = _Contest(key, index, kernel, number, dims, lengths, dispatches, noise, penalties)
+                contests[same].positions.append(position)
+    return [contest for contest in contests.values() if all(contest.dispatches[contest.default].grid)]
 
 
 def _penalties(model: Model, dispatcher: Dispatcher, dispatches: list[Dispatch], dims: dict[str, int]) -> list[float]:

@@ -101,7 +101,7 @@ async def test_two_devices_share_the_load_and_one_carries_on_alone(runner, tmp_p
 
 
 def test_a_block_is_reused_only_after_its_last_view_goes():
-    memory = segment.Segment(3 << 20, [].append)
+    memory = segment.SharedSegment(3 << 20, [].append)
     block = memory.allocate(1 << 20)
     view = memory.as_array(block)[5:].view("int8")
     assert memory.offset_of(view) == block[0] + 5 and memory.offset_of(view[::2]) is None
@@ -115,7 +115,7 @@ def test_a_block_is_reused_only_after_its_last_view_goes():
 def test_a_large_block_is_pinned_from_its_second_use_until_it_gives_its_pages_back(monkeypatch):
     monkeypatch.setattr(segment, "_KEPT_BYTES", 2 << 20)
     told = []
-    memory = segment.Segment(1 << 30, told.append)
+    memory = segment.SharedSegment(1 << 30, told.append)
     for _ in range(3):
         memory.free(memory.allocate(100))
         memory.free(block := memory.allocate(1 << 20))
