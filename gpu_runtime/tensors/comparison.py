@@ -12,17 +12,15 @@ class Tolerances(NamedTuple):
 
     kernel: float
     """Two variants of one kernel, on the same operands."""
-    model: float
-    """A model's outputs from two runs on one device, such as with and without padding."""
     interpreter: float
     """A model's outputs and the NumPy interpreter's: far above rounding, and below what a wrong kernel gives."""
 
 
 _TOLERANCES = {
-    "fp32": Tolerances(1e-4, 1e-4, 2e-3),
-    "tf32": Tolerances(3e-3, 3e-3, 3e-2),
-    "fp16": Tolerances(5e-3, 1e-2, 6e-2),
-    "narrow": Tolerances(1e-2, 1e-2, 6e-2),
+    "fp32": Tolerances(1e-4, 2e-3),
+    "tf32": Tolerances(3e-3, 3e-2),
+    "fp16": Tolerances(5e-3, 6e-2),
+    "narrow": Tolerances(1e-2, 6e-2),
 }
 
 

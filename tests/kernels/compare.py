@@ -5,10 +5,9 @@ import dataclasses
 import numpy as np
 import onnxruntime
 
+from bench.models import TOLERANCES
 from gpu_runtime import Session
 from tests.planner.graphs import compiled
-
-TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 1e-2}
 
 TARGETS = {
     "native": {},
