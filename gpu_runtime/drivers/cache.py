@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("gpu_runtime.cache")
 
 _CHECKSUM_BYTES = 32
 _MOST_BYTES = 2 << 30

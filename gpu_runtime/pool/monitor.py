@@ -15,7 +15,7 @@ from gpu_runtime.ipc.status_table import Activity, WorkerEntry
 from gpu_runtime.pool.process import WorkerDied, WorkerProcess
 from gpu_runtime.records import WorkerStatus
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("gpu_runtime.pool.supervisor")
 
 _START_SECONDS = 180.0
 _PATIENCE_SECONDS = 60.0

@@ -24,7 +24,7 @@ from planner.plan import Kernel
 from planner.plan.formula import evaluate
 from planner.plan.samples import sample_dims, sample_lengths
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("gpu_runtime.engine.tuner")
 
 _ROUNDS = 7
 _HOPELESS = 1.5

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import sys
 import tomllib
 from pathlib import Path
 
@@ -152,3 +153,11 @@ def test_loggers(released, server, model, caplog):
         planner.compile_model(model, planner.Options(), planner.Target())
     served = {json.loads(line)["logger"] for line in server.log.read_text().splitlines() if line.startswith("{")}
     assert set(released["loggers"]) <= served | {record.name for record in caplog.records}
+
+
+def test_other_loggers(released):
+    for process in ("gpu_runtime.worker", "service.frontend", "service.supervisor"):
+        importlib.import_module(f"{process}.main")
+    modules = [module for name, module in sys.modules.items() if name.startswith(("gpu_runtime.", "service."))]
+    names = {module.log.name for module in modules if isinstance(getattr(module, "log", None), logging.Logger)}
+    assert set(released["other_loggers"]) <= names
