@@ -104,7 +104,7 @@ def _value(node: NodeProto, values: dict[str, _Value]) -> _Value | None:
     if op in ("GatherND", "Gather") and kinds == [None, _Kind.POSITIONS] and not any(a.i for a in node.attribute):
         return result(_Kind.ROWS, _checked(node, [values[inputs[1]].mask, *inputs]), _Kind.POSITIONS)
     if op == "Shape" and first in (_Kind.POSITIONS, _Kind.ROWS):
-        return result(_Kind.COUNT, node, _Kind.POSITIONS, _Kind.ROWS)
+        return result(_Kind.COUNT, _checked(node, inputs), _Kind.POSITIONS, _Kind.ROWS)
     if op in _ON_SHAPES and first is _Kind.COUNT and not any(others):
         return result(_Kind.COUNT, node, first)
     if op in ("Max", "Identity") and kinds == [_Kind.POSITIONS]:

@@ -2,6 +2,9 @@
 
 A mask may be one that is stretched along its last axes. Each element of the original then stands for a *block* of
 chosen elements. Every tensor of rows holds the blocks in order, so any block can be left out at the end.
+
+With the mask all true, the number of rows may equal some other size, as in a square. So in shapes it is *marked*, by
+an offset that no size has, and a node is accepted only if it uses that number for its rows and for nothing else.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +14,7 @@ from typing import Any, NoReturn
 from planner.importer.dimensions import Revised
 from planner.importer.known_values import is_formula
 from planner.importer.masks import DOMAIN, ELEMENTWISE, MOVES, REDUCTIONS
+from planner.importer.measuring import depends_on_values
 from planner.importer.node import OPERATORS, Node, operator
 from planner.ir import index
 from planner.ir.dtypes import DType
@@ -25,6 +29,7 @@ from planner.operators.elementwise import pick
 from planner.operators.reduction import reduce_axes
 
 _KINDS: dict[str, Reduction] = {"ReduceProd": "mul", "ReduceMin": "min", "ReduceMax": "max"}
+_MARK = 1 << 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,8 +111,29 @@ def everywhere(site: _Site, mask: Tensor) -> Tensor:
 @_masked("Count")
 def count(site: _Site, mask: Tensor, flat: Tensor, *, keepdims: int = 1, **_: Any) -> Tensor:
     site.expect_same_choice(mask)
-    site.expect(mask.dtype is DType.BOOL and flat.rank == 1 and flat.dtype in (DType.I32, DType.I64))
-    return compute([1] * keepdims, lambda _: mask.size, flat.dtype)
+    site.expect(mask.dtype is DType.BOOL and flat.rank == 1 and flat.dtype is DType.I64)
+    return compute([1] * keepdims, lambda _: mask.size - _MARK, flat.dtype)
+
+
+@_masked("Shape")
+def shape_of(site: _Site, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return _vector((x.shape[0] - _MARK, *x.shape[1:])[start:end])
+
+
+def _vector(sizes: Sequence[Expr]) -> Tensor:
+    return compute([len(sizes)], lambda i: pick(i[0], sizes or [ZERO]), DType.I64)
+
+
+def _unmarked(site: _Site, argument: Tensor | None) -> tuple[Tensor | None, list[int]]:
+    """A list of sizes as the operator should see it, and the places in it that hold a number of rows."""
+    if argument is None:
+        return None, []
+    site.expect(not depends_on_values(argument))
+    sizes = site.node.sizes(argument)
+    places = [place for place, size in enumerate(sizes) if -_MARK <= size.low < -_MARK // 2]
+    if not places:
+        return argument, []
+    return _vector([size + _MARK if place in places else size for place, size in enumerate(sizes)]), places
 
 
 @_masked("GatherND", "Gather")
@@ -133,20 +159,29 @@ def _is_same_for_all_rows(x: Tensor, rank: int) -> bool:
 
 
 @_masked(*MOVES)
-def move(site: _Site, x: Tensor, *given: Tensor | None, rows: Sequence[int], **attributes: Any) -> Tensor:
-    node, argument = site.node, given[0] if given else None
+def move(site: _Site, x: Tensor, *marked: Tensor | None, rows: Sequence[int], **attributes: Any) -> Tensor:
+    given, counts = zip(*(_unmarked(site, tensor) for tensor in (*marked, *[None] * (4 - len(marked)))), strict=True)
+    node, argument = site.node, given[0]
     if node.op == "Expand" and argument:
         sizes = node.sizes(argument)
+        site.expect(counts[0] == [0])
         fits = x.rank == len(sizes) and x.shape[0] is sizes[0] if rows[0] else _is_same_for_all_rows(x, len(sizes))
         site.expect(fits)
         return _as_usual(node, x, argument)
     if node.op == "Reshape" and argument:
-        site.expect(any(size in (ZERO, const(-1), x.shape[0]) for size in node.sizes(argument)[:1]))
-    elif node.op == "Squeeze":
-        site.expect(min(node.axes(argument or attributes.get("axes", ()), x.rank), default=0) > 0)
-    elif node.op == "Slice" and len(given) > 3 and given[3]:
-        site.expect(set(node.ints(given[3])) == {1})
-    y = _as_usual(node, x, *given, **attributes)
+        first = node.sizes(argument)[:1]
+        site.expect(counts[0] == [0] if counts[0] else first in ([ZERO], [const(-1)]))
+        site.expect(not counts[0] or first[0] is x.shape[0])
+    elif node.op == "Slice":
+        site.expect(not (counts[0] or counts[2] or counts[3]))
+        site.expect(not given[3] or set(node.ints(given[3])) == {1})
+        axes = node.axes(given[2], x.rank) if given[2] else None
+        site.expect(all((axes[place] if axes else place) == 0 for place in counts[1]))
+    else:
+        site.expect(not any(counts))
+        axes = node.ints(argument or attributes.get("axes", ()))
+        site.expect(min(node.axes(axes, x.rank + len(axes) * (node.op == "Unsqueeze")), default=0) > 0)
+    y = _as_usual(node, x, *given[: len(marked)], **attributes)
     site.expect(y.shape[:1] == x.shape[:1] or y.shape == (x.size,))
     return y
 

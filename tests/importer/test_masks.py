@@ -98,3 +98,21 @@ def test_a_range_that_is_spelled_with_nonzero_may_be_shorter_than_its_table(tmp_
         picked = GatherND(table, at) y = ReduceSum(picked)
     }"""
     Example(text, [(3, 7)]).check(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "width = Shape<start = 1>(a) b = Expand(c, width)",
+        "count = Shape<end = 1>(a) b = Slice(a, zero, count, one)",
+        "b = Reshape(a, wide)",
+        "width = Shape<start = 1>(a) sizes = Concat<axis = 0>(width, back) b = Reshape(a, sizes)",
+    ],
+)
+def test_the_number_of_rows_is_not_mistaken_for_an_equal_size(body, tmp_path):
+    text = f"""(float[4,4] x) => (y) {{
+        m = Gather<axis = 1>(x, first) chosen = Greater(m, c) found = NonZero(chosen) at = Transpose(found)
+        a = GatherND(x, at) {body} y = ReduceSum(b, zero)
+    }}"""
+    Example(text, [()], weights=WEIGHTS | {"wide": [4, -1]}).check(tmp_path)
+    assert declined(tmp_path) == {"b"}
