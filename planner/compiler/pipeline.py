@@ -19,7 +19,7 @@ from planner.compiler.joining import plan_steps
 from planner.compiler.measured_bounds import check_names, describe_bounds, lowered_defaults
 from planner.compiler.packing import check_room, one_row, packing_notes, with_packing
 from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
-from planner.errors import InvalidOptions, UnsupportedModel
+from planner.errors import InvalidOptions, PlannerError, UnsupportedModel
 from planner.importer import tables
 from planner.importer.advice import completed
 from planner.importer.dimensions import Dimensions
@@ -136,7 +136,7 @@ class _Model:
 
     def drafts(self) -> list[_Draft]:
         try:
-            drafts = [*self.general_draft(), *self.hot_drafts()]
+            drafts = self.usual_drafts()
         except Refused as error:
             raise completed(self.file, self.options, error) from None
         if not drafts:
@@ -145,6 +145,20 @@ class _Model:
         if drafts[0].bound and self.overrides:
             raise InvalidOptions("override needs a model that can be planned without hot; leave override out")
         return drafts if drafts[0].bound else [*drafts, *self.extra_drafts(drafts[0].run)]
+
+    def usual_drafts(self) -> list[_Draft]:
+        """The general plan guesses which sizes a Squeeze with no axes drops. Hot shapes say so, and overrule it."""
+        try:
+            return [*self.general_draft(), *self.hot_drafts()]
+        except PlannerError:
+            if self.options.hot and self.dimensions.squeezed:
+                self.dimensions, self.batching = tables.declared_dimensions(self.file, self.options), None
+                self.not_packed = ""
+                with suppress(PlannerError):
+                    if drafts := self.hot_drafts():
+                        self.notes.append("only the hot shapes are served, because a Squeeze has no axes")
+                        return drafts
+            raise
 
     def general_draft(self) -> list[_Draft]:
         """Empty if the graph cannot be solved symbolically."""

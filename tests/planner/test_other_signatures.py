@@ -46,6 +46,14 @@ def test_a_hot_shape_keeps_its_plan_at_a_squeezed_size(tmp_path):
     assert chosen(plan, x=(1, 2, 1)).bound == {"n": 1}
 
 
+@pytest.mark.parametrize(
+    ("sizes", "hot", "shape"), [("batch,n", "batch:3,n:1", (3, 1)), ("a,b,c,d", "a:3,b:1,c:1,d:1", (3, 1, 1, 1))]
+)
+def test_hot_shapes_overrule_the_guess_of_what_is_squeezed(tmp_path, sizes, hot, shape):
+    model = model_of(f"(float[{sizes},4] x) => (y) {{ s = Squeeze(x) y = Gemm(s, w) }}", w=normal(4, 2))
+    assert chosen(plan_of(model, tmp_path, hot=hot), x=(*shape, 4)).outputs[0].shape == (3, 2)
+
+
 def test_a_graph_that_needs_its_batch_squeezed_takes_one_row(tmp_path):
     text = "(float[batch,3,n] x) => (y) { s = Squeeze(x) y = Gemm<transA = 1>(s, w) }"
     case = Example(text, [(1, 5)], weights={"w": normal(3, 2)})
