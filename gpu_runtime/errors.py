@@ -46,9 +46,13 @@ class TimedOut(RuntimeFailure):
 
 
 class OverBudget(RuntimeFailure):
-    """The model cannot fit in a device's memory budget, even alone (HTTP 507)."""
+    """The model cannot fit in a device's memory budget, even alone (HTTP 507).
 
-    def __init__(self, message: str, needed: int = 0, available: int = 0) -> None:
+    `room` is the workspace with which it would fit, or 0 if lower bounds would not help.
+    """
+
+    def __init__(self, message: str, needed: int = 0, available: int = 0, room: int = 0) -> None:
         super().__init__(message)
         self.needed = needed
         self.available = available
+        self.room = room

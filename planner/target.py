@@ -1,6 +1,6 @@
 """What the planner knows about a device. Drivers fill this in; the planner never touches the device itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -31,6 +31,11 @@ class Target:
     """Whether, at capability 90, the compiler has the instructions that write a tensor map."""
     group_limit_varies: bool = False
     """Whether a kernel that needs many registers may be allowed fewer work-items than `max_group_size`."""
+    workspace_limit: int | None = field(default=None, compare=False)
+    """The bytes that a memory budget leaves for one model's workspace, if they are too few for its usual plans.
+
+    It is still the same device, so targets that differ in this alone are equal.
+    """
 
     @property
     def tensor_cores(self) -> bool:

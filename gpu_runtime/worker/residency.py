@@ -109,12 +109,15 @@ class Residency:
     def _build(self, hosted: HostedModel) -> tuple[Model, Tuner | None]:
         plan = _read_plan(hosted.assignment)
         if (needed := self._peak([], plan)) > self.budget:
+            lanes = len(self._scheduler.lanes)
+            room = (self.budget - plan.persistent_bytes) // lanes
             raise OverBudget(
                 f"the model needs {needed} bytes on {self._device.name} ({plan.persistent_bytes} of weights, and "
-                f"{len(self._scheduler.lanes)} lanes of {plan.workspace_bytes}), but {self.budget} are available; "
+                f"{lanes} lanes of {plan.workspace_bytes}), but {self.budget} are available; "
                 f"{_lower_bounds(plan)}use fewer lanes, or raise the memory budget",
                 needed,
                 self.budget,
+                room if plan.bounds and 0 < room < plan.workspace_bytes else 0,
             )
         hosted.assignment = dataclasses.replace(
             hosted.assignment, persistent_bytes=plan.persistent_bytes, workspace_bytes=plan.workspace_bytes

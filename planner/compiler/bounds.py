@@ -8,6 +8,7 @@ from planner.errors import UnsupportedModel
 from planner.importer.dimensions import DEFAULT_BATCH, DEFAULT_TOKENS, Dimensions
 from planner.ir.index import value_at
 from planner.ir.tensor import Tensor
+from planner.memory import arena
 from planner.options import written
 from planner.plan import Requirement, Symbol
 from planner.plan.samples import valid_near
@@ -26,7 +27,21 @@ Workspace = Callable[[Mapping[str, int]], int]
 
 def workspace_budget(target: Target) -> int:
     """The bytes that default bounds aim to stay within."""
-    return min(_WORKSPACE_BYTES, target.max_buffer_bytes)
+    return min(_WORKSPACE_BYTES, target.max_buffer_bytes, target.workspace_limit or _WORKSPACE_BYTES)
+
+
+def why_lowered(budget: int) -> str:
+    return f"a default, lowered to keep the workspace near {max(budget >> 20, 1)} MiB"
+
+
+def over_limit(run: RunStage, target: Target) -> bool:
+    """Whether the plan would break a memory budget. That counts the arena's gaps, which `run.workspace` leaves out."""
+    if target.workspace_limit is None:
+        return False
+    if run.workspace() > target.workspace_limit:
+        return True
+    aux = arena.by_lifetime(run.lifetimes, target).size
+    return aux + arena.in_sequence(run.user, target, aux).size > target.workspace_limit
 
 
 def shrink_defaults(
@@ -40,7 +55,8 @@ def shrink_defaults(
     def halved(name: str, floor: int) -> int:
         return min(highs[name], max(highs[name] // 2, floor, dimensions.bounds[name].low + 1, least.get(name, 0)))
 
-    while run.workspace(highs) > budget:
+    aim = min(budget, run.workspace(highs) - 1) if over_limit(run, target) else budget
+    while run.workspace(highs) > aim:
         preferred = [name for name in free if halved(name, _SMALLEST_SHRUNK[name == batch]) < highs[name]]
         if not preferred:
             break
@@ -49,8 +65,7 @@ def shrink_defaults(
     highs = _within_buffers(dimensions, highs, batch, run, least, target)
     changed = [name for name in free if highs[name] < dimensions.bounds[name].high]
     for name in changed:
-        reason = f"a default, lowered to keep the workspace near {budget >> 20} MiB"
-        dimensions.bounds[name] = replace(dimensions.bounds[name], high=highs[name], reason=reason)
+        dimensions.bounds[name] = replace(dimensions.bounds[name], high=highs[name], reason=why_lowered(budget))
     return bool(changed)
 
 
@@ -127,7 +142,8 @@ def large_bounds(
     if rows and not batch:  # Such a request cannot be split.
         ordinary = grown(ordinary, {rows: usual[rows]}, room)
     largest = grown(ordinary, {name: most(name) for name in sizes}, room)
-    largest = grown(largest, {name: min(_MOST_ITEMS, most(name)) for name in items}, max(room, _SMALL_WORKSPACE))
+    room = max(room, min(_SMALL_WORKSPACE, budget))
+    largest = grown(largest, {name: min(_MOST_ITEMS, most(name)) for name in items}, room)
     for highs in [largest] if largest == ordinary else [largest, ordinary]:
         if any(highs[name] > usual[name] for name in free):
             yield highs

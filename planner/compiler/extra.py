@@ -19,7 +19,7 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 from planner.compiler.batching import prove_batching
-from planner.compiler.bounds import large_bounds, shrink_defaults
+from planner.compiler.bounds import large_bounds, over_limit, shrink_defaults
 from planner.compiler.stages import RunStage
 from planner.errors import PlannerError, UnsupportedModel
 from planner.importer.dimensions import Bounds, Dimensions, NothingApart
@@ -76,7 +76,7 @@ class ExtraPlanner:
         kernels = len(general.kernels)
         for dimensions, purpose in (*self._stretched(kernels), *self._apart(), *self._squeezed(kernels)):
             extras += self._with_large(dimensions, purpose)
-        return extras
+        return [extra for extra in extras if not over_limit(extra.run, self._target)]
 
     def overriding(self, weights: Sequence[str]) -> Iterator[Extra]:
         """A plan for each choice among these weights, or for all together if they are many. These are no offers."""
@@ -184,6 +184,8 @@ class ExtraPlanner:
                     if run.packed and extra.run.workspace(highs) > run.workspace(highs):
                         # A packed plan stores no tensor of length by length, so it promised more room than this has.
                         yield from self._large(extra.run, dimensions, batched, purpose)
+                    elif over_limit(extra.run, self._target):
+                        continue
                     else:
                         yield extra._replace(typical=start)
                 return

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from planner.compiler.bounds import why_lowered, workspace_budget
 from planner.compiler.stages import RunStage
 from planner.errors import InvalidOptions
 from planner.importer.dimensions import Dimensions
@@ -10,7 +11,6 @@ from planner.options import LARGEST_DIMENSION
 from planner.plan.steps import Measured
 from planner.target import Target
 
-_WORKSPACE_BYTES = 1 << 30
 _SMALL_BATCH = 2
 """Requests to such a model never merge, so one long answer is worth more than many rows."""
 _SMALLEST_LOWERED = 16
@@ -29,7 +29,7 @@ def lowered_defaults(
     if rows is not None:
         dims[rows] = min(dims[rows], max(_SMALL_BATCH, dimensions.bounds[rows].low + 1))
     defaults = {s.bound: s.high for s in run.measured if s.bound and s.bound not in asked and _is_unlimited(s)}
-    budget = min(_WORKSPACE_BYTES, target.max_buffer_bytes)
+    budget = workspace_budget(target)
 
     def workspace(highs: Mapping[str, int]) -> int:
         measured = tuple(replace(symbol, high=highs.get(symbol.bound, symbol.high)) for symbol in run.measured)
@@ -42,8 +42,7 @@ def lowered_defaults(
             break
         highs = lowered
     if rows is not None and highs != defaults:
-        reason = f"a default, lowered to keep the workspace near {budget >> 20} MiB"
-        dimensions.bounds[rows] = replace(dimensions.bounds[rows], high=dims[rows], reason=reason)
+        dimensions.bounds[rows] = replace(dimensions.bounds[rows], high=dims[rows], reason=why_lowered(budget))
     return {name: high for name, high in highs.items() if high < defaults[name]}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from planner.compiler.bounds import workspace_budget
+from planner.compiler.bounds import over_limit, workspace_budget
 from planner.compiler.stages import RunStage
 from planner.errors import PlannerError
 from planner.importer.dimensions import Dimensions
@@ -59,9 +59,9 @@ def one_row(
 
 def check_room(packed: RunStage, plain: Callable[[], RunStage], target: Target) -> None:
     """Raise `NotPackable` where packing would cost the model its bounds. `plain` plans it unpacked, if need be."""
-    if (needed := packed.workspace()) > workspace_budget(target):
+    if (needed := packed.workspace()) > workspace_budget(target) or over_limit(packed, target):
         usual = plain().workspace()
-        if needed > _MOST_GROWTH * usual:
+        if needed > (1 if target.workspace_limit else _MOST_GROWTH) * usual:
             raise NotPackable(
                 f"packing them would take a workspace of {needed >> 20} MiB in place of {usual >> 20} MiB; "
                 "lower bounds in the option max would make room"

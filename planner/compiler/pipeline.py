@@ -128,6 +128,10 @@ class _Model:
         self.conditions: tuple[Requirement, ...] = ()
         if options.precision not in ("auto", self.precision):
             self.notes.append(f"the device has no tensor cores, so {options.precision} runs as {self.precision}")
+        if limit := target.workspace_limit:
+            self.notes.append(
+                f"default bounds and further plans keep to the {limit} bytes that the memory budget leaves"
+            )
 
     @property
     def batch(self) -> str | None:

@@ -1,5 +1,7 @@
 """Requests that the general plan cannot take: one large input, a broadcast size of 1, two sizes under one name."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -122,3 +124,17 @@ def test_one_name_can_stand_for_two_sizes_where_the_graph_allows():
     assert plan.bind({"x": (2, 7, 4), "m": (2, 7, 4)}) == {"batch": 2, "time": 7}
     text = "(float[n,4] x, float[n,4] z, float[n] unused) => (y) { p = MatMul(x, w) y = Add(p, z) }"
     assert not compiled(model_of(text, w=normal(4, 4))).plan.extra
+
+
+def test_a_workspace_limit_holds_for_every_plan_and_spares_the_bounds_that_fit():
+    usual = compiled(detector(1), GPU).plan
+    limit = usual.general.memory.workspace
+    limited = compiled(detector(1), replace(GPU, workspace_limit=limit)).plan
+    assert limited.workspace_bytes <= limit < usual.workspace_bytes
+    assert limited.symbols == usual.symbols
+
+
+def test_a_workspace_limit_counts_the_bytes_of_alignment():
+    usual = compiled(ranker(), GPU).plan
+    limit = usual.general.memory.workspace - 1
+    assert compiled(ranker(), replace(GPU, workspace_limit=limit)).plan.workspace_bytes <= limit

@@ -9,6 +9,7 @@ import pytest
 from bench import tiny_models
 from bench.server import Server, binary_outputs, binary_request
 from tests.kernels.compare import assert_close, reference
+from tests.operators.support import model_of
 from tests.planner.graphs import Graph
 from tests.service.support import (
     EIGHT_ROWS,
@@ -208,6 +209,13 @@ def test_a_model_that_can_never_fit_gets_507(small):
     message = refusal(small.put("huge", LINEAR.onnx, "max=batch:1000000"), 507)
     assert str(BUDGET) in message.replace(",", "")
     assert serves(small, "linear")
+
+
+def test_a_plan_for_large_inputs_gives_way_to_the_memory_budget(small):
+    model = model_of("(float[1,n,512] x) => (y) { y = ReduceMax(x) }").SerializeToString()
+    notes = str(small.upload("long", model)["notes"])
+    small.http.delete("/api/models/long")
+    assert "n can be 0 to 1024" in notes and "that the memory budget leaves" in notes
 
 
 def test_five_models_with_room_for_two(small):

@@ -4,11 +4,11 @@ import asyncio
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from gpu_runtime import Client, DamagedPlan, Pool
+from gpu_runtime import Client, DamagedPlan, OverBudget, Pool
 from planner import InvalidInput, ModelPlan, Options, Target
 from planner.plan.samples import SAMPLE_SEED
 from service.catalog import ServedTask, UploadStage
@@ -24,6 +24,7 @@ from service.telemetry.series import PLANNING_SECONDS, Histogram
 
 Fetch = Callable[[Path], Awaitable[Files]]
 """Gives a version's files, using the empty folder if it must copy them. It is called only if the plan is not cached."""
+Report = Callable[[UploadStage], None]
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,12 @@ class Loader:
         digest: str,
         options: Options,
         fetch: Fetch,
-        report: Callable[[UploadStage], None] = lambda _: None,
+        report: Report = lambda _: None,
     ) -> Loaded:
         """After an error, nothing is left on the devices."""
         for _ in range(2):
             try:
-                return await self._load(name, digest, options, fetch, report)
+                return await self._load_within_budget(name, digest, options, fetch, report)
             except (DamagedPlan, FileNotFoundError):
                 continue
         raise Unavailable("the model's plan keeps vanishing from the server's cache; try again")
@@ -87,12 +88,26 @@ class Loader:
         """Whether a worker could still load it again, as it must after an eviction or a fault."""
         return self._cache.stamp(loaded.folders.values()) == loaded.stamp
 
+    async def _load_within_budget(
+        self, name: str, digest: str, options: Options, fetch: Fetch, report: Report
+    ) -> Loaded:
+        """A model that is over a device's memory budget is planned again, for the workspace that would fit."""
+        limit = None
+        while True:
+            try:
+                return await self._load(name, digest, options, fetch, report, limit)
+            except OverBudget as error:
+                if not error.room or (limit and limit <= error.room):
+                    raise
+                limit = error.room
+
     async def _load(
-        self, name: str, digest: str, options: Options, fetch: Fetch, report: Callable[[UploadStage], None]
+        self, name: str, digest: str, options: Options, fetch: Fetch, report: Report, workspace_limit: int | None
     ) -> Loaded:
         report("planning")
         check = self._settings.check
-        folders = {target: self._cache.folder(digest, options, target, check) for target in self._pool.targets}
+        targets = [replace(target, workspace_limit=workspace_limit) for target in self._pool.targets]
+        folders = {target: self._cache.folder(digest, options, target, check) for target in targets}
         async with self._planning_now.setdefault(tuple(folders.values()), asyncio.Lock()):
             plan = await self._plan(folders, options, fetch, check)
         key, stamp = f"{name}@{uuid.uuid4().hex[:12]}", self._cache.stamp(folders.values())
