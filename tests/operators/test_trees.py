@@ -80,6 +80,19 @@ def test_two_classes_with_one_score(weights, more, tmp_path):
     check(classifier(trees(9, 4, 8, 3), weights, 2, **more), tmp_path)
 
 
+@pytest.mark.parametrize("weights", [lambda size: abs(np.sin(normal(size))) / 5, normal])
+def test_two_classes_with_votes_for_the_second_alone(weights, tmp_path):
+    nodes = trees(5, 3, 6, 3)
+    check(classifier(nodes, weights, 2, class_ids=[1] * nodes["nodes_modes"].count("LEAF")), tmp_path)
+
+
+def test_a_label_follows_its_probability_though_no_margin_is_negative(tmp_path):
+    """As in XGBoost and LightGBM. onnxruntime compares such a margin with 0.5."""
+    model = classifier(trees(1, 0, 1, 3), lambda size: np.full((size, 1), 0.1), 2, post_transform="LOGISTIC")
+    result = planner.interpret(saved(model, tmp_path), Options(), {"x": normal(1, 3)})
+    assert result["label"].tolist() == [1] and result["y"][0, 1] == pytest.approx(1 / (1 + np.exp(-0.1)))
+
+
 def test_boosted_trees_that_each_vote_on_one_class(tmp_path):
     nodes = trees(11, 4, 8, 3)
     own = [tree % 3 for tree in votes(nodes, "class", normal)["class_treeids"]]

@@ -77,16 +77,20 @@ def tree_ensemble_classifier(
     post_transform: str = "NONE",
     **lists: Any,
 ) -> list[Tensor]:
-    """For two classes, exporters write only the second's score, and give it the class number 0."""
+    """For two classes, exporters write only the second's score, and most give it the class number 0."""
     labels, base = scores.class_labels(node, classlabels_int64s, classlabels_strings), _floats(lists, "base_values")
-    one_score = int(labels.size) == 2 and base.size < 2 and not any(lists.get("class_ids", ()))
+    voted = set(lists.get("class_ids", ()))
+    one_score = int(labels.size) == 2 and base.size < 2 and voted <= {0}
     forest = _read_forest(lists, "class", 1 if one_score else int(labels.size))
     raw = _scores(node, x, forest, "SUM", base)
-    if not one_score:
-        return [scores.label_of_best(labels, raw), scores.transformed(node, raw, post_transform)]
     is_probability = post_transform in ("NONE", "PROBIT") and bool((forest.votes.weights >= 0).all())
-    best = scores.label_by_threshold(labels, raw, 0.5 if is_probability else 0)
-    return [best, scores.both_classes(node, raw, post_transform, complement=is_probability)]
+    if one_score or (int(labels.size) == 2 and not base.size and voted == {1}):
+        best = scores.label_by_threshold(labels, raw, 0.5 if is_probability else 0)
+    else:
+        best = scores.label_of_best(labels, raw)
+    if one_score:
+        return [best, scores.both_classes(node, raw, post_transform, complement=is_probability)]
+    return [best, scores.transformed(node, raw, post_transform)]
 
 
 def _scores(node: Node, x: Tensor, forest: Forest, aggregate: str, base: Array) -> Tensor:
