@@ -33,6 +33,8 @@ def request_inputs(file: ModelFile, options: Options) -> list[onnx.ValueInfoProt
         raise InvalidOptions(
             f"override names {unknown[0]!r}, which is no weight that the file lists as an input; {known}"
         )
+    if strings := [name for name in options.override if listed[name].data_type == onnx.TensorProto.STRING]:
+        raise InvalidOptions(f"override names {strings[0]!r}, which holds strings; export it as an input with no value")
     sent = [onnx.helper.make_tensor_value_info(n, listed[n].data_type, listed[n].dims) for n in options.override]
     supplied = [value for value in graph.input if value.name not in weights and value.name not in options.fix]
     return _apart_from_branches(graph, supplied) + sent

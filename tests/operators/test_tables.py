@@ -157,6 +157,12 @@ def test_a_code_never_passes_for_a_number(text, words, tmp_path):
         planner.compile_model(saved(model_of(text), tmp_path), Options(), Target())
 
 
+def test_override_does_not_take_strings(tmp_path):
+    text = '(int64[n] x, string[2] w) => (y) <string[2] w = {"a", "b"}> { y = Gather(w, x) }'
+    with pytest.raises(InvalidOptions, match="holds strings"):
+        planner.compile_model(saved(model_of(text), tmp_path), Options(override=("w",)), Target())
+
+
 def test_fix_does_not_take_strings(tmp_path):
     path = saved(model_of("(string[1] x, string[n] z) => (y) { y = Equal(x, z) }"), tmp_path)
     with pytest.raises(InvalidOptions, match="holds strings"):
