@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 from planner.errors import InvalidOptions
@@ -57,11 +57,17 @@ class Options:
         chosen |= {option: tuple(dict.fromkeys(names)) for option, names in lists.items()}
         return cls(bounds, tuple(hot), fix=fix, **chosen)
 
-    def changed(self, pairs: Sequence[tuple[str, str]]) -> "Options":
-        """With these pairs applied. `max` and `fix` change only the names given, and an empty text clears an option."""
+    def changed(self, pairs: Sequence[tuple[str, str]], synonyms: Mapping[str, str]) -> "Options":
+        """With these pairs applied. `max` and `fix` change only the names given, and an empty text clears an option.
+
+        `synonyms` has the symbol of each other name for a dimension. A new bound replaces those under all its names.
+        """
+        given = {name for option, text in pairs if option == "max" and text.strip() for name in _sizes(option, text)}
+        symbols = {synonyms.get(name, name) for name in given}
+        bounds = {name: n for name, n in self.max.items() if name in given or synonyms.get(name, name) not in symbols}
         cleared = {option for option, text in pairs if not text.strip() or option not in ("max", "fix")}
         known = {option.name for option in fields(self)}
-        kept = [pair for pair in self.pairs() if pair[0] not in cleared]
+        kept = [pair for pair in replace(self, max=bounds).pairs() if pair[0] not in cleared]
         return self.parse([*kept, *((option, text) for option, text in pairs if text.strip() or option not in known)])
 
     def pairs(self) -> list[tuple[str, str]]:

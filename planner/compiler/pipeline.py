@@ -255,6 +255,7 @@ class _Model:
             fixed=tuple(self._fixed_inputs()),
             vocabulary=self.file.vocabulary.strings if has_strings else (),
             listed_weights={name: name in self.overrides for name in listed_weights(self.file)},
+            synonyms={name: own for name, own in self.dimensions.synonyms.items() if name != own},
         )
 
     def _fixed_inputs(self) -> Iterator[FixedInput]:

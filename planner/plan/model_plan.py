@@ -70,6 +70,8 @@ class ModelPlan:
     """The weights that the file lists as inputs, each with whether `override` lets requests send it."""
     vocabulary: tuple[str, ...] = ()
     """The strings in the model, in the order of their codes. Empty unless some port holds strings."""
+    synonyms: dict[str, str] = field(default_factory=dict)
+    """The other names by which options can call a dimension, each with its symbol's."""
 
     @cached_property
     def codes(self) -> dict[str, int]:

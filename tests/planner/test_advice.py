@@ -37,7 +37,7 @@ def advised(message, options=None, **values):
         (option, re.sub(r"([^,:]+):(VALUE|SIZE)", lambda item: f"{item[1]}:{values[item[1]]}", text))
         for option, text in re.findall(r"\b(max|hot|fix)=([^\s;]+)", message)
     ]
-    return vars(Options(**options or {}).changed(pairs)) if pairs else None
+    return vars(Options(**options or {}).changed(pairs, {})) if pairs else None
 
 
 @pytest.mark.parametrize(

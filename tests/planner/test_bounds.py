@@ -2,7 +2,8 @@
 
 import pytest
 
-from planner import InvalidInput, InvalidOptions
+from planner import InvalidInput, InvalidOptions, Options
+from tests.operators.support import model_of
 from tests.planner import layers
 from tests.planner.graphs import Graph, compiled
 
@@ -52,3 +53,11 @@ def test_a_decoder_is_tuned_at_shapes_that_are_not_empty(bounds):
     plan = compiled(g.model(g.Mul(present, g.input("mask", "batch", "total", 1))), max=bounds).plan
     shapes = [choice.dims for kernel in plan.general.kernels for choice in kernel.choices]
     assert shapes and all(min(dims.values()) > 0 and dims["total"] == dims["past"] + dims["length"] for dims in shapes)
+
+
+@pytest.mark.parametrize(("change", "bound"), [("x.0:4", 4), ("a:16", 16), ("z.0:2", 2)])
+def test_a_changed_bound_replaces_those_under_the_dimensions_other_names(change, bound):
+    model = model_of("(float[a,m] x, float[b,m] z) => (y) { y = Concat<axis = 1>(x, z) }")
+    options = Options(max={"a": 8, "b": 8, "m": 5})
+    changed = options.changed([("max", change)], compiled(model, max=options.max).plan.synonyms)
+    assert highs(compiled(model, max=changed.max).plan) == {"a": bound, "m": 5}

@@ -137,8 +137,10 @@ class Registry:
         """The model's newest stored version, and its options with these changes."""
         self._refuse_folder_model(name)
         await self.sync()
-        record = await self._record(name, self._known(name)[-1].number)
-        return record, Options.parse(record.options).changed(pairs)
+        newest = self._known(name)[-1]
+        record = await self._record(name, newest.number)
+        synonyms = newest.loaded.plan.synonyms if newest.loaded else {}
+        return record, Options.parse(record.options).changed(pairs, synonyms)
 
     async def change(self, name: str, pairs: Sequence[tuple[str, str]], report: Callable[[UploadStage], None]) -> Entry:
         """Add a version with the stored files and changed options. Changes take turns, so that none undoes another."""
