@@ -5,6 +5,7 @@
 This needs `nginx` and SeaweedFS's `weed` on the PATH. It uses deploy/nginx.conf, and everything stays on loopback.
 """
 
+import argparse
 import subprocess
 import tempfile
 import threading
@@ -67,6 +68,7 @@ def answered(replica: Server) -> int:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         env = stack.enter_context(local_s3(folder / "s3")) | {"FUSELINE_STORE": f"s3://{BUCKET}/shared"}

@@ -11,12 +11,12 @@ from tokenizers import Tokenizer
 from bench.load.generator import Load, post_request, replay
 from bench.load.run import Run
 from bench.load.workloads import mixed_lengths
+from bench.models import TOLERANCES
 from bench.text import folders
 
 _CALL = 32
 _GPU_TOKENS_PER_SECOND = 2_000_000
 _CPU_RATIO = 1.3
-_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 _CPU_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -63,7 +63,7 @@ def measure(run: Run) -> None:
     references = [np.array(peer["vectors"]), *(_vectors(answer.content) for answer in answers[1:])]
     error = max(_worst_error(load, references) for load in loads.values())
     run.expect(not any(load.failures for load in loads.values()), "no call failed")
-    run.expect(error <= _TOLERANCES[precision], f"the worst error of a vector of length 1 is {error:.1e}")
+    run.expect(error <= TOLERANCES[precision], f"the worst error of a vector of length 1 is {error:.1e}")
     if gpu:
         run.expect(max(rates.values()) >= _GPU_TOKENS_PER_SECOND, f"at least {_GPU_TOKENS_PER_SECOND:,} tokens/s")
     else:
