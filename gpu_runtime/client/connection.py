@@ -208,6 +208,7 @@ class WorkerConnection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.open = False
+        self.segment.retire()
         pending, self.pending = self.pending, {}
         for future, _, block, _, _ in pending.values():
             if not future.done():

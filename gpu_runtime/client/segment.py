@@ -72,6 +72,10 @@ class SharedSegment:
         self.used_bytes += span
         return offset, span
 
+    def retire(self) -> None:
+        """The worker has gone. Without `tell`, whose owner holds the segment, it goes with the last of its arrays."""
+        self._tell = lambda _: None
+
     def has_room_to_spare(self, size: int) -> bool:
         self._free_dropped()
         return 2 * (self.used_bytes + size) <= self._limit

@@ -63,8 +63,8 @@ async def run(
     try:
         await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
+        while tasks:  # One that failed would form a cycle with this frame, and keep the request's memory.
+            tasks.pop().cancel()
     _fit_times(total, time.monotonic_ns() - since)
     return total
 

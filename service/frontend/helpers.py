@@ -77,9 +77,12 @@ class HelperPool:
         self._busy += 1
         job.add_done_callback(self._finish)
         result = await asyncio.shield(job)
-        if isinstance(result, Exception):
+        if not isinstance(result, Exception):
+            return result  # type: ignore[return-value]
+        try:
             raise result
-        return result  # type: ignore[return-value]
+        finally:
+            del job, result  # With the traceback they would form a cycle, and keep the request's body.
 
     async def _run(self, idle: _Helper | None, decode: Callable[..., object], arguments: tuple[object, ...]) -> object:
         helper = idle or _Helper(*await children.start("service.frontend.helpers"))

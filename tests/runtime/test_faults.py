@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -30,9 +31,10 @@ async def replaced(rig, before):
     return await rig.status()
 
 
-async def test_a_killed_worker_is_replaced_with_its_models_and_loses_no_request(rig):
+async def test_a_killed_worker_is_replaced_with_its_models_and_loses_no_request(rig, no_collector):
     before = await rig.status()
     stall = await rig.stall("steady")
+    shared_memory = weakref.ref(rig.client._connections[0].segment.memory)
     waiting = [asyncio.create_task(rig.ask("steady", seed=seed)) for seed in range(5)]
     await rig.queued(5)
     os.kill(before.pid, signal.SIGKILL)
@@ -43,6 +45,7 @@ async def test_a_killed_worker_is_replaced_with_its_models_and_loses_no_request(
     after = await replaced(rig, before)
     assert (after.models["steady"].state, after.allocated_bytes) == ("resident", before.allocated_bytes)
     await asyncio.gather(stall, *waiting)
+    assert shared_memory() is None
 
 
 async def test_a_worker_that_stops_answering_is_replaced(rig):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import weakref
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from onnx import helper
 
 import planner
 from bench import tiny_models
-from gpu_runtime import NoDevice, TimedOut
+from gpu_runtime import NoDevice, TimedOut, UnknownModel
 from gpu_runtime.client import segment
 from tests.runtime.rig import until
 
@@ -96,6 +97,15 @@ async def test_memory_is_not_reused_while_the_device_may_touch_it(rig):
     assert not {place, block[0]} & set(map(connection.segment.offset_of, others))
     await until(lambda: not connection.pending)
     assert connection.segment.offset_of(shared(rig, 1)) == place
+
+
+async def test_a_split_request_that_fails_lets_go_of_its_inputs(rig, no_collector):
+    x = shared(rig, rig.plans["m"].symbols[0].high + 1)
+    block = weakref.ref(x.base)
+    with contextlib.suppress(UnknownModel):
+        await rig.client.infer("absent", rig.plans["m"], {"x": x, "shift": x[:, :1]})
+    del x
+    await until(lambda: block() is None, 5)
 
 
 async def test_blocks_that_get_new_pages_are_pinned_anew(rig, monkeypatch):

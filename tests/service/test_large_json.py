@@ -1,8 +1,10 @@
 """Large JSON is read a slice at a time: to the same result as small JSON, in little memory, and for a limited time."""
 
 import asyncio
+import contextlib
 import json
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -101,13 +103,20 @@ def test_a_large_body_takes_at_most_four_times_its_size_and_its_tensors(start):
     assert sum(resident(process, "VmHWM") for process in processes) - before < allowed
 
 
-def test_a_helper_that_takes_too_long_is_replaced(monkeypatch):
+def test_a_helper_that_takes_too_long_is_replaced(monkeypatch, no_collector):
     async def scenario():
         pool = helpers.HelperPool()
         with monkeypatch.context() as patch, pytest.raises(TooLarge, match="send its tensors as binary"):
             patch.setattr(helpers, "MAX_SECONDS", 0.1)
             await pool.run(time.sleep, 600)
         assert await pool.run(len, b"four") == 4
+        body = np.frombuffer(b"{", np.uint8)
+        kept = weakref.ref(body)
+        with contextlib.suppress(ApiError):
+            await pool.run(http_codec.decode, body, None)
+        del body
+        await asyncio.sleep(0)
+        assert kept() is None, "a request that is refused lets go of its body"
         (helper,) = pool._idle
         helper.connection.close()
         assert await helper.process.wait() == 0

@@ -57,8 +57,10 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self._running:
             self._running.abandon()
-        self._running = self._inflow = None
         super().connection_lost(exc)
+        # These lead back here, and under TLS the cycle would keep the connection's buffers until a full collection.
+        self._running = self._inflow = self.transport = self.flow = self.cycle = self.scope = None  # type: ignore[assignment]
+        self.pipeline.clear()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         if (inflow := self._inflow) is None:
@@ -136,10 +138,8 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         """As uvicorn's, which would start a timer for each request to close an idle connection."""
-        if self._running:
-            self._running.leave_scope()
-            self._running = None
-        if self.transport.is_closing():
+        lost, self._running = self._running is None, None
+        if lost or self.transport.is_closing():
             return
         self.flow.resume_reading()
         if self.pipeline:

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from service.frontend.rest.replies import Headers
 
 EXCHANGE = "fuseline.exchange"
-"""The key under which a request's scope holds its `Exchange`."""
+"""The key under which a request's scope holds its `Exchange`. The app takes it out, which breaks a cycle."""
 
 Pieces = Sequence[bytes | memoryview]
 
@@ -70,14 +70,11 @@ class Exchange:
         return cast(Send, self._cycle.send)
 
     def abandon(self) -> None:
-        """The client has gone."""
+        """The client has gone. uvicorn tells only the last request that it has read, which may be a later one."""
         self._cycle.disconnected = True
+        self._cycle.message_event.set()
         if self.work:
             self.work.cancel()
-
-    def leave_scope(self) -> None:
-        """Once it is answered. The two would otherwise keep each other alive."""
-        del cast(Scope, self._cycle.scope)[EXCHANGE]
 
     def take_body(self) -> bytes | None:
         """The body, if all of it has arrived."""

@@ -32,7 +32,7 @@ class Gate:
         self._app = create_app(operations, self._buffers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange: Exchange = scope[EXCHANGE]
+        exchange: Exchange = scope.pop(EXCHANGE)
         method, path, headers = scope["method"], scope["path"], exchange.headers
         inference = _INFER.fullmatch(path)
         try:

@@ -95,8 +95,8 @@ async def a_few_at_a_time(work: Callable[[Any], Awaitable[None]], parts: Iterabl
     try:
         await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
+        while tasks:  # One that failed would form a cycle with this frame, and keep the request's memory.
+            tasks.pop().cancel()
 
 
 def together(answers: list[Answer], outputs: dict[str, Any]) -> Answer:
