@@ -136,16 +136,18 @@ def test_a_request_goes_to_the_device_that_is_free(server, start):
 def test_work_whose_client_has_gone_is_dropped(server):
     body, headers = binary_request(LINEAR.inputs())
     lines = [f"{name}: {value}\r\n" for name, value in (headers | {"Content-Length": len(body)}).items()]
-    before = server.stats("linear")
+    text = b'{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}'.ljust(90_000)
+    start, before = "POST /v2/models/linear/infer HTTP/1.1\r\n", server.stats("linear")
     with stalled(server) as long_batch:
-        with connect(server) as connection:
-            connection.sendall(f"POST /v2/models/linear/infer HTTP/1.1\r\n{''.join(lines)}\r\n".encode() + body)
-            eventually(lambda: server.worker()["queued"] == 1)
+        with connect(server) as small, connect(server) as large:
+            small.sendall(f"{start}{''.join(lines)}\r\n".encode() + body)
+            large.sendall(f"{start}Content-Length: {len(text)}\r\n\r\n".encode() + text)
+            eventually(lambda: server.worker()["queued"] == 2)
         eventually(lambda: server.worker()["queued"] == 0)
         assert not long_batch.done()
     after = server.stats("linear")
     assert after["execution_count"] == before["execution_count"] + 1
-    assert after["inference_stats"]["fail"]["count"] == before["inference_stats"]["fail"]["count"] + 1
+    assert after["inference_stats"]["fail"]["count"] == before["inference_stats"]["fail"]["count"] + 2
 
 
 def test_large_json_is_read_outside_the_frontend(server):

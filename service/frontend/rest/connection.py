@@ -135,6 +135,8 @@ class Connection(HttpToolsProtocol):
             self._header_bytes, self._read_by = 0, math.inf
             if self.cycle.response_complete:
                 self._idle_by = self.loop.time() + _KEEP_ALIVE_SECONDS
+            elif self.flow.read_paused and not self.pipeline:
+                self.flow.resume_reading()  # A large last piece pauses reading, and only reading shows a hang-up.
 
     def on_response_complete(self) -> None:
         """As uvicorn's, which would start a timer for each request to close an idle connection."""
