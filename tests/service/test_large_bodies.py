@@ -4,7 +4,7 @@ import gzip
 import http.client
 import socket
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +111,18 @@ def test_bodies_of_unknown_length_take_the_ordinary_way(server):
             client.request("POST", PATH, sent, headers | more)
             answer = client.getresponse()
             assert np.array_equal(binary_outputs(answer.read(), answer.headers)["y"], x)
+
+
+def test_trailers_are_ignored_and_limited(link):
+    connection, stream = link
+    body, headers = binary_request({"x": (x := values(3))})
+    lines = [f"POST {PATH} HTTP/1.1", "Transfer-Encoding: chunked", *map(": ".join, headers.items()), "", ""]
+    chunked = "\r\n".join(lines).encode() + b"%x\r\n%b\r\n0\r\n" % (len(body), body)
+    connection.sendall(2 * (chunked + b"Content-Encoding: gzip\r\n\r\n"))
+    assert all(np.array_equal(read_answer(stream), x) for _ in range(2))
+    with suppress(ConnectionError):
+        connection.sendall(chunked + b"X-Endless: " + b"a" * 100_000)
+    assert read_answer(stream) == 431
 
 
 def test_requests_that_fail_or_are_abandoned_give_their_memory_back(server, link):

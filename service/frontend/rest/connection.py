@@ -44,6 +44,8 @@ class Connection(HttpToolsProtocol):
     _unsent = 0
     _header_bytes: int | None = 0
     """None once the headers are complete."""
+    _framing_bytes = 0
+    """What has been read of a chunked body since its latest data: chunks' sizes and extensions, and trailers."""
     _running: Exchange | None = None
     """The request that is being answered. Pipelined ones may have been read since."""
     _inflow: Inflow | None = None
@@ -98,6 +100,8 @@ class Connection(HttpToolsProtocol):
     def _parse(self, data: bytes | memoryview) -> None:
         between_requests = self._header_bytes is not None
         cycle = self.cycle
+        if not between_requests:
+            self._framing_bytes += len(data)
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -108,6 +112,8 @@ class Connection(HttpToolsProtocol):
             self._header_bytes += len(data)
             if self._header_bytes > MAX_HEADER_BYTES:
                 self._refuse_headers()
+        elif self._framing_bytes > MAX_HEADER_BYTES and self._header_bytes is None:
+            self._refuse_headers()
 
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade() or self.transport.is_closing():
@@ -116,7 +122,8 @@ class Connection(HttpToolsProtocol):
             self._refuse_headers()
             return
         super().on_headers_complete()
-        self._header_bytes = None
+        self.headers = []  # The parser adds any trailers to it, and those must not pass for headers.
+        self._header_bytes, self._framing_bytes = None, 0
         self._read_by = self.loop.time() + self.settings.read_timeout
         # Each answer gets its own time, for on a busy connection some answer is always on its way.
         self._write_by = math.inf
@@ -127,6 +134,7 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         if self._header_bytes is None:
+            self._framing_bytes = 0
             super().on_body(body)
 
     def on_message_complete(self) -> None:
