@@ -117,8 +117,8 @@ class WorkerConnection(asyncio.Protocol):
         segment = self.segment
         found = [segment.offset_of(inputs[shared.name]) for shared in layout.inputs]
         if None not in found:
-            return segment.allocate(layout.outputs_end), cast(list[int], found)
-        block = segment.allocate(layout.size)
+            return segment.allocate(layout.outputs_end, found), cast(list[int], found)
+        block = segment.allocate(layout.size, found)
         places, copies = [], []
         for shared, place in zip(layout.inputs, found, strict=True):
             if place is None:

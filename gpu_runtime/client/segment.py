@@ -5,7 +5,7 @@ import mmap
 import os
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,12 +51,15 @@ class SharedSegment:
         """The blocks that are arrays, by the id of a weak reference, which joins `_dropped` when its array goes."""
         self._dropped: deque[object] = deque()
 
-    def allocate(self, size: int) -> Block:
-        """A block of at least `size` bytes, which the caller hands to `free` or to `as_array`."""
+    def allocate(self, size: int, inputs: Sequence[int | None] = ()) -> Block:
+        """A block of at least `size` bytes, which the caller hands to `free` or to `as_array`.
+
+        A request that is alone is never refused. `inputs` has the offsets of those of its inputs that lie here.
+        """
         if self._dropped:
             self._free_dropped()
         span = _span_for(size)
-        if self.used_bytes and self.used_bytes + span > self._limit:
+        if self.used_bytes + span > self._limit and self.used_bytes > self._bytes_around(inputs):
             raise Overloaded("too many bytes are in flight; try again shortly")
         if kept := self._kept_by_span[span]:
             offset = kept.pop()
@@ -103,6 +106,11 @@ class SharedSegment:
         """Where an array lies, if that is here and in one piece."""
         offset: int = array.__array_interface__["data"][0] - self._address
         return offset if 0 <= offset < _ADDRESS_SPACE and array.flags.c_contiguous else None
+
+    def _bytes_around(self, places: Sequence[int | None]) -> int:
+        """The size of the arrays that hold these offsets."""
+        known = [place for place in places if place is not None]
+        return sum(span for _, (start, span) in self._lent.values() if any(0 <= at - start < span for at in known))
 
     def _free_dropped(self) -> None:
         while self._dropped:

@@ -10,7 +10,7 @@ from onnx import helper
 
 import planner
 from bench import tiny_models
-from gpu_runtime import NoDevice, TimedOut, UnknownModel
+from gpu_runtime import Client, NoDevice, Overloaded, TimedOut, UnknownModel
 from gpu_runtime.client import segment
 from tests.runtime.rig import until
 
@@ -106,6 +106,19 @@ async def test_a_split_request_that_fails_lets_go_of_its_inputs(rig, no_collecto
         await rig.client.infer("absent", rig.plans["m"], {"x": x, "shift": x[:, :1]})
     del x
     await until(lambda: block() is None, 5)
+
+
+async def test_a_request_that_is_alone_may_pass_the_limit_on_shared_memory(rig, monkeypatch):
+    monkeypatch.setattr(rig, "client", Client(rig.pool.address))
+    await ask(rig, np.zeros((1, WIDTH), np.float32))
+    x, other = shared(rig, 4), shared(rig, 1)
+    rig.client._connections[0].segment._limit = 2 * x.nbytes
+    with pytest.raises(Overloaded):
+        await ask(rig, x)
+    del other
+    await asyncio.sleep(0)  # The event loop lets go of the first answer.
+    await ask(rig, x)
+    await rig.client.close()
 
 
 async def test_blocks_that_get_new_pages_are_pinned_anew(rig, monkeypatch):
