@@ -54,12 +54,13 @@ class SharedSegment:
     def allocate(self, size: int, inputs: Sequence[int | None] = ()) -> Block:
         """A block of at least `size` bytes, which the caller hands to `free` or to `as_array`.
 
-        A request that is alone is never refused. `inputs` has the offsets of those of its inputs that lie here.
+        Past the limit, a block is still given if it is small, since slow readers can hold large ones for long, or if
+        its request is alone. `inputs` has the offsets of those of the request's inputs that lie here.
         """
         if self._dropped:
             self._free_dropped()
         span = _span_for(size)
-        if self.used_bytes + span > self._limit and self.used_bytes > self._bytes_around(inputs):
+        if self.used_bytes + span > self._limit and span > LARGE_BYTES and self.used_bytes > self._bytes_around(inputs):
             raise Overloaded("too many bytes are in flight; try again shortly")
         if kept := self._kept_by_span[span]:
             offset = kept.pop()

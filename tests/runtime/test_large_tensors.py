@@ -108,7 +108,7 @@ async def test_a_split_request_that_fails_lets_go_of_its_inputs(rig, no_collecto
     await until(lambda: block() is None, 5)
 
 
-async def test_a_request_that_is_alone_may_pass_the_limit_on_shared_memory(rig, monkeypatch):
+async def test_only_small_or_lone_requests_may_pass_the_limit_on_shared_memory(rig, monkeypatch):
     monkeypatch.setattr(rig, "client", Client(rig.pool.address))
     await ask(rig, np.zeros((1, WIDTH), np.float32))
     x, other = shared(rig, 4), shared(rig, 1)
@@ -117,7 +117,9 @@ async def test_a_request_that_is_alone_may_pass_the_limit_on_shared_memory(rig, 
         await ask(rig, x)
     del other
     await asyncio.sleep(0)  # The event loop lets go of the first answer.
-    await ask(rig, x)
+    unread = await ask(rig, x)
+    await ask(rig, np.zeros((0, WIDTH), np.float32))
+    del unread
     await rig.client.close()
 
 
