@@ -88,7 +88,7 @@ def lower(
     spec = replace(
         spec, parameters=parameters, operand_type=operand_type(group.components[0].tensor, target, precision)
     )
-    return Lowered(group, replace(spec, relaxed=_may_relax(spec)), list(lowering.parameters))
+    return Lowered(group, replace(spec, relaxed=precision != "fp32" and _may_relax(spec)), list(lowering.parameters))
 
 
 def _may_relax(spec: Spec) -> bool:

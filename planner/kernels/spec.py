@@ -98,7 +98,7 @@ class Spec:
     overflow: OverflowReport | None = None
     ranges: RowRanges | None = None
     relaxed: bool = False
-    """Whether every result is rounded to 11 bits, so that approximate instructions make no difference."""
+    """Whether approximate instructions may be used, because the precision allows it and results have 11 bits."""
     whole_regions: bool = False
     """Whether the weights are passed as one buffer, and all other tensors as another."""
     symbols: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ from tests.kernels import each_skeleton
 from tests.kernels.cases import CASES
 from tests.kernels.compare import TOLERANCES
 from tests.kernels.nvidia import AMPERE, HOPPER, check_every_variant, open_card
+from tests.operators.support import model_of
 from tests.planner.graphs import compiled, run_kernels
 
 ONE_OF_EACH_SKELETON = ["wide_and_deep_product", "stem_and_pool", "encoder", "weights_stored_as_bytes"]
@@ -61,6 +62,13 @@ def test_a_card_without_tensor_cores_gets_the_portable_body():
     model = compiled(case.model, turing, **case.options).plan
     assert model.precision == "fp32"
     assert not any("mma" in program.source for program in model.programs.values())
+
+
+@pytest.mark.parametrize(("precision", "approximate"), [("fp32", False), ("fp16", True)])
+def test_fp32_takes_no_approximate_instruction_even_for_results_of_half_precision(precision, approximate):
+    model = model_of("(float[n,4] x) => (float16[n,4] y) { g = Erf(x) y = Cast<to = 10>(g) }")
+    programs = compiled(model, HOPPER, precision=precision).plan.programs.values()
+    assert any("ex2.approx" in program.source for program in programs) == approximate
 
 
 @pytest.fixture(scope="module", params=["cuda native", "cuda ampere", "opencl native", "opencl unchained"])
