@@ -48,6 +48,8 @@ class Load:
         return len(self.latencies) / self.seconds
 
     def percentile_ms(self, percent: float) -> float:
+        if not self.latencies:
+            raise SystemExit(f"no request was answered within the {self.seconds:g} s that were timed; raise --seconds")
         return 1e3 * float(np.percentile(self.latencies, percent))
 
     def outputs(self) -> Iterator[tuple[int, Tensors]]:
