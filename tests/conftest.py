@@ -2,6 +2,19 @@ import gc
 
 import pytest
 
+LISTENING = ("tests/service/", "tests/store/")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that listen on ports stay in one process, where they share servers and never pick the same port.
+
+    They mostly wait, so the others run beside them, a file at a time.
+    """
+    for item in items:
+        file = item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group("listening" if file.startswith(LISTENING) else file))
+
 
 @pytest.fixture
 def no_collector():
