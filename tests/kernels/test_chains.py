@@ -93,12 +93,12 @@ def test_the_tuner_breaks_a_chain_only_for_a_gain_that_pays_for_the_launches(lea
     plan = compiled(g.model(x), CHAINED, precision="fp16").plan
     device = SimpleNamespace(target=CHAINED, timing_noise=0.0, measurements=DiskCache(tmp_path / "devices/d/timings"))
     model = Model(device, plan)
-    (task,) = (c for c in Tuner(model, None)._tasks if "Gelu" in c.kernel.ops)
-    fits = [fit_one_chain([plan.programs[way.program]], CHAINED) for way in task.kernel.variants]
+    (contest,) = (c for c in Tuner(model, None)._contests if "Gelu" in c.kernel.ops)
+    fits = [fit_one_chain([plan.programs[way.program]], CHAINED) for way in contest.kernel.variants]
     assert set(fits) == {True, False}
-    device.measurements.write(task.key, json.dumps([15e-6 - lead * (not fit) for fit in fits]).encode())
+    device.measurements.write(contest.key, json.dumps([15e-6 - lead * (not fit) for fit in fits]).encode())
     Tuner(model, None)
-    (winner,) = model.dispatchers[0].winners[task.positions[0]]
+    (winner,) = model.dispatchers[0].winners[contest.positions[0]]
     assert fits[winner] == stays_in_chain
 
 
