@@ -227,16 +227,14 @@ class Lane:
 
     def execute(self, run: Run, outputs: Iterable[str], writes: DirectCopies | None = None) -> None:
         """Run on what the input host tensors hold, and bring back the outputs named. Raises `InvalidInput`."""
-        self.start(run, outputs, writes)
-        self.finish(run)
-
-    def start(
-        self, run: Run, outputs: Iterable[str], writes: DirectCopies | None = None, reads: DirectCopies | None = None
-    ) -> None:
-        """The half of `execute` that queues the work. `finish` must follow."""
-        queue = self.queue
         self.send(run, writes)
         self.play(run)
+        self.fetch(run, outputs)
+        self.finish(run)
+
+    def fetch(self, run: Run, outputs: Iterable[str], reads: DirectCopies | None = None) -> None:
+        """Queue the copies of the outputs named, and of the status word. `finish` must follow."""
+        queue = self.queue
         for name in outputs:
             if reads and name in reads:
                 for direct in reads[name]:

@@ -77,20 +77,24 @@ def _run_together(
     input_axes, output_axes = (batching.input_axes, batching.output_axes) if batching else (None, None)
     firsts = list(itertools.accumulate([layout.rows for _, layout in batch], initial=0))
     shaped = _run_for(lane, model, batch, firsts[-1])
-    answered: dict[Sender, list[int]] = {}
     for request, _ in batch:
         request.sender.memory[request.offset] = 1
-        answered.setdefault(request.sender, []).append(request.id)
     writes = _place_inputs(shaped, batch, firsts, input_axes)
     if shaped.plan.steps:
         launched()
         return [_run_in_steps(lane, shaped, batch[0], writes, start)]
+    staged = time.monotonic_ns()
+    lane.send(shaped, writes)
+    lane.play(shaped)
+    # Where the outputs go, and whom to tell, is worked out while the device computes.
     names = {name for outputs in {request.outputs for request, _ in batch} for name in outputs}
     dense = [name for name in names if _is_dense(name, output_axes)]
     parts = {name: transfers.output_parts(batch, name, model.plan, shaped.outputs[name]) for name in dense}
     reads = {name: copies for name in dense if (copies := transfers.direct_copies(shaped.outputs[name], parts[name]))}
-    staged = time.monotonic_ns()
-    lane.start(shaped, names, writes, reads)
+    lane.fetch(shaped, names, reads)
+    answered: dict[Sender, list[int]] = {}
+    for request, _ in batch:
+        answered.setdefault(request.sender, []).append(request.id)
     launched()
     lane.finish(shaped)
     computed = time.monotonic_ns()
