@@ -12,6 +12,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from bench.conformance.backend import FuselineBackend
 from planner import UnsupportedModel
+from planner.ir.dtypes import DType
 
 _PLAIN_TYPES = "FLOAT DOUBLE FLOAT16 BFLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 _RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
@@ -104,10 +105,12 @@ def _noise(case: Case, expected: Any) -> float:
 
 
 def _compare(actual: Any, expected: Any, rtol: float, atol: float) -> None:
-    """The rule of onnx's own runner, but stricter for integers, which must be equal."""
+    """The rule of onnx's own runner, but stricter for integers and the small floats, which must be equal."""
     if expected.dtype == ml_dtypes.bfloat16:
         actual, expected, rtol = actual.astype(np.float32), expected.astype(np.float32), max(rtol, 2**-6)
-    if expected.dtype.kind == "f":
+    if DType.of(expected.dtype).is_small:
+        np.testing.assert_array_equal(actual.astype(np.float32), expected.astype(np.float32))
+    elif expected.dtype.kind == "f":
         np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
     else:
         np.testing.assert_array_equal(actual, expected)

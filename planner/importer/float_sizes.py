@@ -47,6 +47,8 @@ def ratio_of(value: Expr) -> Ratio | None:
 def _combined(e: Expr, args: list[Ratio]) -> Ratio | None:
     (a, b), (c, d) = args[0], args[-1]
     match e.op:
+        case "narrow" if e.value.is_small:
+            return None
         case "cast" | "narrow" if not e.dtype.is_integer:
             return a, b
         case "cast" | "floor" | "ceil":

@@ -66,6 +66,8 @@ class ModelFile:
         if dtype is DType.STRING and tensor.data_location == tensor.EXTERNAL:
             raise InvalidModel(f"tensor {tensor.name!r} holds strings, which cannot be external data")
         try:
+            if dtype.bits < 8:
+                return _unpacked(self._packed(tensor, dtype), dtype, math.prod(tensor.dims)).reshape(tensor.dims)
             if tensor.data_location != tensor.EXTERNAL:
                 return numpy_helper.to_array(tensor)
             return self._external(tensor, math.prod(tensor.dims) * dtype.size).view(dtype.numpy).reshape(tensor.dims)
@@ -73,6 +75,15 @@ class ModelFile:
             raise InvalidModel(
                 f"the data of tensor {tensor.name!r} does not fill its shape {list(tensor.dims)}"
             ) from None
+
+    def _packed(self, tensor: onnx.TensorProto, dtype: DType) -> Array:
+        """The bytes of a tensor that has several elements in each."""
+        size = -(-math.prod(tensor.dims) * dtype.bits // 8)
+        if tensor.data_location == tensor.EXTERNAL:
+            return self._external(tensor, size)
+        if tensor.HasField("raw_data"):
+            return np.frombuffer(tensor.raw_data, np.uint8).reshape(size)
+        return np.array(tensor.int32_data, np.int32).astype(np.uint8).reshape(size)
 
     def _external(self, tensor: onnx.TensorProto, size: int) -> Array:
         entries = _entries(tensor)
@@ -105,6 +116,14 @@ class ModelFile:
             except OSError:
                 continue
         raise InvalidModel(f"the external data file {relative.name!r} is missing; send it along with the model")
+
+
+def _unpacked(data: Array, dtype: DType, count: int) -> Array:
+    """Each element in a byte of its own. A packed byte has its first element in its lowest bits."""
+    codes = np.empty((data.size, 8 // dtype.bits), np.uint8)
+    for place, column in enumerate(codes.T):
+        np.bitwise_and(data >> place * dtype.bits, 2**dtype.bits - 1, out=column)
+    return codes.reshape(-1)[:count].view(dtype.numpy)
 
 
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:

@@ -16,7 +16,6 @@ from planner.ir.tensor import Tensor
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
-_ONNX_NAMES = {"float32": "float", "float64": "double"}
 _OPTION = onnx.defs.OpSchema.FormalParameterOption
 
 
@@ -64,7 +63,7 @@ class Schema:
                 continue
             kind = tensor.dtype.value
             # Exporters use bfloat16 wherever float16 goes, whatever the opset.
-            spellings = {_ONNX_NAMES.get(kind, kind), kind.removeprefix("bfloat16") or "float16"}
+            spellings = {_onnx_name(tensor.dtype), kind.removeprefix("bfloat16") or "float16"}
             form = "seq(tensor({}))" if isinstance(tensor.op, Items) else "tensor({})"
             if not any(form.format(spelling) in formal.types for spelling in spellings):
                 shown = f"sequence of {kind}" if isinstance(tensor.op, Items) else kind
@@ -133,5 +132,13 @@ def _defined() -> frozenset[tuple[str, str]]:
 def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
     if tensor is None:
         return onnx.TypeProto()
-    code = helper.np_dtype_to_tensor_dtype(np.dtype(object) if tensor.dtype is DType.STRING else tensor.dtype.numpy)
-    return helper.make_tensor_type_proto(code, [size.constant for size in tensor.shape])
+    return helper.make_tensor_type_proto(_onnx_code(tensor.dtype), [size.constant for size in tensor.shape])
+
+
+def _onnx_code(dtype: DType) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(object) if dtype is DType.STRING else dtype.numpy)
+
+
+@cache
+def _onnx_name(dtype: DType) -> str:
+    return str(onnx.TensorProto.DataType.Name(_onnx_code(dtype))).lower()

@@ -150,7 +150,10 @@ def as_index(value: Expr) -> Expr | None:
 
 
 def cast(value: Operand, dtype: DType) -> Expr:
-    """Convert as C does. A cast to a narrow float rounds, and gives a float32. `clamped` makes indices from data."""
+    """Convert as C does. `clamped` makes indices from data.
+
+    The result has the type `dtype.computed`. It is rounded for a narrow float, and wraps around for a small integer.
+    """
     value = as_expr(value, dtype)
     if value.dtype is dtype:
         return value
@@ -162,6 +165,9 @@ def cast(value: Operand, dtype: DType) -> Expr:
         return ~equal(value, 0)
     if dtype is DType.INDEX:
         return value if exact is not None else select(value, ONE, ZERO)
+    if dtype.is_integer and dtype.is_small:
+        low = dtype.limits[0]
+        return ((cast(value, dtype.computed) - low) & const(2**dtype.bits - 1, dtype.computed)) + low
     if dtype is not dtype.computed:
         return node("narrow", DType.F32, (cast(value, DType.F32),), dtype)
     return node("cast", dtype, (value,))

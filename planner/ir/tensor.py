@@ -93,7 +93,7 @@ def extents(axes: Sequence[Expr]) -> Indices:
 
 
 def compute(shape: Sequence[Size], element: Callable[[Indices], Expr], dtype: DType | None = None) -> Tensor:
-    """A Map. Pass `dtype` wherever it may be a narrow float, which expressions do not tell from float32."""
+    """A Map. Pass `dtype` wherever it may differ from `dtype.computed`, which is all that expressions tell."""
     axes = axes_for(shape)
     body = element(axes)
     dtype = dtype or (DType.I64 if body.dtype is DType.INDEX else body.dtype)

@@ -98,10 +98,14 @@ def _may_relax(spec: Spec) -> bool:
         if parameter.writes and parameter.dtype is not DType.I32
     )
     values = walk(statement.value for statement in spec.statements if statement.value is not None)
-    jumps = (
-        e.op in _DISCONTINUOUS or (not e.dtype.is_float and any(arg.dtype.is_float for arg in e.args)) for e in values
-    )
-    return rounded and not any(jumps)
+    return rounded and not any(map(_jumps, values))
+
+
+def _jumps(e: Expr) -> bool:
+    """Whether an error in a float's last bits can move the result by a whole step."""
+    if e.op in _DISCONTINUOUS or (e.op == "narrow" and e.value.is_small):
+        return True
+    return not e.dtype.is_float and any(arg.dtype.is_float for arg in e.args)
 
 
 def _address(output: Output) -> Expr:

@@ -111,5 +111,8 @@ class _Weights:
 
 def _largest(array: Array) -> float:
     """The greatest finite magnitude. Infinities stay what they are in any type."""
+    if array.itemsize == 1 and array.dtype.kind not in "biu":
+        # NumPy cannot reduce every small type, and one has no zero to start from.
+        array = np.unique(array.view(np.uint8)).view(array.dtype).astype(np.float32)
     top = max(float(array.max(initial=0)), -float(array.min(initial=0)))
     return top if math.isfinite(top) else _largest(array[np.isfinite(array)])

@@ -15,6 +15,7 @@ from planner.ir.graph import expand
 from planner.ir.scalar import apply, cast, equal, less, maximum, minimum, select
 from planner.ir.shaping import broadcast_load
 from planner.ir.tensor import Tensor, compute
+from planner.operators.conversion import ROUND_MODES, cast_value
 
 
 def pointwise(node: Node, function: Callable[..., Expr], *inputs: Tensor, dtype: DType | None = None) -> Tensor:
@@ -39,12 +40,6 @@ def pick(position: Expr, values: Sequence[Expr]) -> Expr:
     for number in reversed(range(len(values) - 1)):
         result = select(equal(position, number), values[number], result)
     return result
-
-
-def saturated(value: Expr, dtype: DType) -> Expr:
-    """The integer nearest to a float, within the type's range."""
-    low, high = dtype.limits
-    return cast(minimum(maximum(apply("round", value), low), high), dtype)
 
 
 def floored_remainder(a: Expr, b: Expr) -> Expr:
@@ -134,32 +129,35 @@ def bit_shift(node: Node, x: Tensor, y: Tensor, *, direction: str) -> Tensor:
 
 @operator("Cast")
 def cast_to(node: Node, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return _cast(node, x, element_type(to))
+    return _cast(node, x, element_type(to), saturate, round_mode)
 
 
 @operator("CastLike")
 def cast_like(node: Node, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return _cast(node, x, like.dtype)
+    return _cast(node, x, like.dtype, saturate, round_mode)
 
 
 @operator("BitCast")
 def bit_cast(node: Node, x: Tensor, *, to: int) -> Tensor:
     dtype = element_type(to)
-    if dtype.size != x.dtype.size:
+    if dtype.bits != x.dtype.bits:
         raise InvalidModel(f"{x.dtype.value} and {dtype.value} differ in width")
     if dtype is x.dtype or not (dtype.is_float or x.dtype.is_float):
         return _cast(node, x, dtype)
-    if dtype.size == 2:
-        raise UnsupportedModel("16-bit floats are computed as float32, so they have no bits to reinterpret")
+    if dtype.bits <= 16:
+        raise UnsupportedModel(f"{dtype.bits}-bit floats are computed as float32, so they have no bits to reinterpret")
     return pointwise(node, lambda a: expr.node("reinterpret", dtype, (a,)), x, dtype=dtype)
 
 
-def _cast(node: Node, x: Tensor, dtype: DType) -> Tensor:
+def _cast(node: Node, x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    if dtype is DType.F8_E8M0:
+        node.only("round_mode", round_mode, *ROUND_MODES)
     if (x.dtype is DType.STRING) != (dtype is DType.STRING):
         raise UnsupportedModel("numbers cannot be cast to or from strings; export such a column as strings")
     if x.dtype.is_float and dtype in (DType.I32, DType.I64) and (sizes := _as_sizes(x, dtype)):
         return compute(x.shape, lambda i: pick(index.flatten(i, x.shape), sizes), dtype)
-    return pointwise(node, lambda a: a if dtype is x.dtype else cast(a, dtype), x, dtype=dtype)
+    convert = functools.partial(cast_value, dtype=dtype, saturate=bool(saturate), round_mode=round_mode)
+    return pointwise(node, lambda a: a if dtype is x.dtype else convert(a), x, dtype=dtype)
 
 
 def _as_sizes(x: Tensor, dtype: DType) -> list[Expr]:

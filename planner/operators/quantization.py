@@ -14,11 +14,12 @@ from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, ZERO, Expr
 from planner.ir.primitives import Constant, Reduction
-from planner.ir.scalar import apply, cast, equal, maximum, minimum, select
+from planner.ir.scalar import cast, equal, maximum, minimum, select
 from planner.ir.shaping import narrow, replaced, reshape
 from planner.ir.tensor import Indices, Tensor, compute
+from planner.operators.conversion import quantized, saturated
 from planner.operators.convolution import conv, with_channel_bias
-from planner.operators.elementwise import converted, pointwise, saturated
+from planner.operators.elementwise import converted, pointwise
 from planner.operators.linear import matmul
 from planner.operators.reduction import reduce_axes
 
@@ -41,6 +42,10 @@ def _spread(node: Node, values: Tensor | None, x: Tensor, axis: int, block: int 
     return lambda i: values[replaced(i, axis, i[axis] // block)]
 
 
+def _is_plain_float(dtype: DType) -> bool:
+    return dtype.is_float and not dtype.is_small
+
+
 @operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(
     node: Node,
@@ -55,14 +60,15 @@ def quantize(
     saturate: int = 1,
 ) -> Tensor:
     dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else DType.U8
-    division = element_type(precision) if precision else scale.dtype if scale.dtype.is_float else DType.F32
-    if not (dtype.is_integer and division.is_float):
+    division = element_type(precision) if precision else scale.dtype if _is_plain_float(scale.dtype) else DType.F32
+    has_levels = dtype.is_integer or (dtype.is_small and dtype.float_format.signed)
+    if not (has_levels and _is_plain_float(division)):
         raise InvalidModel(f"it cannot quantise to {dtype.value} by a division in {division.value}")
     scales, zeros = (_spread(node, values, x, axis, block_size) for values in (scale, zero))
 
     def element(i: Indices) -> Expr:
         steps = cast(cast(x[i], division.computed) / cast(scales(i), division.computed), division)
-        return saturated(apply("round", steps) + cast(zeros(i), steps.dtype), dtype)
+        return quantized(steps, zeros(i), dtype, bool(saturate))
 
     return compute(x.shape, element, dtype)
 
@@ -79,6 +85,8 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
+    if dtype.is_small:
+        raise InvalidModel(f"it cannot dequantise to {dtype.value}; set output_dtype to a float of 16 or 32 bits")
     scales, zeros = (_spread(node, values, x, axis, block_size) for values in (scale, zero))
     wide = dtype.computed
     return compute(x.shape, lambda i: (cast(x[i], wide) - cast(zeros(i), wide)) * cast(scales(i), wide), dtype)
@@ -139,9 +147,9 @@ def _by_filter(x: Tensor | None, rank: int) -> Tensor | None:
 
 
 def integer_product(node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    """Whole numbers, as float32 where that is exact and as int32 otherwise."""
+    """Whole numbers, as float32 where that is exact and as int32 otherwise. Small floats multiply as float32."""
     left, right, axis = _centred(node, a, _by_row(a_zero)), _centred(node, b, b_zero), max(b.rank - 2, 0)
-    if _sums_exactly(node, b, b_zero, [axis]):
+    if a.dtype.is_float or b.dtype.is_float or _sums_exactly(node, b, b_zero, [axis]):
         return matmul(node, left, right)
     depth, piece = node.same(a.shape[-1], b.shape[axis]), _EXACT_IN_FLOAT32 // 256**2
     if depth.high > piece * _MOST_PIECES:
@@ -183,7 +191,7 @@ def _requantized(node: Node, total: Tensor, scales: Sequence[Tensor | None], zer
     """`scales` are those of the two factors and of the result."""
 
     def element(value: Expr, point: Expr, a: Expr, b: Expr, y: Expr) -> Expr:
-        return saturated(apply("round", cast(value, DType.F32) * (a * b / y)) + cast(point, DType.F32), zero.dtype)
+        return quantized(cast(value, DType.F32) * (a * b / y), point, zero.dtype)
 
     parameters = [reshape(x, ()) if x.size is ONE else x for x in (zero, *scales) if x]
     return pointwise(node, element, total, *parameters, dtype=zero.dtype)

@@ -16,7 +16,8 @@ from planner.ir.rewrite import branch
 from planner.ir.scalar import Array, apply, cast, clamped, equal, in_range, less, less_equal, maximum, minimum, select
 from planner.ir.shaping import replaced
 from planner.ir.tensor import Indices, Tensor, compute, constant, reduce
-from planner.operators.elementwise import converted, pointwise, saturated
+from planner.operators.conversion import saturated
+from planner.operators.elementwise import converted, pointwise
 
 _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),

@@ -35,7 +35,7 @@ class Port:
 
     name: str
     dtype: str
-    """NumPy's name for the type; `bfloat16` is the one from ml_dtypes."""
+    """NumPy's name for the type; those that it lacks, such as `bfloat16` and `int4`, are from ml_dtypes."""
     shape: tuple[Formula, ...]
     tensor: str
     strings: bool = False

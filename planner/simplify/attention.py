@@ -79,7 +79,7 @@ def _rewrite(scores: Tensor, between: list[Tensor], result: Tensor) -> None:
 
 
 def _without_nan_check(weights: Expr) -> tuple[Expr, bool]:
-    while weights.op == "narrow":
+    while weights.op == "narrow" and not weights.value.is_small:
         weights = weights.args[0]
     if weights.op == "select" and weights.args[0] is is_nan(weights.args[2]) and weights.args[1].constant == 0:
         return _without_nan_check(weights.args[2])[0], True

@@ -37,7 +37,8 @@ def _is_foldable(tensor: Tensor) -> bool:
 
 def _dequantises(tensor: Tensor, source: Tensor) -> bool:
     """Weights of one byte each stay that size on the device. Zero points are too few to matter."""
-    return source.dtype in (DType.I8, DType.U8) and tensor.dtype.size > 1 and source.rank > 1 and source.size.high > 256
+    in_bytes = source.dtype.size == 1 and source.dtype is not DType.BOOL
+    return in_bytes and tensor.dtype.size > 1 and source.rank > 1 and source.size.high > 256
 
 
 def _small(tensor: Tensor) -> bool:

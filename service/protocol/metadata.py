@@ -7,6 +7,7 @@ import numpy as np
 
 from planner import ModelPlan
 from planner.plan import Port
+from service.errors import Unsupported, quote
 from service.protocol.tensors import DATATYPES
 from service.version import VERSION
 
@@ -24,6 +25,27 @@ SERVER = {
     ],
 }
 LEFT_OUT = "client shared memory, trace settings and log settings are not supported; send tensors in the request"
+
+
+def check_datatypes(plan: ModelPlan) -> None:
+    """Raise `Unsupported` if a request or an answer would hold a type that the protocol has no name for."""
+    inputs = {port.name: port for one in plan.plans for port in one.inputs}.values()
+    sides = (("input", inputs, "that a Cast reads"), ("output", plan.outputs, "that a Cast gives"))
+    problems = [
+        f"{side} {quote(port.name)} is {port.dtype}, so replace it with {_carrier(port)} {side} {advice}"
+        for side, ports, advice in sides
+        for port in ports
+        if np.dtype(port.dtype) not in DATATYPES
+    ]
+    if problems:
+        raise Unsupported(
+            "the protocol has no datatypes for 8-bit floats or types narrower than a byte, which work only inside a "
+            f"model: {'; '.join(problems[:8])}"
+        )
+
+
+def _carrier(port: Port) -> str:
+    return "a float32" if "float" in port.dtype else "an int8"
 
 
 def datatype_of(port: Port) -> str:

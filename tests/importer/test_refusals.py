@@ -25,10 +25,10 @@ def test_one_message_names_every_node_input_and_weight(tmp_path):
             [join] e = StringConcat(words, words)
             [count] f = SequenceLength(items)
             [fold] g = ReduceSum(x, shape)
-            h = DequantizeLinear(nibbles, x)
+            h = DequantizeLinear(phases, x)
         }"""
     )
-    model.graph.initializer.append(onnx.helper.make_tensor("nibbles", onnx.TensorProto.INT4, [2], [1, 2]))
+    model.graph.initializer.append(onnx.helper.make_tensor("phases", onnx.TensorProto.COMPLEX64, [2], [1, 2j]))
     message = refusal(tmp_path, model)
     for part in (
         "ImageDecoder (nodes 'first', 'second'): pictures are decoded on the host",
@@ -36,7 +36,7 @@ def test_one_message_names_every_node_input_and_weight(tmp_path):
         "local.Mystery (node 'mine'): the operator is not supported",
         "(node 'join'): strings",
         "input 'items': it is not a tensor",
-        "weight 'nibbles': the type int4",
+        "weight 'phases': the type complex64",
         "fix=shape:",
     ):
         assert part in message
@@ -56,7 +56,7 @@ def test_nodes_that_no_output_needs_are_not_refused(tmp_path):
         ("com.microsoft.Attention<num_heads = 1, do_rotary = 1>(x, x)", "do_rotary=1"),
         ('Gelu<approximate = "fast">(x)', "approximate='fast'"),
         ('MaxPool<kernel_shape = [1], auto_pad = "SAME">(x)', "auto_pad='SAME'"),
-        ("Cast<to = 17>(x)", "float8e4m3fn"),
+        ("Cast<to = 14>(x)", "complex64"),
     ],
 )
 def test_an_attribute_is_never_ignored(node, cause, tmp_path):

@@ -160,6 +160,25 @@ def test_bad_names_and_options(server, target, words):
     assert words in refusal(server.http.put(f"/api/models/{target}", content=LINEAR.onnx), 400)
 
 
+def test_small_types_work_inside_a_model_but_not_at_its_ends(server):
+    int4, e5m2 = onnx.TensorProto.INT4, onnx.TensorProto.FLOAT8E5M2
+    narrow = [helper.make_node("Cast", ["x"], ["y"], to=e5m2)]
+    model = tiny_models.build(narrow, {"x": (np.dtype("int4"), [4])}, {"y": (np.dtype("float8_e5m2"), [4])})
+    model.opset_import[0].version = 21
+    message = refusal(server.put("bad", model), 422)
+    assert "input 'x' is int4, so replace it with an int8 input" in message
+    assert "output 'y' is float8_e5m2, so replace it with a float32 output" in message
+
+    nodes = [helper.make_node("Cast", ["wide_x"], ["x"], to=int4), *narrow]
+    nodes.append(helper.make_node("Cast", ["y"], ["wide_y"], to=onnx.TensorProto.FLOAT))
+    model = tiny_models.build(nodes, {"wide_x": (np.int8, [4])}, {"wide_y": (np.float32, [4])})
+    model.opset_import[0].version = 21
+    assert server.put("small", model).status_code == 201
+    request = {"inputs": [{"name": "wide_x", "datatype": "INT8", "shape": [4], "data": [-8, 0, 5, 7]}]}
+    assert server.http.post("/v2/models/small/infer", json=request).json()["outputs"][0]["data"] == [-8, 0, 5, 7]
+    server.http.delete("/api/models/small")
+
+
 def test_bad_forms(server):
     def put(**how):
         return refusal(server.http.put("/api/models/bad", **how), 400)

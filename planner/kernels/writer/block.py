@@ -137,11 +137,13 @@ class Block:
         return self.float_operation(e, args, c_type(e)) if e.dtype.is_float else self._integer(e, args)
 
     def widened(self, text: str, stored: DType) -> str:
-        helper = CONVERSIONS.get(stored, ("", ""))[0]
-        return f"({text} != 0)" if stored is DType.BOOL else f"{self.source.helper(helper)}({text})" if helper else text
+        helper = CONVERSIONS.get(stored, ((), ()))[0]
+        if helper:
+            return f"{self.source.helper(*helper)}({text})"
+        return f"({text} != 0)" if stored is DType.BOOL else text
 
     def rounded(self, text: str, stored: DType) -> str:
-        return f"{self.source.helper(CONVERSIONS[stored][1])}({bare(text)})" if stored in CONVERSIONS else text
+        return f"{self.source.helper(*CONVERSIONS[stored][1])}({bare(text)})" if stored in CONVERSIONS else text
 
     def _index(self, e: Expr, args: list[str]) -> str:
         wide = "long" in map(c_type, (e, *e.args))

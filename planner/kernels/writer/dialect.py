@@ -18,13 +18,15 @@ C_TYPES = {
     DType.F64: "double",
 }
 STORED_TYPES = C_TYPES | {DType.BOOL: "uchar", DType.F16: "ushort", DType.BF16: "ushort", DType.TF32: "float"}
+STORED_TYPES |= {dtype: "uchar" for dtype in DType if dtype.is_small}
 
-CONVERSIONS = {
-    DType.F16: ("from_half", "to_half"),
-    DType.BF16: ("from_bfloat", "to_bfloat"),
-    DType.TF32: ("", "to_tf32"),
+CONVERSIONS: dict[DType, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    DType.F16: (("from_half",), ("to_half",)),
+    DType.BF16: (("from_bfloat",), ("to_bfloat",)),
+    DType.TF32: ((), ("to_tf32",)),
+    **{dtype: (("from_small", dtype.value), ("to_small", dtype.value)) for dtype in DType if dtype.is_small},
 }
-"""The helpers that widen a stored value, and that round one for storing."""
+"""The helpers that widen a stored value, and that round one for storing: each a macro and its arguments."""
 
 INFIX = {
     "add": "+",

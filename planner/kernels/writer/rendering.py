@@ -4,6 +4,8 @@ import re
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from planner.ir.dtypes import DType
+
 # Jinja's usual braces collide with C and PTX. A line that starts with % is a statement, and ${...} is a value.
 TEMPLATES = Environment(
     loader=PackageLoader("planner.kernels", "."),
@@ -17,6 +19,7 @@ TEMPLATES = Environment(
     comment_end_string="#>",
     auto_reload=False,
 )
+TEMPLATES.globals["DType"] = DType
 _STRING = re.compile(r'"[^"]*"|//.*')
 
 

@@ -15,6 +15,7 @@ import planner
 from planner import Options, Target
 from service.errors import ApiError, Unsupported, as_api_error
 from service.model_files.files import MODEL, Files, arrange, companions
+from service.protocol.metadata import check_datatypes
 from service.supervisor.planning_child.sampling import make_sample
 from service.supervisor.planning_child.tasks.planning import plan_with_task
 from service.task import TASK_FOLDER
@@ -25,6 +26,7 @@ def plan(files: Files, scratch: Path, options: Options, folders: Mapping[Target,
     model = arrange(files, planner.external_files(files[MODEL]), scratch)
     for target, folder in folders.items():
         compiled, task = plan_with_task(model, companions(files), options, target)
+        check_datatypes(compiled.plan)
         compiled.save(folder)
         planned = [(model, options, compiled.plan, folder)]
         if task:
