@@ -14,6 +14,7 @@ from bench import tiny_models
 from service.errors import BadRequest
 from service.model_files import files
 from service.supervisor.planning_child.sampling import make_sample
+from tests.operators.support import model_of
 from tests.service.support import (
     EIGHT_ROWS,
     LINEAR,
@@ -161,19 +162,15 @@ def test_bad_names_and_options(server, target, words):
 
 
 def test_small_types_work_inside_a_model_but_not_at_its_ends(server):
-    int4, e5m2 = onnx.TensorProto.INT4, onnx.TensorProto.FLOAT8E5M2
-    narrow = [helper.make_node("Cast", ["x"], ["y"], to=e5m2)]
-    model = tiny_models.build(narrow, {"x": (np.dtype("int4"), [4])}, {"y": (np.dtype("float8_e5m2"), [4])})
-    model.opset_import[0].version = 21
-    message = refusal(server.put("bad", model), 422)
+    def put(name, text):
+        return server.put(name, model_of(text).SerializeToString())
+
+    message = refusal(put("bad", "(int4[4] x) => (float8e5m2[4] y) { y = Cast<to = 19>(x) }"), 422)
     assert "input 'x' is int4, so replace it with an int8 input" in message
     assert "output 'y' is float8_e5m2, so replace it with a float32 output" in message
 
-    nodes = [helper.make_node("Cast", ["wide_x"], ["x"], to=int4), *narrow]
-    nodes.append(helper.make_node("Cast", ["y"], ["wide_y"], to=onnx.TensorProto.FLOAT))
-    model = tiny_models.build(nodes, {"wide_x": (np.int8, [4])}, {"wide_y": (np.float32, [4])})
-    model.opset_import[0].version = 21
-    assert server.put("small", model).status_code == 201
+    casts = "x = Cast<to = 22>(wide_x) y = Cast<to = 19>(x) wide_y = Cast<to = 1>(y)"
+    assert put("small", f"(int8[4] wide_x) => (float[4] wide_y) {{ {casts} }}").status_code == 201
     request = {"inputs": [{"name": "wide_x", "datatype": "INT8", "shape": [4], "data": [-8, 0, 5, 7]}]}
     assert server.http.post("/v2/models/small/infer", json=request).json()["outputs"][0]["data"] == [-8, 0, 5, 7]
     server.http.delete("/api/models/small")
