@@ -48,7 +48,8 @@ class DType(Enum):
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         special = {"tfloat32": np.float32, "string": np.int32, "index": np.int64}
-        return np.dtype(special.get(self.value) or getattr(ml_dtypes, self.value, self.value))
+        # Importing ml_dtypes teaches NumPy the names of its types.
+        return np.dtype(special.get(self.value) or self.value)
 
     @property
     def size(self) -> int:

@@ -155,7 +155,8 @@ def multiplying():
     return trial(lines, {"x": x}, {"y": y, "z": rounded(x @ weights["bytes"].astype(np.float32), e4m3)}, **weights)
 
 
-TRIALS = [widening, rounding_to_floats, rounding_to_powers, wrapping, quantising, moving, multiplying]
+CONVERSIONS = [widening, rounding_to_floats, rounding_to_powers, wrapping]
+TRIALS = [*CONVERSIONS, quantising, moving, multiplying]
 
 
 def assert_exact(outputs, expected):

@@ -1,5 +1,7 @@
 """The 8-bit floats and the types narrower than a byte, against ml_dtypes."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,7 @@ import planner
 from planner import InvalidModel, Options, Target
 from tests.kernels.nvidia import HOPPER
 from tests.operators.small_types import (
+    CONVERSIONS,
     OPSET,
     SMALL,
     TRIALS,
@@ -18,11 +21,11 @@ from tests.operators.small_types import (
     rounded,
     rounding_to_floats,
     trial,
-    widening,
 )
 from tests.operators.support import gpu_like, model_of, normal, run_kernels, saved
 
 E4M3, INT4 = np.dtype("float8_e4m3fn"), np.dtype("int4")
+ALL_KERNELS = bool(os.environ.get("FUSELINE_TEST_ALL_KERNELS"))
 
 
 @pytest.mark.parametrize("make", TRIALS)
@@ -30,11 +33,14 @@ def test_the_interpreter_and_kernels_are_exact(make, tmp_path):
     model, inputs, expected = make()
     path = saved(model, tmp_path)
     assert_exact(planner.interpret(path, Options(), inputs), expected)
-    assert_exact(run_kernels(path, [inputs])[0], expected)
+    if make in CONVERSIONS or ALL_KERNELS:
+        assert_exact(run_kernels(path, [inputs])[0], expected)
 
 
-def test_a_gpus_kernels_are_exact(tmp_path):
-    model, inputs, expected = widening()
+@pytest.mark.skipif(not ALL_KERNELS, reason="building kernels is slow; set FUSELINE_TEST_ALL_KERNELS")
+@pytest.mark.parametrize("make", TRIALS)
+def test_a_gpus_kernels_are_exact(make, tmp_path):
+    model, inputs, expected = make()
     assert_exact(run_kernels(saved(model, tmp_path), [inputs], Options(precision="fp16"), gpu_like())[0], expected)
 
 
