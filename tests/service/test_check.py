@@ -54,3 +54,21 @@ def test_a_quantised_model_may_differ_only_by_what_flipped_levels_explain(tmp_pa
     for name, wrong in (("y", right["y"] * np.float32(1.1)), ("q", levels + 5)):
         with pytest.raises(Unsupported, match=f"'{name}' has a relative error"):
             compare(right | {name: wrong}, sample, "fp16")
+
+
+@pytest.mark.parametrize("small", ["float8_e5m2", "int4"])
+@pytest.mark.parametrize(
+    "rounding",
+    [
+        "q = CastLike(h, like) d = CastLike(q, h)",
+        """first = Greater(top, zero) d = If(first) <
+            then_branch = yes() => (a) { q = CastLike(h, like) a = CastLike(q, h) },
+            else_branch = no() => (b) { b = Neg(h) }
+        >""",
+    ],
+    ids=["plain", "in a branch"],
+)
+def test_a_cast_to_a_small_type_may_flip_levels_too(small, rounding, tmp_path):
+    text = f"(float[n,256] x) => (y) {{ h = MatMul(x, w) top = ReduceMax(h) {rounding} y = MatMul(d, w) }}"
+    weights = {"w": normal(256, 256, scale=1 / 16), "like": np.zeros((), small), "zero": np.float32(0)}
+    assert sample_of(text, tmp_path, "fp16", **weights).drift["y"] > 0.02

@@ -12,6 +12,7 @@ import planner
 from gpu_runtime.tensors.comparison import tolerances
 from gpu_runtime.tensors.dtypes import is_float
 from planner import InvalidInput, ModelPlan, Options
+from planner.ir.dtypes import DType
 from planner.plan.formula import evaluate
 from planner.plan.samples import SAMPLE_SEED, sample_inputs, sample_shapes
 from planner.plan.steps import with_typical_sizes
@@ -91,6 +92,9 @@ def _small_shapes(model: ModelPlan) -> Iterator[dict[str, int]]:
 
 
 def _has_thresholds(plan: ModelPlan) -> bool:
-    """Whether it is quantised, or draws by probabilities that it has computed."""
+    """Whether it is quantised, if only by a Cast to a small type, or draws by probabilities that it has computed."""
+    computed = (tensor for tensor in plan.plans[0].tensors if tensor.memory not in ("persistent", "prepare"))
+    if any(tensor.dtype and DType(tensor.dtype).is_small for tensor in computed):
+        return True
     ops = {op for kernel in plan.plans[0].kernels for op in kernel.ops}
     return any("Quantize" in op or op.startswith("QLinear") or op in ("Bernoulli", "Multinomial") for op in ops)
