@@ -59,15 +59,17 @@ def _is_row_maximum(op: Primitive) -> bool:
 
 
 def _activations(tensors: list[Tensor], operands: set[Tensor]) -> set[Tensor]:
-    """What follows from products and stays in half's range: not powers or sums along an axis."""
+    """What follows from products and stays in half's range: not powers, float8e8m0 scales or sums along an axis."""
     narrow: set[Tensor] = set()
     wide: set[Tensor] = set()
     for tensor in tensors:
         op = tensor.op
         if isinstance(op, Contract | Attention) or tensor in operands:
             narrow.add(tensor)
-        elif (isinstance(op, Map) and (_leaves_range(op.body) or not wide.isdisjoint(tensor.sources))) or (
-            tensor.dtype is DType.I32 and any(isinstance(source.op, Contract) for source in tensor.sources)
+        elif (
+            tensor.dtype is DType.F8_E8M0
+            or (isinstance(op, Map) and (_leaves_range(op.body) or not wide.isdisjoint(tensor.sources)))
+            or (tensor.dtype is DType.I32 and any(isinstance(source.op, Contract) for source in tensor.sources))
         ):
             wide.add(tensor)
         elif _keeps_scale(op) and not narrow.isdisjoint(tensor.sources):

@@ -12,6 +12,7 @@ from tests.kernels.nvidia import HOPPER
 from tests.operators.small_types import (
     CONVERSIONS,
     OPSET,
+    POWERS,
     SMALL,
     TRIALS,
     assert_exact,
@@ -90,6 +91,17 @@ def test_attention_keeps_the_rounding_of_its_weights(tmp_path):
     }}"""
     plan = planner.compile_model(saved(model_of(text), tmp_path), Options(), Target()).plan
     assert any("to_small" in program.source for program in plan.programs.values())
+
+
+def test_fp16_keeps_the_range_of_a_power_of_two_scale(tmp_path):
+    """A block of zeros gets the scale 2^-127. As a half that is 0, and the block would become NaN."""
+    text = f"""(float[4,64] x) => (y) {{
+        h = MatMul(x, w) top = ReduceMax(h, last) power = Cast<to = {code(POWERS)}>(top) scale = CastLike(power, x)
+        scaled = Div(h, scale) y = MatMul(scaled, w)
+    }}"""
+    path = saved(model_of(text, OPSET, w=normal(64, 64), last=np.array([1])), tmp_path)
+    plan = planner.compile_model(path, Options(precision="fp16"), Target()).plan.plans[0]
+    assert (plan.placements["h"].dtype, plan.placements["scale"].dtype) == ("float16", "float32")
 
 
 def test_a_product_reads_small_integer_weights_as_bytes(tmp_path):
