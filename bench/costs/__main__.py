@@ -40,7 +40,7 @@ def report(timings: Timings) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=["measure", "fit"])
-    parser.add_argument("file", type=Path, nargs="?", default=KEPT, help="the timings (default: the repository's)")
+    parser.add_argument("file", type=Path, nargs="?", default=KEPT, help="the timings (default: %(default)s)")
     parser.add_argument("--device", default="cuda", help="what to measure on (default: cuda)")
     parser.add_argument("--only", default="", metavar="REGEX", help="measure only the products whose names match")
     arguments = parser.parse_args()
