@@ -46,6 +46,8 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         if arguments.step == "fit":
+            if not arguments.file.exists():
+                parser.error(f"{arguments.file} does not exist; write it with the step measure, on an NVIDIA GPU")
             report(Timings.read(arguments.file))
             return
         products = [product for name, product in PRODUCTS.items() if re.search(arguments.only, name)]
