@@ -1,6 +1,5 @@
 """A request over the batch bound runs in parts, whose outputs are joined again."""
 
-import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -8,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from gpu_runtime.client.concurrency import a_few_at_a_time
 from gpu_runtime.ipc.request_layout import layout_of
 from gpu_runtime.records import Answer, Tensors
 from planner import InvalidInput, ModelPlan
@@ -45,26 +45,19 @@ async def run(
         raise InvalidInput(f"the outputs would take {size} bytes, over the limit of {_LARGEST_ANSWER}; send fewer rows")
     joined = {shared.name: np.empty(shape, shared.dtype) for shared, shape in zip(placed, shapes, strict=True)}
     total = Answer(joined, 0, 0, 0, 0, rows, bound, 0)
-    starts = iter(range(0, rows, bound))
 
-    async def work() -> None:
-        for start in starts:
-            part = slice(start, start + bound)
-            answer = await infer({name: _rows(x, batching.input_axes[name], part) for name, x in inputs.items()}, start)
-            for name, output in answer.outputs.items():
-                _rows(joined[name], batching.output_axes[name], part)[...] = output
-            total.queue_ns += answer.queue_ns
-            total.input_ns += answer.input_ns
-            total.compute_ns += answer.compute_ns
-            total.output_ns += answer.output_ns
-            total.executions += answer.executions
+    async def work(start: int) -> None:
+        part = slice(start, start + bound)
+        answer = await infer({name: _rows(x, batching.input_axes[name], part) for name, x in inputs.items()}, start)
+        for name, output in answer.outputs.items():
+            _rows(joined[name], batching.output_axes[name], part)[...] = output
+        total.queue_ns += answer.queue_ns
+        total.input_ns += answer.input_ns
+        total.compute_ns += answer.compute_ns
+        total.output_ns += answer.output_ns
+        total.executions += answer.executions
 
-    tasks = [asyncio.create_task(work()) for _ in range(_PARTS_IN_FLIGHT)]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        while tasks:  # One that failed would form a cycle with this frame, and keep the request's memory.
-            tasks.pop().cancel()
+    await a_few_at_a_time(work, range(0, rows, bound), _PARTS_IN_FLIGHT)
     _fit_times(total, time.monotonic_ns() - since)
     return total
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime import Answer, Client
+from gpu_runtime.client.concurrency import a_few_at_a_time
 from gpu_runtime.host import cores
 from service.catalog import ServedTask
 from service.errors import ApiError, BadRequest, TooLarge, quote
@@ -142,7 +143,7 @@ class TaskRunner:
             results[part] = answer.outputs.pop(output)
             answers.append(answer)
 
-        await submission.a_few_at_a_time(run, _parts(items), _PARTS_IN_FLIGHT)
+        await a_few_at_a_time(run, list(_parts(items)), _PARTS_IN_FLIGHT)
         record.answer, record.answered_ns = submission.together(answers, {}), time.perf_counter_ns()
         return Results(results, tokens)
 

@@ -1,13 +1,13 @@
 """Sends the rows of one request to the pool, and gathers their answers."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime import Answer, Client
+from gpu_runtime.client.concurrency import a_few_at_a_time
 from planner.plan.records import Packing
 from service.catalog import ServedTask
 from service.frontend.tasks.tokenizing import Rows
@@ -55,11 +55,11 @@ async def run_rows(client: Client, served: ServedTask, rows: Rows, prompt_length
         result[group] = answers[-1].outputs[output]
 
     if plan.packing:
-        await a_few_at_a_time(run_packed, _batches(ends, plan.packing), _BATCHES_IN_FLIGHT)
+        await a_few_at_a_time(run_packed, list(_batches(ends, plan.packing)), _BATCHES_IN_FLIGHT)
     else:
         # What keeps a model from packing, such as a convolution, would also let padding change its answers.
         most = next((s.high for s in plan.symbols if plan.batching and s.name == plan.batching.symbol), 1)
-        await a_few_at_a_time(run_rectangle, _equal_lengths(widths, most), _BATCHES_IN_FLIGHT)
+        await a_few_at_a_time(run_rectangle, list(_equal_lengths(widths, most)), _BATCHES_IN_FLIGHT)
     return together(answers, {output: result})
 
 
@@ -78,25 +78,6 @@ def _equal_lengths(lengths: Numbers, most: int) -> Iterator[Numbers]:
     for length in np.unique(lengths):
         rows = np.flatnonzero(lengths == length)
         yield from np.split(rows, range(most, len(rows), most))
-
-
-async def a_few_at_a_time(work: Callable[[Any], Awaitable[None]], parts: Iterable[Any], at_once: int) -> None:
-    """The first failure stops the rest."""
-    parts = list(parts)
-    if len(parts) == 1:
-        return await work(parts[0])
-    remaining = iter(parts)
-
-    async def drain() -> None:
-        for part in remaining:
-            await work(part)
-
-    tasks = [asyncio.create_task(drain()) for _ in range(min(at_once, len(parts)))]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        while tasks:  # One that failed would form a cycle with this frame, and keep the request's memory.
-            tasks.pop().cancel()
 
 
 def together(answers: list[Answer], outputs: dict[str, Any]) -> Answer:
