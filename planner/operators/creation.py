@@ -1,5 +1,6 @@
 """Operators that make tensors from constants and shapes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,12 @@ def eye_like(node: Node, x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
 
 @operator("Shape")
 def shape_of(node: Node, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    sizes = x.shape[start:end]
-    return compute([len(sizes)], lambda i: pick(i[0], sizes or [ZERO]))
+    return vector_of(x.shape[start:end])
+
+
+def vector_of(sizes: Sequence[Expr]) -> Tensor:
+    """The int64 tensor that lists these sizes."""
+    return compute([len(sizes)], lambda i: pick(i[0], sizes or [ZERO]), DType.I64)
 
 
 @operator("Size")

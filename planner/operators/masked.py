@@ -25,6 +25,7 @@ from planner.ir.rewrite import binding, substitute
 from planner.ir.scalar import cast, maximum, select
 from planner.ir.shaping import reshape
 from planner.ir.tensor import Indices, Tensor, axes_for, compute, reduce
+from planner.operators.creation import vector_of
 from planner.operators.elementwise import pick
 from planner.operators.reduction import reduce_axes
 
@@ -117,11 +118,7 @@ def count(site: _Site, mask: Tensor, flat: Tensor, *, keepdims: int = 1, **_: An
 
 @_masked("Shape")
 def shape_of(site: _Site, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return _vector((x.shape[0] - _MARK, *x.shape[1:])[start:end])
-
-
-def _vector(sizes: Sequence[Expr]) -> Tensor:
-    return compute([len(sizes)], lambda i: pick(i[0], sizes or [ZERO]), DType.I64)
+    return vector_of((x.shape[0] - _MARK, *x.shape[1:])[start:end])
 
 
 def _unmarked(site: _Site, argument: Tensor | None) -> tuple[Tensor | None, list[int]]:
@@ -133,7 +130,7 @@ def _unmarked(site: _Site, argument: Tensor | None) -> tuple[Tensor | None, list
     places = [place for place, size in enumerate(sizes) if -_MARK <= size.low < -_MARK // 2]
     if not places:
         return argument, []
-    return _vector([size + _MARK if place in places else size for place, size in enumerate(sizes)]), places
+    return vector_of([size + _MARK if place in places else size for place, size in enumerate(sizes)]), places
 
 
 @_masked("GatherND", "Gather")
