@@ -105,5 +105,6 @@ def label_of_best(labels: Tensor, scores: Tensor) -> Tensor:
 def label_by_threshold(labels: Tensor, score: Tensor, threshold: float) -> Tensor:
     """The second of two labels where the last column's score is over the threshold, and else the first."""
     limit, last = const(threshold, score.dtype), score.shape[1] - 1
-    over = compute(score.shape[:1], lambda i: less(limit, score[i[0], last]))
-    return compute(over.shape, lambda i: select(over[i], labels[1], labels[0]), labels.dtype)
+    return compute(
+        score.shape[:1], lambda i: select(less(limit, score[i[0], last]), labels[1], labels[0]), labels.dtype
+    )
