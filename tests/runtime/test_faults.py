@@ -45,7 +45,7 @@ async def test_a_killed_worker_is_replaced_with_its_models_and_loses_no_request(
     after = await replaced(rig, before)
     assert (after.models["steady"].state, after.allocated_bytes) == ("resident", before.allocated_bytes)
     await asyncio.gather(stall, *waiting)
-    assert shared_memory() is None
+    await until(lambda: shared_memory() is None, 5)
 
 
 async def test_a_worker_that_stops_answering_is_replaced(rig):

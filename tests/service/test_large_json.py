@@ -16,6 +16,7 @@ from hypothesis.extra import numpy as arrays
 from service.errors import ApiError, TooLarge
 from service.frontend import helpers
 from service.protocol import http_codec, large_json, task_requests
+from tests.runtime.rig import until
 from tests.service.support import descendants, refusal
 
 
@@ -115,8 +116,7 @@ def test_a_helper_that_takes_too_long_is_replaced(monkeypatch, no_collector):
         with contextlib.suppress(ApiError):
             await pool.run(http_codec.decode, body, None)
         del body
-        await asyncio.sleep(0)
-        assert kept() is None, "a request that is refused lets go of its body"
+        await until(lambda: kept() is None, 5)  # The thread that made the call lets go of it in its own time.
         (helper,) = pool._idle
         helper.connection.close()
         assert await helper.process.wait() == 0
