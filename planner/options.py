@@ -1,7 +1,8 @@
 """Model options, and their one text form, shared by query parameters, flags and the store."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
@@ -11,6 +12,12 @@ Precision = Literal["auto", "fp32", "tf32", "fp16"]
 Task = Literal["auto", "embed", "rerank", "classify", "generate"]
 Pooling = Literal["auto", "mean", "cls", "last", "max"]
 _CHOICES = {"precision": get_args(Precision), "task": get_args(Task), "pooling": get_args(Pooling)}
+_LISTS = ("pad", "override", "state")
+MOST_IDLE_SECONDS = 7 * 24 * 3600
+_RANGES: dict[str, tuple[Callable[[str], float], float, float]] = {
+    "sequences": (int, 0, 65536),
+    "sequence_idle": (float, 0.001, MOST_IDLE_SECONDS),
+}
 LARGEST_DIMENSION = 2**31 - 1
 
 
@@ -29,6 +36,12 @@ class Options:
     task: Task = "auto"
     pooling: Pooling = "auto"
     """`task` and `pooling` choose what the service adds to the file's graph. The planner does not read them."""
+    state: tuple[str, ...] = ()
+    """What a sequence keeps: `INPUT:OUTPUT` where an output is the next step's input, or `INPUT` to keep it as sent."""
+    sequences: int | None = None
+    """How many can be live on a device."""
+    sequence_idle: float | None = None
+    """The seconds without a step after which one ends."""
 
     @classmethod
     def parse(cls, pairs: Iterable[tuple[str, str]]) -> "Options":
@@ -36,7 +49,7 @@ class Options:
         bounds: dict[str, int] = {}
         hot: list[dict[str, int]] = []
         fix: dict[str, tuple[int | float, ...]] = {}
-        lists: dict[str, list[str]] = {"pad": [], "override": []}
+        lists: dict[str, list[str]] = {option: [] for option in _LISTS}
         chosen: dict[str, Any] = {}
         for option, text in pairs:
             if option == "max":
@@ -47,6 +60,8 @@ class Options:
                 fix |= _constants(text)
             elif option in lists:
                 lists[option] += [name.strip() for name in text.split(",") if name.strip()]
+            elif option in _RANGES:
+                chosen[option] = _in_range(option, text)
             elif option in _CHOICES:
                 chosen[option] = text.strip().lower()
                 if chosen[option] not in _CHOICES[option]:
@@ -76,7 +91,8 @@ class Options:
         pairs += [("hot", ",".join(f"{name}:{size}" for name, size in dims.items())) for dims in self.hot]
         pairs += [(option, getattr(self, option)) for option in _CHOICES if getattr(self, option) != "auto"]
         pairs += [("fix", f"{name}:{','.join(map(repr, values))}") for name, values in self.fix.items()]
-        return pairs + [("pad", name) for name in self.pad] + [("override", name) for name in self.override]
+        pairs += [(option, name) for option in _LISTS for name in getattr(self, option)]
+        return pairs + [(option, str(value)) for option in _RANGES if (value := getattr(self, option)) is not None]
 
 
 def written(option: str, values: Mapping[str, object], places: Mapping[str, str]) -> str:
@@ -99,6 +115,15 @@ def _sizes(option: str, text: str) -> dict[str, int]:
             raise InvalidOptions(f"{option} gives {name} the size {size}; use {least} to {LARGEST_DIMENSION}")
         sizes[name] = int(size)
     return sizes
+
+
+def _in_range(option: str, text: str) -> float:
+    kind, least, most = _RANGES[option]
+    with suppress(ValueError):
+        if least <= (number := kind(text)) <= most:
+            return number
+    wanted = "a whole number" if kind is int else "a number of seconds"
+    raise InvalidOptions(f"{option} is {text!r}; use {wanted} from {least} to {most}")
 
 
 def _constants(text: str) -> dict[str, tuple[int | float, ...]]:

@@ -19,6 +19,7 @@ from planner.compiler.joining import plan_steps
 from planner.compiler.measured_bounds import check_names, describe_bounds, lowered_defaults
 from planner.compiler.packing import check_room, one_row, packing_notes, with_packing
 from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
+from planner.compiler.state import with_state
 from planner.errors import InvalidOptions, PlannerError, UnsupportedModel
 from planner.importer import tables
 from planner.importer.advice import completed
@@ -238,7 +239,7 @@ class _Model:
         has_strings = any(port.strings for port in (*plans[0].inputs, *plans[0].outputs))
         pad = tuple(self.dimensions.name_of("pad", name) for name in self.options.pad)
         notes += packing_notes(general.packing if general else None, self.not_packed, pad)
-        return ModelPlan(
+        model = ModelPlan(
             self.target,
             self.precision,
             symbols,
@@ -257,6 +258,7 @@ class _Model:
             listed_weights={name: name in self.overrides for name in listed_weights(self.file)},
             synonyms={name: own for name, own in self.dimensions.synonyms.items() if name != own},
         )
+        return with_state(model, self.options, self.batch)
 
     def _fixed_inputs(self) -> Iterator[FixedInput]:
         for value in self.file.proto.graph.input:

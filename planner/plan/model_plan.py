@@ -18,6 +18,7 @@ from planner.plan.formula import evaluate
 from planner.plan.records import Packing, Plan, Port, Program, Symbol
 from planner.plan.seeds import SEEDS
 from planner.plan.shapes import bind_ports, out_of_bounds, places_of, within
+from planner.plan.state import State
 from planner.plan.steps import Requirement
 from planner.target import Target
 
@@ -72,6 +73,8 @@ class ModelPlan:
     """The strings in the model, in the order of their codes. Empty unless some port holds strings."""
     synonyms: dict[str, str] = field(default_factory=dict)
     """The other names by which options can call a dimension, each with its symbol's."""
+    state: State | None = None
+    """Given if the model runs sequences."""
 
     @cached_property
     def codes(self) -> dict[str, int]:
@@ -122,6 +125,10 @@ class ModelPlan:
     @property
     def persistent_bytes(self) -> int:
         return self.plans[0].memory.persistent
+
+    @property
+    def state_bytes(self) -> int:
+        return self.state.bytes if self.state else 0
 
     def bind(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """The symbols' values for inputs of these shapes. Bounds are `select`'s concern, as a batch may be split."""

@@ -23,6 +23,9 @@ _OPTIONS = {
     "fix": ("INPUT:VALUE", "turn an input into a constant"),
     "override": ("WEIGHT,...", "let requests send these weights, which the file also lists as inputs"),
     "pad": ("DIM", "changes nothing: different lengths share a batch wherever that is proved safe"),
+    "state": ("INPUT[:OUTPUT]", "within a sequence, keep this input, or feed it that output; repeatable"),
+    "sequences": ("N", "how many sequences can be live on a device"),
+    "sequence_idle": ("SECONDS", "end a sequence that has had no step for so long (default: 60)"),
 }
 _TASK_OPTIONS = {
     "task": ("embed|rerank|classify", "what the model does with text or pictures (default: from its files)"),
@@ -33,7 +36,7 @@ _TASK_OPTIONS = {
 def add_model_options(parser: argparse.ArgumentParser, tasks: bool = False) -> None:
     group = parser.add_argument_group("model options", "A dimension is named by its symbol, or as INPUT.AXIS.")
     for name, (metavar, text) in (_OPTIONS | _TASK_OPTIONS if tasks else _OPTIONS).items():
-        group.add_argument(f"--{name}", action="append", default=[], metavar=metavar, help=text)
+        group.add_argument(f"--{name.replace('_', '-')}", action="append", default=[], metavar=metavar, help=text)
 
 
 def model_options(arguments: argparse.Namespace) -> Options:

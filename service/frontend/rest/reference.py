@@ -36,6 +36,9 @@ _OPTIONS = {
     "fix": "Turns an input into a constant, as in `sr:16000`.",
     "override": "Weights that the file also lists as inputs, and that a request may send, as in `head.bias`.",
     "pad": "Accepted, and changes nothing: different lengths share a batch wherever that is proved safe.",
+    "state": "What a sequence keeps: `INPUT:OUTPUT` feeds the output to the next step, and `INPUT` stays as sent.",
+    "sequences": "How many sequences can be live on a device.",
+    "sequence_idle": "The seconds without a step after which a sequence ends. The default is 60.",
 }
 _CHOICES = {
     "precision": (Precision, "`auto` is tf32 on tensor cores and fp32 elsewhere."),
