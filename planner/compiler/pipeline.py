@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -52,10 +52,17 @@ def compile_model(path: Path, options: Options, target: Target, *, fused: bool =
     return compile_together([(path, options)], target, fused=fused)[0]
 
 
-def compile_together(files: Sequence[tuple[Path, Options]], target: Target, *, fused: bool = True) -> list[Compiled]:
-    """Plan models that have weights in common, such as an encoder with and without pooling, over one copy of them."""
+def compile_together(
+    files: Sequence[tuple[Path, Options]], target: Target, *, fused: bool = True, sequences_only: Collection[Path] = ()
+) -> list[Compiled]:
+    """Plan models that have weights in common, such as an encoder with and without pooling, over one copy of them.
+
+    The files in `sequences_only` are never run outside a sequence, so their caches can grow in place.
+    """
     shared = Shared()
-    models = [_Model(ModelFile(Path(path)), options, target, fused, shared) for path, options in files]
+    models = [
+        _Model(ModelFile(Path(path)), options, target, fused, shared, path in sequences_only) for path, options in files
+    ]
     drafts = {model: model.drafts() for model in models}
     runs = [draft.run for own in drafts.values() for draft in own]
     prepare = plan_prepare(dict.fromkeys(weight for run in runs for weight in run.weights), target)
@@ -112,14 +119,16 @@ class _Draft(NamedTuple):
 class _Model:
     """What is decided once for all of a model's plans."""
 
-    def __init__(self, file: ModelFile, options: Options, target: Target, fused: bool, shared: Shared) -> None:
+    def __init__(
+        self, file: ModelFile, options: Options, target: Target, fused: bool, shared: Shared, sequences_only: bool
+    ) -> None:
         # Only extra plans take weights from requests.
         self.overrides, options = options.override, replace(options, override=())
         self.file, self.options, self.target, self.fused = file, options, target, fused
         exact = options.precision == "auto" and tables.needs_fp32(file, options)
         self.precision = resolve_precision("fp32" if exact else options.precision, target)
         self.dimensions = tables.declared_dimensions(file, options)
-        self.shared = shared
+        self.shared, self.sequences_only = shared, sequences_only
         self.asked = dict(options.max)
         """`options.max` also gains the default bounds of measured sizes that had to be lowered."""
         self.batching: Batching | None = None
@@ -258,7 +267,7 @@ class _Model:
             listed_weights={name: name in self.overrides for name in listed_weights(self.file)},
             synonyms={name: own for name, own in self.dimensions.synonyms.items() if name != own},
         )
-        return with_state(model, self.options, self.batch)
+        return with_state(model, self.options, self.batch, self.sequences_only)
 
     def _fixed_inputs(self) -> Iterator[FixedInput]:
         for value in self.file.proto.graph.input:

@@ -24,13 +24,13 @@ Pairs = dict[str, str | None]
 """Each input that is kept, with the output that replaces it."""
 
 
-def with_state(model: ModelPlan, options: Options, batch: str | None) -> ModelPlan:
+def with_state(model: ModelPlan, options: Options, batch: str | None, sequences_only: bool) -> ModelPlan:
     """`batch` is the symbol that most likely counts rows.
 
     State that no option asks for never costs a model its place: under a tight memory budget it is left out.
     """
     pairs = state_pairs(options, model.inputs, model.outputs)
-    asked = bool(options.state or options.sequences)
+    asked = bool(options.state or options.sequences or sequences_only)
     if not pairs and (options.sequences or options.sequence_idle):
         raise InvalidOptions("the model has no state for sequences to keep; name it with state=INPUT:OUTPUT")
     if not pairs or options.sequences == 0:

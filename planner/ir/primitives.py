@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from planner.ir.dtypes import DType
-from planner.ir.expr import Expr, const, node
+from planner.ir.expr import ZERO, Expr, const, node
 
 Reduction = Literal["add", "mul", "min", "max"]
 
@@ -170,6 +170,9 @@ class RowSymbols:
     count: Expr
     rows: Expr
     """How many rows the batch has."""
+    slot: Expr = ZERO
+    past: Expr = ZERO
+    """In a model with caches, the row's slot in them, and how many positions that held before this step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,11 +180,31 @@ class RaggedAttention(Attention):
     """Attention in a packed batch. `row` runs over all tokens, and `own` stands for the row that has the query.
 
     `owner` is a load from the table of each token's row, and `first` one from that of each row's first token.
+    With caches, `slot` and `past` are loads from their tables, and the keys run over `own.past + own.count`.
     """
 
     owner: Expr
     first: Expr
     own: RowSymbols
+    slot: Expr = ZERO
+    past: Expr = ZERO
+
+
+@dataclass(frozen=True, eq=False)
+class Appended(Computed):
+    """A cache, once each element of `new` is stored in it. The rest stays as earlier runs left it.
+
+    `axes` are those of the new elements, not of the cache. Each goes to `slot` on axis 0 and `position` on `axis`.
+    """
+
+    axis: int
+    new: Expr
+    slot: Expr
+    position: Expr
+
+    @property
+    def place(self) -> tuple[Expr, ...]:
+        return self.slot, *self.axes[1 : self.axis], self.position, *self.axes[self.axis + 1 :]
 
 
 @dataclass(frozen=True, eq=False)

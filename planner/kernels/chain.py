@@ -60,11 +60,15 @@ class _Holes(Holes):
     """With `values`, as in `Chain`."""
     unit: int
     """Bytes in one unit of an offset."""
+    takes_state: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """Its program takes the weights, the workspace, the tensor maps and `COUNTER_BYTES`, and then a table."""
+    """Its program takes the weights, the workspace, the tensor maps and `COUNTER_BYTES`, and then a table.
+
+    With `takes_state`, the state region comes before the table.
+    """
 
     program: Program
     members: dict[str, int]
@@ -73,6 +77,7 @@ class Chain:
     """The most steps in one launch."""
     values: int
     """The most offsets and scalars in one step."""
+    takes_state: bool = False
 
     def table(self, steps: Sequence[ChainStep]) -> bytes:
         words = np.zeros(1 + self.capacity * (_HEAD_WORDS + self.values), np.int64)
@@ -114,6 +119,7 @@ def build_chain(programs: Mapping[str, Program], target: Target) -> Chain:
     values = max(len(member.parts.pointers) + len(member.parts.scalars) for member in members)
     capacity = (_TABLE_WORDS - 1) // (_HEAD_WORDS + values)
     shared_bytes = _MAILBOX_BYTES + max(member.teams * member.pitch for member in members)
+    takes_state = any(pointer.base == "state" for member in members for pointer in member.parts.pointers)
     entry = "fuseline_chain"
     text = _Holes(
         entry=entry,
@@ -125,10 +131,12 @@ def build_chain(programs: Mapping[str, Program], target: Target) -> Chain:
         values=values,
         capacity=capacity,
         unit=_OFFSET_UNIT,
+        takes_state=takes_state,
     ).render(target=target)
     dynamic = shared_bytes if target.dialect == "cuda" else 0
     program = Program(entry, indented(text), (threads, 1, 1), dynamic, any(p.hopper for p in programs.values()))
-    return Chain(program, {key: number for number, key in enumerate(pieces)}, target.compute_units, capacity, values)
+    numbers = {key: number for number, key in enumerate(pieces)}
+    return Chain(program, numbers, target.compute_units, capacity, values, takes_state)
 
 
 def _block_size(registers: int) -> int:

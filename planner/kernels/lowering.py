@@ -9,7 +9,7 @@ from planner.ir import index
 from planner.ir.control import Assignment
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, const, node, variable, walk
-from planner.ir.primitives import Attention, Contract, Copy, Input, RaggedAttention, Winograd
+from planner.ir.primitives import Appended, Attention, Contract, Copy, Input, RaggedAttention, Winograd
 from planner.ir.rewrite import binding, substitute, transform
 from planner.ir.tensor import Tensor, extents
 from planner.kernels.spec import Parameter, RowRanges, Spec, Statement, Store
@@ -84,7 +84,10 @@ def lower(
     if sizes is not None and sizes.symbols:
         position = lowering.parameters.setdefault(sizes.tensor, len(lowering.parameters))
         spec = replace(spec, symbols=sizes.symbols, sizes=position)
-    parameters = tuple(Parameter(t.stored_as, t in lowering.written, t in weights) for t in lowering.parameters)
+    parameters = tuple(
+        Parameter(t.stored_as, t in lowering.written, t in weights, isinstance(t.op, Appended))
+        for t in lowering.parameters
+    )
     spec = replace(
         spec, parameters=parameters, operand_type=operand_type(group.components[0].tensor, target, precision)
     )
@@ -188,7 +191,7 @@ class _Lowering:
         (position, by_position), (depth, by_depth) = _flattened("position", op.position), _flattened("depth", op.depth)
         at, ranges = by_position | by_depth, None
         if isinstance(op, RaggedAttention):
-            tables = self.parameters[op.first.value], self.parameters[op.owner.value]
+            tables = [self.parameters[e.value] for e in (op.first, op.owner, op.slot, op.past) if e.op == "load"]
             ranges = RowRanges(op.own, op.row[0].extent, *tables)
             at[op.row[0]] = op.own.start + variable("row", op.own.count)
         spec = self.spec("attention", batch, op.row, op.column, at, (op.query, op.key, op.value, op.score))
@@ -218,7 +221,7 @@ class _Lowering:
                 None if component.value is None else substitute(self.reads(component.value), at),
                 tiles[component],
                 substitute(component.when, at),
-                tuple(Store(self.parameters[o.destination], substitute(_address(o), at)) for o in outputs),
+                tuple(Store(self.parameters[o.destination], substitute(self.reads(_address(o)), at)) for o in outputs),
                 component.reduction,
                 component.per_row,
             )

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from planner.fusion.group import Kind
 from planner.ir.dtypes import DType
-from planner.ir.expr import Expr
+from planner.ir.expr import Expr, const
 from planner.ir.primitives import Primitive, Reduction, RowSymbols
 from planner.ir.rewrite import substitute
 
 Dims = Mapping[str, int]
 """A value for each symbol."""
+_TYPICAL_PAST = 512
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Parameter:
     writes: bool = False
     constant: bool = False
     """A weight: no kernel of the run writes it, so it may be read before the previous kernel has finished."""
+    state: bool = False
+    """A cache, which lies in a region of its own."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,9 @@ class RowRanges:
     starts: int
     owners: int
     """With `starts`, the parameters that hold each row's first token and each token's row."""
+    slots: int | None = None
+    pasts: int | None = None
+    """With caches, those that hold each row's `own.slot` and `own.past`."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,7 @@ class Spec:
     relaxed: bool = False
     """Whether approximate instructions may be used, because the precision allows it and results have 11 bits."""
     whole_regions: bool = False
-    """Whether the weights are passed as one buffer, and all other tensors as another."""
+    """Whether the weights are passed as one buffer, the caches as another, and all other tensors as a third."""
     symbols: tuple[str, ...] = ()
     """The symbols whose values the parameter at position `sizes` holds, in order."""
     sizes: int = 0
@@ -113,9 +119,12 @@ class Spec:
         return self.ranges.tokens if self.ranges else self.row.extent
 
     def on_average(self, size: Expr) -> Expr:
-        """A size that may depend on a packed row's length, for a row of the mean length."""
-        ranges = self.ranges
-        return substitute(size, {ranges.own.count: ranges.tokens // ranges.own.rows}) if ranges else size
+        """A size that may depend on a packed row's length, for a row of the mean length and a typical past."""
+        if self.ranges is None:
+            return size
+        own = self.ranges.own
+        past = const(min(own.past.high // 2, _TYPICAL_PAST))
+        return substitute(size, {own.count: self.ranges.tokens // own.rows, own.past: past})
 
     @property
     def expressions(self) -> list[Expr]:

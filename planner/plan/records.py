@@ -1,7 +1,8 @@
 """The planner's result: plain data that says what to compile, where everything lives and what to launch.
 
-There are three regions. The *workspace* belongs to a lane and holds `aux` tensors, then `user` tensors. The
+There are four regions. The *workspace* belongs to a lane and holds `aux` tensors, then `user` tensors. The
 *persistent* region belongs to a model and is shared by all its plans. The *prepare* region exists only while it loads.
+The *state* region belongs to a model too, and outlasts a run: see `planner.plan.state`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,8 @@ from typing import Literal
 from planner.plan.formula import TOKENS, Formula, evaluate
 from planner.plan.steps import Measured, Requirement, Step
 
-MemoryClass = Literal["user", "aux", "persistent", "prepare", "no_alloc", "alias"]
-Region = Literal["workspace", "persistent", "prepare"]
+MemoryClass = Literal["user", "aux", "persistent", "prepare", "state", "no_alloc", "alias"]
+Region = Literal["workspace", "persistent", "prepare", "state"]
 
 COUNTER_BYTES = 256
 """What the blocks of a chain count in. It must be zero before the first launch, and every launch leaves it so."""
@@ -71,7 +72,7 @@ class Placement:
 class Pointer:
     type: str
     name: str
-    base: Literal["weights", "workspace", "maps"]
+    base: Literal["weights", "workspace", "state", "maps"]
 
 
 @dataclass(frozen=True)
@@ -200,6 +201,8 @@ class MemoryUse:
     user: int
     persistent: int
     prepare: int
+    state: int = 0
+    """The caches that kernels append to."""
 
     @property
     def workspace(self) -> int:
@@ -222,6 +225,14 @@ class Packing:
     """A `user` tensor of int32 that must hold each row's first token, and then the number of tokens."""
     owners: str | None
     """A `user` tensor of int32 that must hold each token's row. Either is None if no kernel reads it."""
+    slots: str | None = None
+    """In a plan with caches, a `user` tensor of int32 that must hold each row's slot. No two rows may share one."""
+    pasts: str | None = None
+    """Likewise, how many positions each slot holds already. With its row's, at most `State.most_positions`."""
+
+    @property
+    def tables(self) -> list[str]:
+        return [table for table in (self.starts, self.owners, self.slots, self.pasts) if table is not None]
 
     def sizes(self, lengths: Sequence[int]) -> dict[str, int]:
         """Of a batch whose rows have these lengths."""
@@ -287,6 +298,6 @@ class Plan:
         tensor, shift = self.placements[name], 0
         if tensor.alias_of is not None:
             tensor, shift = self.placements[tensor.alias_of], tensor.offset
-        if tensor.memory == "persistent" or tensor.memory == "prepare":
+        if tensor.memory == "persistent" or tensor.memory == "prepare" or tensor.memory == "state":
             return tensor.memory, tensor.offset + shift
         return "workspace", tensor.offset + shift + (self.memory.aux if tensor.memory == "user" else 0)

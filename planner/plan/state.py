@@ -24,6 +24,20 @@ class Carried:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """An input that grows in place: `output` is `input` with a step's new positions appended. Neither is a port.
+
+    Kernels write a slot from the row's past length on, and read no further than they have written. So a slot needs no
+    clearing, and a step counts only once the next is given the longer past.
+    """
+
+    input: str
+    output: str
+    tensor: str
+    """The general plan's `state` tensor. It has the output's shape, with slots for rows, at the most positions."""
+
+
+@dataclass(frozen=True)
 class State:
     carried: tuple[Carried, ...]
     slots: int
@@ -35,3 +49,5 @@ class State:
     """The symbol that counts rows, if there is one. A step has one row."""
     most_positions: int = 0
     """If the state grows along one symbol, as a decoder's does, that symbol's bound."""
+    caches: tuple[Cache, ...] = ()
+    """If there are any, nothing is carried, and the model runs only in sequences, as packed batches."""
