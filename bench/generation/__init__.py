@@ -1,0 +1,1 @@
+"""Decoders through a real server and the `openai` client, beside onnxruntime."""
