@@ -32,6 +32,10 @@ def place_queries(setup: Block, queries: int) -> tuple[Expr, Expr]:
         "if (first_row >= row_length || (first_block < 0 && first_row == 0)) LEAVE();"
     )
     setup.names |= {ranges.own.row: "packed_row", ranges.own.start: "row_start", ranges.own.count: "row_length"}
+    if ranges.slots is not None and ranges.pasts is not None:
+        slots, pasts = pointer(ranges.slots), pointer(ranges.pasts)
+        setup.add(f"const int row_slot = {slots}[packed_row], row_past = {pasts}[packed_row];")
+        setup.names |= {ranges.own.slot: "row_slot", ranges.own.past: "row_past"}
     return groups, batch
 
 
