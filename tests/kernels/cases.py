@@ -235,6 +235,23 @@ def attention_across_two_sequences():
     return Case(g.model(g.Tanh(y)), [{"rows": 130, "keys": 5}, {"rows": 1, "keys": 150}])
 
 
+def few_queries(rows, heads, shared, depth, width):
+    """Several heads share keys, and a bias hides some of them, or all."""
+    g = Graph(opset=23)
+    query, bias = g.input("q", "batch", heads, rows, depth), g.input("mask", "batch", 1, rows, "keys")
+    key, value = g.input("k", "batch", shared, "keys", depth), g.input("v", "batch", shared, "keys", width)
+
+    def hidden(generator, shape):
+        return np.where(generator.random(shape) < 0.3, -np.inf, generator.standard_normal(shape))
+
+    shapes = [{"batch": 2, "keys": 150}, {"batch": 2, "keys": 1}, {"batch": 1, "keys": 32}]
+    return Case(g.model(g.Tanh(g.Attention(query, key, value, bias))), shapes, {"mask": hidden})
+
+
+CASES["attention_of_one_query"] = partial(few_queries, 1, 6, 2, 64, 64)
+CASES["attention_of_three_queries"] = partial(few_queries, 3, 1, 1, 20, 136)
+
+
 @case
 def causal_attention_of_197():
     g = Graph()

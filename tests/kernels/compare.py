@@ -29,6 +29,7 @@ TARGETS = {
 NVIDIA_TARGETS = {
     "ampere": {"capability": 80},
     "turing": {"capability": 75, "local_bytes": 64 * 1024},
+    "portable": {"capability": 0},
     "two_units": {"compute_units": 2},
     "chained": {"slow_launches": True},
     "unchained": {"slow_launches": False},

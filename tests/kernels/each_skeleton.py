@@ -41,6 +41,7 @@ RUNS = [
     Run("causal_attention_of_197", "fp16", "keys$"),
     Run("causal_attention_of_197", "fp16", "keys, wgmma"),
     Run("causal_attention_of_197", "tf32", "keys$"),
+    Run("attention_of_one_query", "fp16", "stripes", "portable"),
     Run("encoder", "fp32"),
     Run("encoder", "fp16", "keys, wgmma"),
     Run("inverted_residual", "fp16"),

@@ -58,6 +58,14 @@ def test_the_cases_reach_each_contraction_body(name, body):
     assert {entry for entry in entries if "contraction" in entry} == {f"fuseline_contraction_{body}"}
 
 
+@pytest.mark.parametrize("name", ["attention_of_one_query", "attention_of_three_queries"])
+@pytest.mark.parametrize(("target", "body"), [("neon", "cpu"), ("avx512", "cpu"), ("gpu", "gpu")])
+def test_few_queries_take_a_body_of_their_own(cpu, name, target, body):
+    plan = run(cpu, target, name)
+    defaults = [kernel.variants[kernel.choices[0].variant] for kernel in plan.general.kernels]
+    assert f"fuseline_attention_decode_{body}" in {plan.programs[variant.program].entry for variant in defaults}
+
+
 def test_a_hot_plan_runs_beside_the_general_one(cpu):
     plan = run(cpu, "native", "siblings_with_their_own_epilogues", hot=({"rows": 8},))
     assert [plan.select({"rows": rows}) for rows in (8, 1)] == [1, 0]

@@ -9,7 +9,7 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
-from planner.kernels.attention.queries import place_queries
+from planner.kernels.attention.queries import keys_needed, place_queries
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
 from planner.kernels.common.partition import even_part, run_of, widest_lanes
@@ -69,7 +69,7 @@ def write(source: Source) -> WrittenVariant:
 
     setup = Lanes(source)
     groups, batch = place_queries(setup, queries)
-    row_count, key_count = setup.value(rows), setup.value(keys)
+    row_count, key_count = setup.value(rows), keys_needed(setup, queries)
 
     def copy(statement: str, operand: Expr, outer: Expr, place: str, inner: Expr) -> Lanes:
         """A loop that runs `statement` for the operand's elements `c + l` along `inner`, at `place` along `outer`."""

@@ -10,7 +10,7 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
-from planner.kernels.attention.queries import place_queries, typical_sizes
+from planner.kernels.attention.queries import keys_needed, place_queries, typical_sizes
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
 from planner.kernels.common.partition import run_of
@@ -64,7 +64,7 @@ def write(source: Source, threads: int) -> WrittenVariant:
     setup = Lanes(source)
     groups, batch = place_queries(setup, threads)
     row, live = run_of(setup, "row", "first_row + ITEM", spec.row.extent, ZERO)
-    key_count = setup.value(position.extent)
+    key_count = keys_needed(setup, threads)
 
     load_query = setup.inner()
     d, inside = run_of(load_query, "run", "4 * d", depth.extent, four, whole=True)

@@ -12,7 +12,7 @@ from planner.ir.expr import TRUE, ZERO, Expr, walk
 from planner.ir.polynomial import content
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
-from planner.kernels.attention.queries import place_queries, typical_sizes
+from planner.kernels.attention.queries import keys_needed, place_queries, typical_sizes
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
 from planner.kernels.common.partition import run_of
@@ -160,7 +160,7 @@ def write(source: Source, t: AttentionTiling) -> WrittenVariant:
 
     setup = Lanes(source)
     groups, batch = place_queries(setup, rows)
-    key_count, row_count = setup.value(position.extent), setup.value(spec.row.extent)
+    key_count, row_count = keys_needed(setup, rows), setup.value(spec.row.extent)
 
     def shared_loop(count: int, body: Callable[[Lanes], None]) -> str:
         """All threads share `count` items."""
