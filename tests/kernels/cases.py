@@ -106,6 +106,14 @@ def product_of_one_row():
 
 
 @case
+def products_of_few_rows():
+    """Large weights, in odd numbers of panels. A work-item has several panels of the first, and one of the second."""
+    g = Graph()
+    y = g.linear(g.Relu(g.linear(g.input("x", "rows", 40), 40, 1606)), 1606, 75)
+    return Case(g.model(y), [{"rows": count} for count in (9, 4, 3, 2, 1)])
+
+
+@case
 def weights_on_the_left_and_in_batches():
     g = Graph()
     return Case(g.model(g.MatMul(g.weight(3, 21, 20, fan_in=20), g.input("x", 3, 20, "rows"))), ROWS[1:])

@@ -66,6 +66,17 @@ def test_few_queries_take_a_body_of_their_own(cpu, name, target, body):
     assert f"fuseline_attention_decode_{body}" in {plan.programs[variant.program].entry for variant in defaults}
 
 
+@pytest.mark.parametrize("target", ["native", "avx512"])
+def test_a_row_gets_the_same_bits_among_few_rows_and_many(cpu, target):
+    case = CASES["products_of_few_rows"]()
+    x = case.examples()[0][0]["x"]
+    with Session(compiled(case.model, target_like(cpu, target), **case.options), cpu) as session:
+        (whole,) = session.run({"x": x}).values()
+        for count in (1, 2, 3):
+            session.poison()
+            np.testing.assert_array_equal(*session.run({"x": x[:count]}).values(), whole[:count])
+
+
 def test_a_hot_plan_runs_beside_the_general_one(cpu):
     plan = run(cpu, "native", "siblings_with_their_own_epilogues", hot=({"rows": 8},))
     assert [plan.select({"rows": rows}) for rows in (8, 1)] == [1, 0]

@@ -31,6 +31,8 @@ _SHORT_ROWS = 512
 """A depth up to which the next tile's rows are prefetched."""
 _SHALLOW = 192
 """A depth at which the epilogue takes enough of the time to be worth unrolling."""
+_THIN_ROWS = 3
+"""Up to here a product only waits for its weights, and a core fetches two runs of memory faster than one."""
 _SHORTEST_RUN, _LONGEST_GUARDED_RUN = 4, 8192
 
 
@@ -89,6 +91,8 @@ class _Holes(BodyHoles):
     """Whether a tap can fall on padding."""
     prefetches: bool
     """Whether the next work-item's weights are fetched ahead."""
+    thin_heights: range
+    """The numbers of rows that take two panels at a time."""
     next_rows: Lanes | None
     """Finds the next tile's rows, to fetch ahead `next_lines` times `next_pace` bytes in each pass."""
     next_lines: int
@@ -111,11 +115,19 @@ def write(source: Source, run: int, step: Expr) -> WrittenVariant:
     setup = Lanes(source)
     counts = (spec.batch.extent, index.ceil_div(rows, block_rows), index.ceil_div(columns, block_columns))
     groups, (batch, row_block, column_block) = place_group(setup, ("batch", "row_block", "column_block"), counts)
+    prefetches, taps = 4 * int(depth.extent) * columns.high > _BLOCK_BYTES, int(depth.extent) // run
+    thin_heights = range(max(rows.low, 1), min(rows.high, _THIN_ROWS) + 1) if prefetches and taps == 1 else range(0)
+    stop_block = column_block + 1
+    if thin_heights:
+        thin = scalar.less_equal(rows, _THIN_ROWS)
+        setup.add(f"const bool thin = {setup.value(thin)};")
+        if block_columns == panel:  # Every other work-item then takes its neighbour's panel too.
+            stop_block += scalar.select(thin, 1 - 2 * (column_block % 2), 0)
     bounds = {
         "first_row": row_block * block_rows,
         "stop_row": scalar.minimum((row_block + 1) * block_rows, rows),
         "first_column": column_block * block_columns,
-        "stop_column": scalar.minimum((column_block + 1) * block_columns, columns),
+        "stop_column": scalar.minimum(stop_block * block_columns, columns),
     }
     name_bounds(setup, **bounds)
     weights = operand_at(right, (spec.batch, depth, spec.column), (batch, ZERO, bounds["first_column"]))
@@ -148,10 +160,11 @@ def write(source: Source, run: int, step: Expr) -> WrittenVariant:
         tile=tile,
         short=SHORT_TILE if uneven and tile > SHORT_TILE else 0,
         run=run,
-        taps=int(depth.extent) // run,
+        taps=taps,
         step=step_text,
         guarded=guard is not TRUE,
-        prefetches=4 * int(depth.extent) * columns.high > _BLOCK_BYTES,
+        prefetches=prefetches,
+        thin_heights=thin_heights,
         next_rows=next_rows,
         next_lines=ceil(row_pace / 64),
         next_pace=ceil(row_pace / ceil(row_pace / 64)),
