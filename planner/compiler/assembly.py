@@ -10,8 +10,9 @@ from planner.compiler.stages import RunStage
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr
-from planner.ir.primitives import Constant, Input
+from planner.ir.primitives import Appended, Constant, Input
 from planner.ir.scalar import Array, minimum
+from planner.ir.shaping import replaced
 from planner.ir.tensor import Tensor, extents
 from planner.kernels.formulas import formula
 from planner.kernels.lowering import Lowered
@@ -80,6 +81,8 @@ class Assembler:
         user = arena.in_sequence(run.user, target, aux.size)
         placements = [replace(p, last=last) if p.memory == "persistent" else p for p in self.placements]
         placements += [_placement(names.add(t), t, "user", offset, (start, last)) for t, offset in user.offsets.items()]
+        state = arena.in_sequence(run.caches, target)
+        placements += [_placement(names.add(t), t, "state", at, (start, last)) for t, at in state.offsets.items()]
         for name, owner in run.graph.outputs.items():
             if name not in names.taken:
                 names.taken.add(name)
@@ -97,7 +100,7 @@ class Assembler:
                 owner, width = found[0], found[0].stored_as.size
                 length = min(view.size.high * width, bytes_of(owner) - found[1] * width)
                 placements.append(_alias(names.add(view), view, names.of[owner], found[1] * width, length))
-        unsplit = max(aux.size + user.size, self.prepare.persistent.size) < target.max_buffer_bytes
+        unsplit = max(aux.size + user.size, self.prepare.persistent.size, state.size) < target.max_buffer_bytes
         whole_regions = unsplit and target.kind == "gpu"
         lowered = [replace(kernel, spec=replace(kernel.spec, whole_regions=whole_regions)) for kernel in run.kernels]
         kernels = self._kernels(lowered, "run", names, placements, samples)
@@ -121,6 +124,7 @@ class Assembler:
                 user.size,
                 self.prepare.persistent.size,
                 self.prepare.temporary.size,
+                state.size,
             ),
             names.of.get(run.faults.status),
             tuple(run.faults.messages),
@@ -207,5 +211,11 @@ def _work(kernel: Lowered) -> tuple[Expr, Expr]:
         flops = 2 * points if spec.over else elements * len(spec.statements)
     traffic = ZERO
     for tensor in kernel.tensors:
-        traffic += (tensor.size if spec.kind == "unfusable" else minimum(tensor.size, points)) * tensor.stored_as.size
+        touched = tensor.size if spec.kind == "unfusable" else minimum(tensor.size, points)
+        if isinstance(tensor.op, Appended):
+            new = extents(tensor.op.axes)
+            if spec.ranges and tensor not in kernel.writes:
+                new = replaced(new, tensor.op.axis, spec.ranges.own.rows * spec.on_average(spec.over[0].extent))
+            touched = index.product(new)
+        traffic += touched * tensor.stored_as.size
     return flops, traffic

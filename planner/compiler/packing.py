@@ -80,7 +80,7 @@ def packing_notes(packing: Packing | None, obstacle: str, pad: Sequence[str]) ->
 
 def with_packing(plan: Plan, packed: PackedGraph, whole: Graph) -> Plan:
     """The plan of a packed graph, with the ports of the graph for any batch, and with formulas in its symbols."""
-    rows, length = packed.rows.value, packed.length.value
+    rows, length = str(packed.rows.value), str(packed.length.value)
 
     def restated(size: Formula) -> Formula:
         if isinstance(size, Apply):
@@ -95,12 +95,13 @@ def with_packing(plan: Plan, packed: PackedGraph, whole: Graph) -> Plan:
         size, flops, traffic = map(restated, (old.size, old.flops, old.traffic))
         return replace(old, variants=variants, size=size, flops=flops, traffic=traffic)
 
-    starts, owners = (table.name if table else None for table in (packed.starts, packed.owners))
+    tables = (table.name if table else None for table in (packed.starts, packed.owners, packed.slots, packed.pasts))
+    most_rows = min([packed.rows.high, *(int(cache.shape[0]) for cache in packed.caches)])
     return replace(
         plan,
         inputs=tuple(port(old, t) for old, t in zip(plan.inputs, whole.inputs, strict=True)),
         outputs=tuple(port(old, whole.outputs[old.name]) for old in plan.outputs),
         kernels=tuple(map(kernel, plan.kernels)),
         tensors=tuple(replace(tensor, shape=tuple(map(restated, tensor.shape))) for tensor in plan.tensors),
-        packing=Packing(rows, length, packed.rows.high, packed.tokens.high, starts, owners),
+        packing=Packing(rows, length, most_rows, packed.tokens.high, *tables),
     )

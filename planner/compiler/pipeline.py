@@ -13,6 +13,7 @@ import numpy as np
 from planner.compiler.assembly import Assembler, port
 from planner.compiler.batching import prove_batching
 from planner.compiler.bounds import shrink_defaults, typical_shapes
+from planner.compiler.caches import InPlace, plan_in_place
 from planner.compiler.extra import Extra, ExtraPlanner
 from planner.compiler.interpretation import interpret_graph
 from planner.compiler.joining import plan_steps
@@ -132,6 +133,7 @@ class _Model:
         self.asked = dict(options.max)
         """`options.max` also gains the default bounds of measured sizes that had to be lowered."""
         self.batching: Batching | None = None
+        self.in_place: InPlace | None = None
         self.not_packed = ""
         """What keeps rows of different lengths apart, in a model whose equal rows share batches."""
         self.notes: list[str] = []
@@ -149,6 +151,8 @@ class _Model:
         return self.batching.symbol if self.batching else self.dimensions.likely_batch
 
     def drafts(self) -> list[_Draft]:
+        if self.sequences_only and self.options.sequences != 0 and (drafts := self.in_place_draft()):
+            return drafts
         try:
             drafts = self.usual_drafts()
         except Refused as error:
@@ -158,7 +162,22 @@ class _Model:
         check_names(self.asked, self.dimensions, [symbol for draft in drafts for symbol in draft.run.measured])
         if drafts[0].bound and self.overrides:
             raise InvalidOptions("override needs a model that can be planned without hot; leave override out")
-        return drafts if drafts[0].bound else [*drafts, *self.extra_drafts(drafts[0].run)]
+        return drafts if drafts[0].bound or self.sequences_only else [*drafts, *self.extra_drafts(drafts[0].run)]
+
+    def in_place_draft(self) -> list[_Draft]:
+        """Empty unless all that sequences keep is proved to grow in place."""
+        how = self.target, self.precision, self._plan_run
+        try:
+            self.in_place = found = plan_in_place(self.file, self.options, self.dimensions, *how)
+        except NotPackable as reason:
+            self.notes.append(f"the caches are copied at every step and do not grow in place, because {reason}")
+            return []
+        self.dimensions, self.batching = found.dimensions, found.batching
+        check_names(self.asked, self.dimensions, ())
+        if self.options.hot or self.overrides:
+            self.notes.append("hot and override do not apply to steps whose caches grow in place")
+            self.overrides = ()
+        return [_Draft(found.run, found.dimensions, {}, found.ports)]
 
     def usual_drafts(self) -> list[_Draft]:
         """The general plan guesses which sizes a Squeeze with no axes drops. Hot shapes say so, and overrule it."""
@@ -224,7 +243,10 @@ class _Model:
         requirements = [Requirement(formula(holds), message) for holds, message in run.graph.requirements.items()]
         requirements += [] if extra else self._found_when_hot(dimensions, bound)
         batch = self.batch if self.batch in dimensions.bounds else None
-        shapes = typical_shapes(dimensions, batch, requirements, extra.typical if extra else {})
+        if self.in_place:
+            shapes = self.in_place.typical_shapes
+        else:
+            shapes = typical_shapes(dimensions, batch, requirements, extra.typical if extra else {})
         if not shapes:
             raise UnsupportedModel(
                 f"no shape within the bounds was found that meets the model's conditions ({requirements[0].message}); "
@@ -267,6 +289,9 @@ class _Model:
             listed_weights={name: name in self.overrides for name in listed_weights(self.file)},
             synonyms={name: own for name, own in self.dimensions.synonyms.items() if name != own},
         )
+        if self.in_place:
+            state = self.in_place.state(plans[0], self.options)
+            return replace(model, state=state, notes=(*model.notes, self.in_place.note(state)))
         return with_state(model, self.options, self.batch, self.sequences_only)
 
     def _fixed_inputs(self) -> Iterator[FixedInput]:

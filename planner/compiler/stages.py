@@ -67,6 +67,10 @@ class RunStage:
             dict.fromkeys([*sizes, *status, *readings, *tables, *self.graph.inputs, *self.graph.outputs.values()])
         )
 
+    @property
+    def caches(self) -> tuple[Tensor, ...]:
+        return self.packed.caches if self.packed else ()
+
     def with_tokens(self, dims: Mapping[str, int]) -> dict[str, int]:
         """The sizes of a batch whose rows all have one length."""
         packed = self.packed
@@ -109,6 +113,9 @@ def plan_run(
         # Simplifying can make one tensor serve under several names, so each output gets a record of its own.
         results = {name: replace(tensor, name=name) for name, tensor in graph.outputs.items()}
         values = [packed.counterparts.get(tensor, tensor) for tensor in values]
+        # A plan has no symbol for the past of a cache.
+        known = {packed.rows, packed.length, packed.tokens}
+        values = [tensor for tensor in values if tensor.size.symbols <= known] if packed.caches else values
         log.debug("packed:\n%s", graph)
     given = [*graph.inputs, *(packed.tables if packed else ())]
     choose_layout(graph, target, precision, shared.winograd_tiles)
@@ -127,7 +134,14 @@ def plan_run(
     if precision == "fp16":
         kernels = [with_overflow_check(kernel, target, faults) for kernel in kernels]
         weights |= dict.fromkeys(k.tensors[k.spec.overflow.code] for k in kernels if k.spec.overflow)
-    elsewhere = {*given, *graph.outputs.values(), *weights, faults.status, sizes.tensor}
+    elsewhere = {
+        *given,
+        *graph.outputs.values(),
+        *weights,
+        faults.status,
+        sizes.tensor,
+        *(packed.caches if packed else ()),
+    }
     kernels, lifetimes = lowest_peak(kernels, lambda tensor: tensor not in elsewhere)
     read = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.reads if tensor in weights)
     return RunStage(graph, results, values, kernels, lifetimes, list(read), faults, sizes, packed)

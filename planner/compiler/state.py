@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from planner.errors import InvalidOptions
@@ -37,6 +37,9 @@ def with_state(model: ModelPlan, options: Options, batch: str | None, sequences_
         return model
     rows = batch if any(batch in port.shape for port in model.inputs if port.name not in pairs) else None
     dims = {symbol.name: 1 if symbol.name == rows else symbol.high for symbol in model.symbols}
+    for symbol in (symbol for plan in model.extra if asked for symbol in plan.limits):
+        if symbol.name in dims and symbol.name != rows:  # A slot then holds whatever a request may send.
+            dims[symbol.name] = max(dims[symbol.name], symbol.high)
     ports = {port.name: port for port in model.inputs}
     sizes = {name: _slot_bytes(ports[name], dims) for name in pairs}
     budget = min(_REGION_BYTES[asked], (model.target.workspace_limit or math.inf) / 2)
@@ -53,7 +56,7 @@ def with_state(model: ModelPlan, options: Options, batch: str | None, sequences_
     idle = options.sequence_idle or DEFAULT_IDLE_SECONDS
     state = State(carried, slots, end, idle, rows, _most_positions(model, pairs, dims))
     note = (
-        f"up to {slots} sequences keep {_listed(list(pairs))} on the device, in {sum(sizes.values())} bytes each, "
+        f"up to {slots} sequences keep {listed(list(pairs))} on the device, in {sum(sizes.values())} bytes each, "
         f"until they have been idle for {idle:g} s"
     )
     return replace(model, state=state, notes=(*model.notes, note))
@@ -64,8 +67,7 @@ def state_pairs(options: Options, inputs: Sequence[Port], outputs: Sequence[Port
     given, results = ({port.name: port for port in ports} for ports in (inputs, outputs))
     pairs: Pairs = {}
     for name, port in given.items():
-        found = _CACHE_INPUT.fullmatch(name)
-        if found and (result := results.get(f"present{found[1]}")) and _can_replace(port, result):
+        if (result := results.get(_present(name) or "")) and _can_replace(port, result):
             pairs[name] = result.name
     named: Pairs = {}
     for text in options.state:
@@ -80,7 +82,18 @@ def state_pairs(options: Options, inputs: Sequence[Port], outputs: Sequence[Port
     return pairs | named
 
 
-def _split(text: str, inputs: Mapping[str, Port], outputs: Mapping[str, Port]) -> tuple[str, str | None]:
+def kept_inputs(options: Options, inputs: Sequence[str], outputs: Sequence[str]) -> list[str]:
+    """Those that `state_pairs` would pair, as far as their names tell."""
+    named = {_split(text, inputs, outputs)[0] for text in options.state}
+    return [name for name in inputs if name in named or _present(name) in outputs]
+
+
+def _present(name: str) -> str | None:
+    found = _CACHE_INPUT.fullmatch(name)
+    return found and f"present{found[1]}"
+
+
+def _split(text: str, inputs: Collection[str], outputs: Collection[str]) -> tuple[str, str | None]:
     """Names can hold colons themselves, as TensorFlow's do."""
     if text in inputs:
         return text, None
@@ -89,8 +102,8 @@ def _split(text: str, inputs: Mapping[str, Port], outputs: Mapping[str, Port]) -
         if name in inputs and output in outputs:
             return name, output
     raise InvalidOptions(
-        f"state holds {text!r}; write INPUT:OUTPUT or INPUT, from the inputs {_listed(list(inputs), 12)} "
-        f"and the outputs {_listed(list(outputs), 12)}"
+        f"state holds {text!r}; write INPUT:OUTPUT or INPUT, from the inputs {listed(list(inputs), 12)} "
+        f"and the outputs {listed(list(outputs), 12)}"
     )
 
 
@@ -105,7 +118,7 @@ def _form(port: Port) -> str:
     return f"{'strings' if port.strings else port.dtype} [{', '.join(map(describe, port.shape))}]"
 
 
-def _listed(names: Sequence[str], most: int = 3) -> str:
+def listed(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from planner.plan import Kernel, Packing, Placement, Plan, Port
 from planner.plan.formula import describe, evaluate
 from planner.plan.model_plan import ModelPlan
+from planner.plan.state import State
 from planner.plan.steps import Branch, Let, Repeat, Segment, Step, with_largest_sizes
 
 Json = dict[str, Any]
@@ -30,6 +31,7 @@ def plan_json(model: ModelPlan, times: Times | None = None) -> Json:
         "outputs": [_port(port) for port in model.outputs],
         "batching": model.batching.symbol if model.batching else None,
         "packing": _packing(model.packing) if model.packing else None,
+        "state": _state(model.state, model.plans[0]) if model.state else None,
         "notes": list(model.notes),
         "general": model.general is not None,
         **one_plan(model, model.plans[0]),
@@ -58,8 +60,16 @@ def one_plan(model: ModelPlan, plan: Plan) -> Json:
         "requirements": [requirement.message for requirement in plan.requirements],
         "kernels": [_kernel(kernel, largest) for kernel in plan.kernels],
         "tensors": [_tensor(tensor, largest) for tensor in plan.tensors],
-        "memory": asdict(plan.memory),
+        "memory": asdict(plan.memory) | {"state": model.state.bytes if model.state else 0},
     }
+
+
+def _state(state: State, plan: Plan) -> Json:
+    """`bytes` are those of one slot."""
+    kept = [(one.input, one.output, False, one.bytes) for one in state.carried]
+    kept += [(one.input, one.output, True, plan.placements[one.tensor].bytes // state.slots) for one in state.caches]
+    tensors = [dict(zip(("input", "output", "in_place", "bytes"), one, strict=True)) for one in kept]
+    return {"slots": state.slots, "positions": state.most_positions or None, "tensors": tensors}
 
 
 def _packing(packing: Packing) -> Json:

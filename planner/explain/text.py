@@ -24,6 +24,9 @@ def plan_text(model: ModelPlan, source: bool = False) -> str:
         [(what, wording.size(n), f"{n:,}", remark) for what, n, remark in wording.memory_rows(plan)], (1, 2)
     )
     lines += [f"  {wording.savings(plan)}"]
+    if state := plan["state"]:
+        kept = [(tensor["input"], wording.size(tensor["bytes"]), wording.kept(tensor)) for tensor in state["tensors"]]
+        lines += ["", f"State, in each of {wording.slots(state)}", *_table(kept, (1,))]
     if plan["hot"]:
         rows = [
             (wording.dims(hot["dims"]), str(hot["run_kernels"]), *(f"{hot['memory'][n]:,}" for n in ("aux", "user")))

@@ -11,6 +11,7 @@ _CLASSES = {
     "user": "inputs and outputs, in each lane",
     "persistent": "weights, once for each device",
     "prepare": "weights being rearranged, only while the model loads",
+    "state": "what sequences keep between steps, once for each device",
 }
 
 
@@ -55,7 +56,7 @@ def stage(plan: Json, name: str) -> list[Json]:
 def memory_rows(plan: Json) -> list[tuple[str, int, str]]:
     """(what, bytes, remark) for each class, with the arena set beside its lower bound and its unshared total."""
     memory = plan["memory"]
-    rows = [(name, memory[name], remark) for name, remark in _CLASSES.items()]
+    rows = [(name, memory[name], remark) for name, remark in _CLASSES.items() if name != "state" or memory[name]]
     excess = memory["aux"] / memory["aux_lower_bound"] - 1 if memory["aux_lower_bound"] else 0
     verdict = f"the arena is {excess:.1%} above it" if excess else "the arena meets it"
     rows[1:1] = [
@@ -63,6 +64,17 @@ def memory_rows(plan: Json) -> list[tuple[str, int, str]]:
         ("  unshared", memory["aux_unshared"], "if no two values shared an address"),
     ]
     return rows
+
+
+def slots(state: Json) -> str:
+    return f"{state['slots']} slots" + (f" of {state['positions']} positions" if state["positions"] else "")
+
+
+def kept(tensor: Json) -> str:
+    """What becomes of an input that sequences keep."""
+    if tensor["output"] is None:
+        return "stays as sent"
+    return f"{'grows in place into' if tensor['in_place'] else 'is copied from'} {tensor['output']}"
 
 
 def savings(plan: Json) -> str:

@@ -12,11 +12,11 @@ from planner.fusion.group import Component, Group, Kind, Output, Refused
 from planner.fusion.placement import Place, follow, spread
 from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.graph import axes_of, expand, in_order, is_view, operands_of
-from planner.ir.primitives import Attention, Computed, Concat, Contract, Copy, Map, Reduce
+from planner.ir.primitives import Appended, Attention, Computed, Concat, Contract, Copy, Map, Reduce
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
 from planner.ir.scalar import conjuncts, select
 from planner.ir.shaping import replaced
-from planner.ir.tensor import Indices, Tensor, compute
+from planner.ir.tensor import Indices, Tensor, compute, extents
 from planner.layout.order import in_memory_order, sorted_by_stride
 
 
@@ -58,7 +58,9 @@ class _Fuser:
         for tensor in self.tensors:
             depth[tensor] = 1 + max((depth.get(source, 0) for source in tensor.sources), default=0)
         for tensor in sorted(self.tensors, key=lambda t: depth[t]):
-            if isinstance(tensor.op, Map):
+            if isinstance(tensor.op, Appended):
+                self._append(tensor, tensor.op)
+            elif isinstance(tensor.op, Map):
                 self._map(tensor, tensor.op)
             elif isinstance(tensor.op, Reduce):
                 self._reduce(tensor, tensor.op)
@@ -81,6 +83,17 @@ class _Fuser:
                 self.floating[tensor] = body
             else:
                 self._open_loop(tensor, op)
+
+    def _append(self, cache: Tensor, op: Appended) -> None:
+        """The kernel that has the new elements in hand stores them in the cache, or else one of their own."""
+        new = Tensor(extents(op.axes), cache.dtype, op, f"{cache.name}#new", cache.origins, cache.order)
+        if not self._join(new, self._resolve(op.body)):
+            self._open_loop(new, op)
+        group, source = self.home[new]
+        at = tuple(substitute(position, binding(op.axes, source.at)) for position in op.place)
+        group.outputs.append(Output(source, cache, at))
+        group.reads |= dict.fromkeys(load.value for position in at for load in position.loads)
+        self.writers[cache] = [group]
 
     def _is_stored_apart(self, view: Tensor) -> bool:
         """Where a result is only ever read in slices, those that leave the group are stored, and the whole is not."""
@@ -181,7 +194,8 @@ class _Fuser:
             (at, when), per_row = self._place(group, tensor, op.axes, op.body)
             component = replace(self._component(group, tensor, at, op.body, when=when), per_row=per_row)
         assert component.value is not None
-        extra = {load.value for load in component.value.loads if load.op == "load"} - group.reads.keys()
+        evaluated = (component.value, *(op.place if isinstance(op, Appended) else ()))
+        extra = {load.value for e in evaluated for load in e.loads if load.op == "load"} - group.reads.keys()
         if self._arguments(group, tensor) + len(extra) >= self.most_arguments:
             raise Refused("the kernel has as many arguments as the device allows")
         if any(writer.rank > group.rank for source in extra for writer in self.writers.get(source, ())):

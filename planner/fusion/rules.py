@@ -112,5 +112,6 @@ def drop_unused(group: Group) -> None:
     values = [
         *(group.root.expressions if group.root else ()),
         *(c.value for c in group.components if c.value is not None),
+        *(position for output in group.outputs for position in output.at),
     ]
     group.reads = dict.fromkeys(load.value for value in values for load in value.loads if load.op == "load")

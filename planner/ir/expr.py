@@ -33,6 +33,17 @@ class SharingName(str):
         return self.rpartition(".")[0]
 
 
+class PastName(str):
+    """The name of the symbol that counts the positions in a cache."""
+
+
+class NewName(str):
+    """The name of the symbol that counts the positions, one or more, that a step appends to a cache.
+
+    The two symbols share a bound: their sum is at most one more than the past's `high`.
+    """
+
+
 class Expr:
     __slots__ = ("__weakref__", "args", "dtype", "high", "loads", "low", "op", "rank", "symbols", "value", "variables")
 

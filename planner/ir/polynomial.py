@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from planner.ir.dtypes import DType
-from planner.ir.expr import Expr, SharingName, const, node
+from planner.ir.expr import Expr, NewName, PastName, SharingName, const, node
 
 Monomial = tuple[Expr, ...]
 Polynomial = dict[Monomial, int]
@@ -94,8 +94,19 @@ def expression(polynomial: Polynomial) -> Expr:
     parts.sort(key=lambda part: (-part[0], part[1].rank))
     low = offset + sum(min(factor * term.low, factor * term.high) for factor, term in parts)
     high = offset + sum(max(factor * term.low, factor * term.high) for factor, term in parts)
+    slack = _beyond_a_cache(parts)
     factors, args = zip(*parts, strict=True)
-    return node("sum", DType.INDEX, args, (factors, offset), low, high)
+    return node("sum", DType.INDEX, args, (factors, offset), low - min(slack, 0), high - max(slack, 0))
+
+
+def _beyond_a_cache(parts: list[tuple[int, Expr]]) -> int:
+    """How far the sum's range is overstated by taking a cache's past and its new positions both at their bounds."""
+    for a, past in parts:
+        if type(past.value) is PastName:
+            for b, new in parts:
+                if type(new.value) is NewName and a * b > 0:
+                    return min(a, b, key=abs) * (new.high - 1)
+    return 0
 
 
 def _product(atoms: Monomial) -> Expr:

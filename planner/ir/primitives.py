@@ -76,6 +76,22 @@ class Copy(Map):
 
 
 @dataclass(frozen=True, eq=False)
+class Appended(Copy):
+    """A cache, once the elements of `body` are stored in it. The rest stays as earlier runs left it.
+
+    `axes` are those of the new elements, not of the cache. Each goes to `slot` on axis 0 and `position` on `axis`.
+    """
+
+    axis: int
+    slot: Expr
+    position: Expr
+
+    @property
+    def place(self) -> tuple[Expr, ...]:
+        return self.slot, *self.axes[1 : self.axis], self.position, *self.axes[self.axis + 1 :]
+
+
+@dataclass(frozen=True, eq=False)
 class Concat(Map):
     """A Map whose parts can instead be written straight into it."""
 
@@ -188,23 +204,6 @@ class RaggedAttention(Attention):
     own: RowSymbols
     slot: Expr = ZERO
     past: Expr = ZERO
-
-
-@dataclass(frozen=True, eq=False)
-class Appended(Computed):
-    """A cache, once each element of `new` is stored in it. The rest stays as earlier runs left it.
-
-    `axes` are those of the new elements, not of the cache. Each goes to `slot` on axis 0 and `position` on `axis`.
-    """
-
-    axis: int
-    new: Expr
-    slot: Expr
-    position: Expr
-
-    @property
-    def place(self) -> tuple[Expr, ...]:
-        return self.slot, *self.axes[1 : self.axis], self.position, *self.axes[self.axis + 1 :]
 
 
 @dataclass(frozen=True, eq=False)

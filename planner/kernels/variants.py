@@ -45,7 +45,7 @@ class KernelLibrary:
         self._written: dict[tuple[Spec, bool], KernelVariants] = {}
 
     def write(self, spec: Spec, samples: Sequence[Dims], once: bool) -> KernelVariants:
-        """`samples` are typical shapes, from small to large. A kernel that runs only `once` is not worth tuning."""
+        """`samples` are typical shapes. A kernel that runs only `once` is not worth tuning."""
         if (spec, once) not in self._written:
             self._written[spec, once] = self._write(spec, samples, once)
         return self._written[spec, once]
@@ -54,6 +54,7 @@ class KernelLibrary:
         candidates = list(_CANDIDATES[spec.kind](spec, self.target))
         size = spec.batch.extent * spec.row_count * spec.column.extent
         by_size = {value_at(size, dims): dims for dims in (samples if len(candidates) > 1 else samples[:1])}
+        by_size = dict(sorted(by_size.items()))
         rankings = [sorted(candidates, key=lambda candidate: candidate.cost(dims)) for dims in by_size.values()]
         length = 1 if once else math.ceil(SHORT_LIST / math.sqrt(len(rankings)))
         listed = list(dict.fromkeys(candidate for ranking in rankings for candidate in ranking[:length]))

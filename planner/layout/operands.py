@@ -11,7 +11,7 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr, const, variable
 from planner.ir.graph import Graph, expand, is_view, static_tensors
 from planner.ir.polynomial import content
-from planner.ir.primitives import Attention, Contract, Copy, Input, Reduce, Sequential
+from planner.ir.primitives import Appended, Attention, Contract, Copy, Input, Reduce, Sequential
 from planner.ir.rewrite import binding, branch, substitute
 from planner.ir.scalar import less
 from planner.ir.shaping import stored_copy
@@ -124,7 +124,8 @@ class _Arranger:
         """The operand read through its views, or else from a copy in which the axes `along` are contiguous."""
         views: list[Tensor] = []
         load = expand(operand, is_view, views)
-        if load.op == "load" and operand.op == "load" and along and load.value not in self.static:
+        stays = load.op != "load" or load.value in self.static or isinstance(load.value.op, Appended)
+        if not stays and operand.op == "load" and along:
             source = load.value
             if width > 1:
                 readable = is_vectorisable(load, along, width)

@@ -8,7 +8,7 @@ from planner.ir import interpreter
 from planner.ir.expr import TRUE, Expr, const, walk
 from planner.ir.graph import Graph, in_order, static_tensors
 from planner.ir.polynomial import terms
-from planner.ir.primitives import Contract, Map, Reduce, Scan
+from planner.ir.primitives import Appended, Contract, Map, Reduce, Scan
 from planner.ir.rewrite import substitute
 from planner.ir.tensor import Tensor, extents
 
@@ -26,6 +26,8 @@ class Kind(Enum):
     """Its shape is fixed, as after pooling. It gains an axis of rows."""
     INLINE = auto()
     """A Map of any other shape, such as a mask of length by length. Its readers compute the elements that they need."""
+    CACHE = auto()
+    """A row's past with its new positions appended. It becomes that row's slot in a tensor that outlasts the run."""
 
 
 class NotPackable(Exception):
@@ -49,7 +51,9 @@ def classify(graph: Graph, length: Expr) -> dict[Tensor, Kind]:
     kinds: dict[Tensor, Kind] = {}
     for tensor in tensors:
         varying = [size for size in tensor.shape if size.symbols]
-        if tensor in static:
+        if isinstance(tensor.op, Appended):
+            kinds[tensor] = Kind.CACHE
+        elif tensor in static:
             kinds[tensor] = Kind.STATIC
         elif has_tables and all(kinds[source] in shared for source in tensor.sources) and _is_table(tensor, length):
             kinds[tensor] = Kind.TABLE

@@ -1,16 +1,18 @@
 """Each row's range among a batch's tokens, and the translation of one row's expressions into that range."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from planner.fusion.rules import is_long
 from planner.ir import scalar
 from planner.ir.dtypes import DType
-from planner.ir.expr import ZERO, Expr, node, symbol, walk
+from planner.ir.expr import ZERO, Expr, NewName, PastName, node, symbol, walk
 from planner.ir.graph import expand
 from planner.ir.primitives import RowSymbols, RowTable
 from planner.ir.rewrite import map_loads, substitute
 from planner.ir.shaping import replaced
 from planner.ir.tensor import Tensor
+from planner.packed_batch.appends import Caches
 from planner.packed_batch.kinds import Kind, NotPackable
 
 
@@ -22,20 +24,36 @@ def token_axis(tensor: Tensor) -> int:
 class Ranges:
     """In the packed graph, `length` stands for the longest row's."""
 
-    def __init__(self, kinds: Mapping[Tensor, Kind], length: Expr, rows: Expr, tokens: Expr) -> None:
-        self.kinds, self.length, self.rows, self.tokens = kinds, length, rows, tokens
+    def __init__(
+        self, kinds: Mapping[Tensor, Kind], length: Expr, rows: Expr, tokens: Expr, caches: Caches | None
+    ) -> None:
+        self.kinds, self.length, self.rows, self.tokens, self.caches = kinds, length, rows, tokens, caches
         self.starts = Tensor((rows + 1,), DType.I32, RowTable(), "#starts")
         """Each row's first token, and then the number of tokens."""
         self.owners = Tensor((tokens,), DType.I32, RowTable(), "#owners")
         """Each token's row."""
+        self.slots = Tensor((rows,), DType.I32, RowTable(), "#slots")
+        self.pasts = Tensor((rows,), DType.I32, RowTable(), "#pasts")
+        """With `slots`, where each row's caches lie, and how many positions they held before this step."""
         self.own = RowSymbols(
             row=symbol("#row", 0, rows.high),
             start=symbol("#start", 0, tokens.high),
             count=symbol("#count", length.low, length.high),
             rows=rows,
         )
+        if caches:
+            self.own = replace(
+                self.own,
+                count=symbol(NewName("#count"), length.low, length.high),
+                slot=symbol("#slot", 0, caches.slots),
+                past=symbol(PastName("#past"), 0, caches.past.high),
+            )
         self.packed: dict[Tensor, Tensor] = {}
         """The new tensor that holds each of the old graph's."""
+
+    @property
+    def tables(self) -> tuple[Tensor, ...]:
+        return self.starts, self.owners, self.slots, self.pasts
 
     def owner(self, token: Expr) -> Expr:
         return scalar.clamped(self.owners[token], 0, self.rows.high - 1)
@@ -64,9 +82,13 @@ class Ranges:
                 at = list(replaced(at, axis, self._token_at(at[axis], along)))
             elif self.kinds[source] is Kind.ROW:
                 at = [self.own.row, *at[source.rank + 1 - packed.rank :]]
+            elif self.kinds[source] is Kind.CACHE:
+                at[0] = self.own.slot
             return node("load", load.dtype, (guard, *at), packed)
 
         values = {**moved, self.length: self.own.count}
+        if self.caches:
+            values[self.caches.past] = self.own.past
         if along is not None:
             values[along[0]] = self.position(along[1])
         return substitute(map_loads(expr, visit), values)
@@ -74,17 +96,18 @@ class Ranges:
     def in_row(self, expr: Expr, row: Expr) -> Expr:
         """With the symbols in `own` read from the tables."""
         start, stop = self.starts[row], self.starts[row + 1]
-        return substitute(
-            expr,
-            {
-                self.own.row: row,
-                self.own.start: scalar.clamped(start, 0, self.tokens.high),
-                self.own.count: scalar.clamped(stop - start, self.length.low, self.length.high),
-            },
-        )
+        values = {
+            self.own.row: row,
+            self.own.start: scalar.clamped(start, 0, self.tokens.high),
+            self.own.count: scalar.clamped(stop - start, self.length.low, self.length.high),
+        }
+        if self.caches:
+            values[self.own.slot] = scalar.clamped(self.slots[row], 0, self.caches.slots - 1)
+            values[self.own.past] = scalar.clamped(self.pasts[row], 0, self.caches.past.high)
+        return substitute(expr, values)
 
     def are_read_by(self, expr: Expr) -> bool:
-        return any(load.value in (self.starts, self.owners) for load in expr.loads)
+        return any(load.value in self.tables for load in expr.loads)
 
     def _token_at(self, position: Expr, along: tuple[Expr, Expr] | None) -> Expr:
         if along is not None and along[0] is not ZERO and along[0] not in (shift := position - along[0]).variables:

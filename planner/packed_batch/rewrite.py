@@ -8,6 +8,7 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, TRUE, ZERO, Expr, const, node, symbol, variable
 from planner.ir.graph import Graph, expand, is_view
 from planner.ir.primitives import (
+    Appended,
     Attention,
     Computed,
     Concat,
@@ -25,6 +26,7 @@ from planner.ir.primitives import (
 from planner.ir.rewrite import binding, branch, map_loads, substitute
 from planner.ir.shaping import replaced, reshape, stored_copy
 from planner.ir.tensor import Indices, Tensor, axes_for, compute, extents
+from planner.packed_batch.appends import Caches, with_appends
 from planner.packed_batch.kinds import Kind, NotPackable, classify, grows_with
 from planner.packed_batch.ranges import Ranges, token_axis
 from planner.plan.formula import TOKENS
@@ -46,24 +48,29 @@ class PackedGraph:
     tokens: Expr
     starts: Tensor | None
     owners: Tensor | None
-    """With `starts`, the tables of `Ranges`, if any kernel reads them."""
+    slots: Tensor | None
+    pasts: Tensor | None
+    """With the three before it, the tables of `Ranges`, if any kernel reads them."""
+    caches: tuple[Tensor, ...]
 
     @property
     def tables(self) -> list[Tensor]:
-        return [table for table in (self.starts, self.owners) if table is not None]
+        return [table for table in (self.starts, self.owners, self.slots, self.pasts) if table is not None]
 
 
-def pack_rows(graph: Graph, length: Expr, batch: Expr, most_rows: int) -> PackedGraph:
-    """`graph` is that of one row, simplified, with `length` as its only symbol. It is left as it is.
+def pack_rows(graph: Graph, length: Expr, batch: Expr, most_rows: int, caches: Caches | None = None) -> PackedGraph:
+    """`graph` is that of one row, simplified, with `length` as its only symbol but the past of any `caches`.
 
     The batch has room for the tokens of `batch` rows of full length, in up to `most_rows` rows.
     """
+    graph = with_appends(graph, caches, length) if caches else graph
     kinds = classify(graph, length)
     tokens = symbol(TOKENS, 0, batch.high * length.high)
     if tokens.high > (most := DType.I32.limits[1]):
         raise NotPackable(f"its bounds allow {tokens.high} positions in a batch, and {most} can be counted")
-    rows = symbol(batch.value, 0, max(batch.high, min(most_rows, _rows_that_fit(graph, kinds, batch))))
-    packer = _Packer(Ranges(kinds, length, rows, tokens))
+    most_rows = most_rows if caches else min(most_rows, _rows_that_fit(graph, kinds, batch))
+    rows = symbol(batch.value, 0, max(batch.high, most_rows))
+    packer = _Packer(Ranges(kinds, length, rows, tokens, caches))
     inputs = {tensor: packer.add_input(tensor) for tensor in graph.inputs}
     for tensor in kinds:
         if tensor not in inputs:
@@ -71,8 +78,9 @@ def pack_rows(graph: Graph, length: Expr, batch: Expr, most_rows: int) -> Packed
     packed = Graph(list(inputs.values()), {name: packer.output(name, t) for name, t in graph.outputs.items()})
     packed.requirements = graph.requirements
     read = set(packed.tensors())
-    starts, owners = (table if table in read else None for table in (packer.ranges.starts, packer.ranges.owners))
-    return PackedGraph(packed, packer.ranges.packed, rows, length, tokens, starts, owners)
+    starts, owners, slots, pasts = (table if table in read else None for table in packer.ranges.tables)
+    grown = tuple(packer.ranges.packed[tensor] for tensor, kind in kinds.items() if kind is Kind.CACHE)
+    return PackedGraph(packed, packer.ranges.packed, rows, length, tokens, starts, owners, slots, pasts, grown)
 
 
 def _rows_that_fit(graph: Graph, kinds: Mapping[Tensor, Kind], batch: Expr) -> int:
@@ -153,6 +161,8 @@ class _Packer:
         kind, op = self.ranges.kinds[tensor], tensor.op
         if kind is Kind.TABLE:
             self.ranges.packed[tensor] = self._table(tensor)
+        elif kind is Kind.CACHE:
+            self.ranges.packed[tensor] = self._cache(tensor)
         elif kind in (Kind.TOKEN, Kind.ROW):
             if not isinstance(op, Map | Reduce | Contract | Attention | Scan | Sort | Scatter):
                 raise NotPackable.at(tensor, "works on all of a row at once")
@@ -192,6 +202,19 @@ class _Packer:
         table = Tensor(extents(axes), tensor.dtype, op, tensor.name, tensor.origins)
         return _plain_unless_reshape(table) if isinstance(op, Reshape) else table
 
+    def _cache(self, tensor: Tensor) -> Tensor:
+        ranges, op, caches = self.ranges, tensor.op, self.ranges.caches
+        assert isinstance(op, Appended) and caches is not None
+        space = _Space(ranges, replace(tensor, shape=extents(op.axes)), op.axes)
+        # Whatever the tables hold, a row writes to one slot alone.
+        position = scalar.minimum(space(op.position), caches.most_positions - 1)
+        moved = Appended(space.axes, space(op.body), op.axis, space(ranges.own.slot), position)
+        shape = replaced(replaced(tensor.shape, 0, caches.slots), op.axis, caches.most_positions)
+        # Attention reads one head's positions in turn, and all the features of each.
+        order = [axis for axis in range(tensor.rank) if axis != op.axis]
+        order.insert(max(len(order) - 1, 1), op.axis)
+        return Tensor(shape, tensor.dtype, moved, tensor.name, tensor.origins, tuple(order))
+
     def _primitive(self, space: _Space, op: Map | Reduce | Contract | Attention | Scan | Sort | Scatter) -> Primitive:
         if isinstance(op, Concat):
             if any(start.symbols for start in op.starts):
@@ -225,6 +248,8 @@ class _Packer:
                 owner=ranges.owners[token],
                 first=ranges.starts[0],
                 own=ranges.own,
+                slot=ranges.slots[0] if ranges.caches else ZERO,
+                past=ranges.pasts[0] if ranges.caches else ZERO,
             )
         # Otherwise each query belongs to one element of the batch axes. Keys past the end of its row get no weight.
         (keys,), inside = space.widened(op.position)
@@ -242,6 +267,8 @@ class _Packer:
         """A score's bias for each pair of positions, read from a table in which neighbouring keys lie side by side."""
         source = load.value
         if not {query, key} <= load.variables or source.size.symbols or not source.sources:
+            return load
+        if isinstance(source.op, Appended):
             return load
         stored = expand(load, is_view)
         if stored.op != "load" or index.stride_along(stored.value.address(stored.args[1:]), key) is ONE:

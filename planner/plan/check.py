@@ -15,7 +15,7 @@ from planner.plan.check_steps import check_steps
 from planner.plan.records import Kernel, Placement, Plan
 from planner.target import Target
 
-_TOUCHES = {"prepare": ("prepare", "persistent"), "run": ("user", "aux", "persistent")}
+_TOUCHES = {"prepare": ("prepare", "persistent"), "run": ("user", "aux", "persistent", "state")}
 
 
 def check_plan(plan: Plan, target: Target) -> None:
@@ -25,6 +25,7 @@ def check_plan(plan: Plan, target: Target) -> None:
         _check_placement(plan, tensor, target)
     for kernel in plan.kernels:
         _check_kernel(plan, kernel, target)
+    _check_caches(plan)
     histories = _replay(plan)
     _hold_across_trips(histories, check_steps(plan))
     _release_overwritten(plan, histories)
@@ -74,6 +75,31 @@ def _check_kernel(plan: Plan, kernel: Kernel, target: Target) -> None:
         needed <= target.max_argument_bytes,
         f"{kernel.name} has {needed} bytes of arguments, and the device takes {target.max_argument_bytes}",
     )
+
+
+def _check_caches(plan: Plan) -> None:
+    """One kernel appends to each. The replay then finds any reader that comes before it."""
+    caches = {tensor.name: tensor for tensor in plan.tensors if tensor.memory == "state"}
+    if not caches:
+        return
+    packing = plan.packing
+    if packing is None or packing.slots is None or packing.pasts is None or plan.steps:
+        raise UnsafePlan("a plan with caches must be one run of a packed batch, with tables of slots and pasts")
+    appends: Counter[str] = Counter()
+    for kernel in plan.kernels:
+        reads = {argument.tensor for argument in kernel.arguments if not argument.writes}
+        for argument in (argument for argument in kernel.arguments if argument.tensor in caches):
+            appends[argument.tensor] += argument.writes
+            one_slot = caches[argument.tensor].shape[0] == 1
+            told = (one_slot or packing.slots in reads) and (packing.pasts in reads or not argument.writes)
+            _require(told, f"{kernel.name} uses the cache {argument.tensor!r} without the tables of slots and pasts")
+    for name, cache in caches.items():
+        _require(appends[name] == 1, f"{appends[name]} kernels append to the cache {name!r}")
+        slots = cache.shape[0]
+        _require(isinstance(slots, int) and slots >= packing.most_rows, f"{name!r} has no slot for each row")
+    for tensor in plan.tensors:
+        _require(tensor.alias_of not in caches, f"{tensor.name!r} is an alias of a cache")
+        _require(not tensor.overwrites or tensor.name not in caches, f"the cache {tensor.name!r} takes another's bytes")
 
 
 @dataclass
@@ -149,8 +175,7 @@ def _replay(plan: Plan) -> dict[str, _History]:
     given = [(port.tensor, f"input {port.name!r}") for port in plan.inputs]
     given += [(plan.status, "the status")] if plan.status is not None else []
     given += [(plan.sizes, "the sizes")] if plan.sizes is not None else []
-    tables = (plan.packing.starts, plan.packing.owners) if plan.packing else ()
-    given += [(table, "a table of rows") for table in tables if table is not None]
+    given += [(table, "a table of rows") for table in plan.packing.tables] if plan.packing else []
     for name, who in given:
         history, low, high = touch(name, loaded, who, ("user",))
         history.write(low, high, loaded, who)
@@ -165,6 +190,8 @@ def _replay(plan: Plan) -> dict[str, _History]:
     for history in histories.values():
         if history.tensor.memory == "persistent":
             history.dies = finished
+        elif history.tensor.memory == "state":
+            history.born, history.dies = 0, finished
     return histories
 
 

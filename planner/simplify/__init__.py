@@ -5,6 +5,7 @@ from planner.simplify.attention import find_attention
 from planner.simplify.concats import flatten_concats
 from planner.simplify.constants import fold_constants
 from planner.simplify.duplicates import Canonical
+from planner.simplify.last_position import keep_last_positions
 from planner.simplify.scales import fold_scales
 from planner.simplify.siblings import merge_siblings
 
@@ -14,5 +15,6 @@ def simplify(graph: Graph) -> None:
     Canonical().merge(graph)
     flatten_concats(graph)
     find_attention(graph)
+    keep_last_positions(graph)
     fold_scales(graph)
     merge_siblings(graph)

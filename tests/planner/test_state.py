@@ -49,6 +49,12 @@ def test_a_decoders_caches_pair_up_unless_memory_is_tight_or_it_is_told_not_to(p
     assert plan(DECODER, tight, sequences="2").state.slots == 2
 
 
+def test_slots_that_are_asked_for_hold_what_the_largest_plan_takes(plan):
+    model = plan(DECODER, sequences="2")
+    longest = max(symbol.high for extra in model.extra for symbol in extra.limits if symbol.name == "p")
+    assert model.state.carried[0].bytes == longest * 8 * 4 > plan(DECODER).state.carried[0].bytes
+
+
 def test_no_tensors_slots_cross_from_one_buffer_to_the_next(plan):
     target = Target(max_buffer_bytes=4096)
     state = plan(COUNTER, target, state="tag,h:0:next:0", sequences="100").state

@@ -85,13 +85,9 @@ class Elements:
 
     def store(self, block: Lanes, statement: Statement, only_if: Expr = TRUE) -> None:
         for store in statement.stores:
-            block.store(
-                store.parameter,
-                substitute(store.address, self.at),
-                self._guard(statement) & only_if,
-                self.result(statement),
-                self.lane,
-            )
+            guard = self._guard(statement) & only_if
+            address = under(guard, substitute(store.address, self.at))  # One in a cache is read from tables.
+            block.store(store.parameter, address, guard, self.result(statement), self.lane)
 
     def run(self, block: Lanes, statements: Iterable[Statement]) -> None:
         """Compute and store. A root or a reduction must already be in its tile."""

@@ -110,4 +110,5 @@ class Source:
     def _declared(self, position: int) -> Pointer:
         parameter = self.spec.parameters[position]
         kind = "const " * (not parameter.writes) + STORED_TYPES[parameter.dtype]
-        return Pointer(kind, self.pointer(position), "weights" if parameter.constant else "workspace")
+        name = self.pointer(position)
+        return Pointer(kind, name, "weights" if parameter.constant else "state" if parameter.state else "workspace")
