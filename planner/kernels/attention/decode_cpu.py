@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import gcd
+from typing import NamedTuple
 
 from planner.ir import index, scalar
 from planner.ir.dtypes import DType
-from planner.ir.expr import ONE, Expr
+from planner.ir.expr import ONE, TRUE, ZERO, Expr
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
 from planner.kernels.attention.keys import sharing_heads, visible_keys
@@ -15,6 +16,7 @@ from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
 from planner.kernels.common.partition import run_of, widest_lanes
 from planner.kernels.spec import Spec
+from planner.kernels.writer.dialect import STORED_TYPES
 from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
@@ -29,15 +31,29 @@ _MOST_HELD = 12
 
 
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
-    """Keys and values must lie in whole vectors."""
-    steps = zip(spec.operands[1:3], (spec.over[1], spec.column), strict=True)
-    dense = all(e.op == "read" and index.stride_along(e.args[1], axis) is ONE for e, axis in steps)
-    if dense and _lanes(spec, target) >= 4:
+    key, value = spec.operands[1:3]
+    if _is_dense(spec, key, spec.over[1]) and _is_dense(spec, value, spec.column) and _lanes(spec, target) >= 4:
         yield Candidate(write)
+
+
+def _is_dense(spec: Spec, operand: Expr, axis: Expr) -> bool:
+    """Whether it can be read through a pointer, in vectors along the axis."""
+    if operand.op != "read" or spec.parameters[operand.value].dtype not in (DType.F32, DType.F16):
+        return False
+    return operand.args[0] is TRUE and index.stride_along(operand.args[1], axis) is ONE
 
 
 def _lanes(spec: Spec, target: Target) -> int:
     return gcd(*(widest_lanes(axis.extent, target.vector_width) for axis in (spec.over[1], spec.column)))
+
+
+class _Vectors(NamedTuple):
+    """How a key or a value is read."""
+
+    type: str
+    load: str
+    find: Lanes
+    """Points to its first element."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +79,10 @@ class _Holes(BodyHoles):
     """Names the row and the batch of query `q`, for the holes below."""
     find_keys: Lanes
     load_query: Lanes
-    multiply_key: Lanes
+    key: _Vectors
+    value: _Vectors
     score: Lanes
     """Turns products into scores."""
-    weigh_value: Lanes
     epilogue: Lanes
 
 
@@ -89,15 +105,17 @@ def write(source: Source) -> WrittenVariant:
     for name, edge in (("starts", visible.start), ("stops", visible.stop)):
         find_keys.add(f"{name}[q] = {find_keys.value(operand_at(edge, [spec.row], [row]))};")
 
-    def read(statement: str, operand: Expr, outer: Expr, place: Expr | str, inner: Expr, first: str) -> Lanes:
-        """Runs `statement` on the operand's vector at `place` along `outer`, from `first` on along `inner`."""
-        code = find_query.inner()
-        at = code.declare("key", place, outer.extent) if isinstance(place, str) else place
-        along, _ = run_of(code, "run", first, inner.extent, lane, whole=True)
-        code.add(
-            statement.format(code.vector(operand_at(operand, (spec.batch, outer, inner), (batch, at, along)), lane))
-        )
-        return code
+    load_query = find_query.inner()
+    along, _ = run_of(load_query, "run", "d", depth.extent, lane, whole=True)
+    element = operand_at(query, (spec.batch, spec.row, depth), (batch, row, along))
+    load_query.assign("(queries[q] + d)", element, lane)
+
+    def vectors(name: str, operand: Expr, axis: Expr, place: str) -> _Vectors:
+        find, stored = find_query.inner(), spec.parameters[operand.value].dtype
+        at = (batch, find.declare("key", place, position.extent), ZERO)
+        address = find.value(operand_at(operand.args[1], (spec.batch, position, axis), at))
+        find.add(f"{name} = {source.pointer(operand.value)} + {address};")
+        return _Vectors(STORED_TYPES[stored], source.helper("load_vector", stored.value, lanes), find)
 
     scoring = find_query.inner()
     at = scalar.minimum(scoring.declare("key", "first + j", position.extent) + lane, position.extent - 1)
@@ -124,10 +142,10 @@ def write(source: Source) -> WrittenVariant:
         exp=source.helper("inline_decay", f"float{lanes}"),
         find_query=find_query,
         find_keys=find_keys,
-        load_query=read("*(floats *)&queries[q][d] = {};", query, spec.row, row, depth, "d"),
-        multiply_key=read("products[t] += part * {};", key, position, "first + min(j + t, keys - 1)", depth, "d"),
+        load_query=load_query,
+        key=vectors("key[t]", key, depth, "first + min(j + t, keys - 1)"),
+        value=vectors("value", value, spec.column, "first + j"),
         score=scoring,
-        weigh_value=read("part[t] += scores[j] * {};", value, position, "first + j", spec.column, "c + t * LANES"),
         epilogue=epilogue,
     )
     return source.finish(f"{heads} heads, vectors along the depth", groups, holes)
