@@ -246,13 +246,13 @@ def attention_across_two_sequences():
 def few_queries(rows, heads, shared, depth, width):
     """Several heads share keys, and a bias hides some of them, or all."""
     g = Graph(opset=23)
-    query, bias = g.input("q", "batch", heads, rows, depth), g.input("mask", "batch", 1, rows, "keys")
-    key, value = g.input("k", "batch", shared, "keys", depth), g.input("v", "batch", shared, "keys", width)
+    query, bias = g.input("q", 2, heads, rows, depth), g.input("mask", 2, 1, rows, "keys")
+    key, value = g.input("k", 2, shared, "keys", depth), g.input("v", 2, shared, "keys", width)
 
     def hidden(generator, shape):
         return np.where(generator.random(shape) < 0.3, -np.inf, generator.standard_normal(shape))
 
-    shapes = [{"batch": 2, "keys": 150}, {"batch": 2, "keys": 1}, {"batch": 1, "keys": 32}]
+    shapes = [{"keys": count} for count in (150, 1, 32)]
     return Case(g.model(g.Tanh(g.Attention(query, key, value, bias))), shapes, {"mask": hidden})
 
 
