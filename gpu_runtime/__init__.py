@@ -14,11 +14,12 @@ from gpu_runtime.errors import (
     TimedOut,
     Unavailable,
     UnknownModel,
+    UnknownSequence,
 )
 from gpu_runtime.local.bench import benchmark
 from gpu_runtime.local.session import Session
 from gpu_runtime.pool.pool import Pool
-from gpu_runtime.records import Answer, DeviceReport, ModelStatus, PoolSettings, WorkerStatus
+from gpu_runtime.records import Answer, DeviceReport, ModelStatus, PoolSettings, SequenceStep, WorkerStatus
 
 __all__ = [
     "Answer",
@@ -35,10 +36,12 @@ __all__ = [
     "Pool",
     "PoolSettings",
     "RuntimeFailure",
+    "SequenceStep",
     "Session",
     "TimedOut",
     "Unavailable",
     "UnknownModel",
+    "UnknownSequence",
     "WorkerStatus",
     "benchmark",
     "list_devices",

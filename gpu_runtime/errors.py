@@ -29,6 +29,17 @@ class UnknownModel(RuntimeFailure):
     """No model is loaded under this key (HTTP 404)."""
 
 
+class UnknownSequence(RuntimeFailure):
+    """A step is no start, and the model does not hold its sequence (HTTP 400)."""
+
+
+def unknown_sequence(sequence_id: int | str) -> UnknownSequence:
+    return UnknownSequence(
+        f"sequence {sequence_id!r} is not live: it was never started, has ended or expired, or was lost with its "
+        "worker or with a step's answer; start again, with sequence_start"
+    )
+
+
 class Unavailable(RuntimeFailure):
     """The request did not run, and may be sent again after `retry_after` seconds (HTTP 503)."""
 
@@ -38,7 +49,7 @@ class Unavailable(RuntimeFailure):
 
 
 class Overloaded(Unavailable):
-    """A queue is full (HTTP 503)."""
+    """A queue is full, or live sequences hold the slots or the memory that is needed (HTTP 503)."""
 
 
 class TimedOut(RuntimeFailure):

@@ -36,6 +36,17 @@ class PoolSettings:
     """Whether workers and clients stay awake between close requests. None does so on a GPU with 8 cores or more."""
 
 
+@dataclass(frozen=True)
+class SequenceStep:
+    """Makes a request a step of a sequence. The id `"1"` is not `1`."""
+
+    id: int | str
+    start: bool = False
+    end: bool = False
+    replaces: tuple[str, ...] = ()
+    """The keys of other models, such as older versions, in which a start ends the sequence of this id."""
+
+
 @dataclass(slots=True)
 class Answer:
     """A request's outputs, which the caller owns, and how it ran. The times are those of the whole batch."""
@@ -61,6 +72,10 @@ class ModelStatus:
     persistent_bytes: int
     workspace_bytes: int
     queued: int = 0
+    state_bytes: int = 0
+    sequences: int = 0
+    """Those that are live, generations included. Each holds one of the `slots`."""
+    slots: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,6 +103,7 @@ class WorkerStatus:
     restarts: int = 0
     models: dict[str, ModelStatus] = field(default_factory=dict)
     pci_address: str | None = None
+    state_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -3,27 +3,31 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+import zlib
+from collections.abc import AsyncGenerator, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from gpu_runtime.client import splitting
 from gpu_runtime.client.blocklist import Blocklist
-from gpu_runtime.client.connection import Inputs, Signature, WorkerConnection, WorkerLost
+from gpu_runtime.client.connection import Signature, WorkerConnection, WorkerLost
+from gpu_runtime.client.generation import TokenStream, room_after
 from gpu_runtime.drivers.base import Bytes
-from gpu_runtime.errors import Overloaded, TimedOut, Unavailable
+from gpu_runtime.errors import Overloaded, TimedOut, Unavailable, unknown_sequence
 from gpu_runtime.ipc.messages import socket_path
-from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout, layout_of, packed_layout
+from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout, layout_of, packed_layout, step_layout
 from gpu_runtime.ipc.status_table import StatusTable
-from gpu_runtime.records import Answer
-from gpu_runtime.tensors.inputs import bind_inputs, bind_packed_inputs, with_seeds
+from gpu_runtime.records import Answer, SequenceStep
+from gpu_runtime.tensors.inputs import Inputs, bind_inputs, bind_packed_inputs, check_step_inputs, with_seeds
 from planner import InvalidInput, ModelPlan
 from planner.plan.fixed import without_fixed
+from planner.plan.seeds import SEED, seeds_for
 
 _KEPT_SIGNATURES = 4096
 _PATIENCE_SECONDS = 60.0
 """How long a request whose worker died waits, in all, for another."""
+_NO_WORKER = "no worker is running at the moment; try again shortly"
 
 
 class Client:
@@ -68,6 +72,7 @@ class Client:
         timeout: float | None = None,
         seed: int | None = None,
         first_row: int = 0,
+        sequence: SequenceStep | None = None,
     ) -> Answer:
         """Run the model that the pool holds under `key`. Cancelling the call drops the work.
 
@@ -75,20 +80,35 @@ class Client:
         `priority` 1 is the most urgent, and 0 comes after all others. `timeout` is in seconds.
         The same `seed` makes random operators draw the same numbers again. `first_row` is for the parts of a request
         that is split, which draw the numbers of their rows in the whole.
-        Raises `InvalidInput`, `UnknownModel`, `Unavailable`, `TimedOut` or `DamagedPlan`.
+        In a `sequence`, steps run in the order of the calls. State need not be sent, and comes back only if `outputs`
+        names it. A step that raises has not advanced the state, or else has ended the sequence.
+        Raises `InvalidInput`, `UnknownModel`, `UnknownSequence`, `Unavailable`, `TimedOut` or `DamagedPlan`.
         """
         if timeout is not None:
             try:
                 async with asyncio.timeout(timeout):
                     return await self.infer(
-                        key, plan, inputs, outputs=outputs, priority=priority, seed=seed, first_row=first_row
+                        key,
+                        plan,
+                        inputs,
+                        outputs=outputs,
+                        priority=priority,
+                        seed=seed,
+                        first_row=first_row,
+                        sequence=sequence,
                     )
             except TimeoutError:
                 raise TimedOut(f"the request was not answered within its timeout of {timeout:g} s") from None
         since = time.monotonic_ns()
         inputs, wanted = without_fixed(plan.fixed, inputs), tuple(outputs or ())
         lookup = key, wanted, *[(name, array.shape, array.dtype) for name, array in inputs.items()]
+        if sequence is not None:
+            if (signature := self._signatures.get((SequenceStep, lookup))) is None:
+                signature = self._remember((SequenceStep, lookup), _step_signature(key, plan, inputs, wanted))
+            inputs = with_seeds(plan, inputs, seed, first_row)
+            return await self._deliver_step(signature, inputs, max(0, int(priority)), since, sequence)
         if (signature := self._signatures.get(lookup)) is None:
+            _check_runs_alone(plan)
             dims, names = bind_inputs(plan, inputs), _output_names(plan, wanted)
             if splitting.is_needed(plan, dims, inputs):
                 return await splitting.run(
@@ -100,10 +120,8 @@ class Client:
                         key, plan, part, outputs=names, priority=priority, seed=seed, first_row=first_row + start
                     ),
                 )
-            if len(self._signatures) >= _KEPT_SIGNATURES:
-                self._signatures.clear()
             sizes = plan.sizes_of(dims)
-            signature = self._signatures[lookup] = Signature(str(key), sizes, names, layout_of(plan, dims, names))
+            signature = self._remember(lookup, Signature(str(key), sizes, names, layout_of(plan, dims, names)))
         if self._table.refusing:
             self._blocklist.check(key, inputs)
         return await self._deliver(signature, with_seeds(plan, inputs, seed, first_row), max(0, int(priority)), since)
@@ -123,12 +141,54 @@ class Client:
         In each input and output that has the length, the rows lie end to end along a first axis of tokens.
         """
         since, names = time.monotonic_ns(), _output_names(plan, outputs or ())
+        _check_runs_alone(plan)
         lengths = tuple(map(int, lengths))
         sizes = plan.sizes_of(bind_packed_inputs(plan, inputs, lengths))
         signature = Signature(str(key), sizes, names, packed_layout(plan, lengths, names), lengths)
         if self._table.refusing:
             self._blocklist.check(key, inputs)
         return await self._deliver(signature, with_seeds(plan, inputs, None, 0, lengths), max(0, int(priority)), since)
+
+    async def generate(
+        self,
+        key: str,
+        plan: ModelPlan,
+        prompt: Sequence[int],
+        settings: Inputs,
+        *,
+        most_tokens: int,
+        stop_tokens: Collection[int] = (),
+        seed: int | None = None,
+        priority: int = 0,
+        totals: Answer | None = None,
+    ) -> AsyncGenerator[list[int]]:
+        """The tokens that follow a prompt, in lists of those that have come. Closing the iterator frees the slot.
+
+        `settings` are the model's other inputs, each of the shape [1]. It ends with a stop token, after `most_tokens`,
+        or when the sequence has `plan.state.most_positions`. Each step's times are added to `totals`.
+        Raises as `infer` does, also after some tokens.
+        """
+        stream, count = TokenStream(totals, time.monotonic_ns()), min(most_tokens, room_after(plan, prompt, settings))
+        seed = int(seeds_for((), seed)[0, SEED])
+        if count < 1:
+            return
+        if self._closed or (number := self._least_loaded()) is None:
+            raise Unavailable(_NO_WORKER)
+        values = {str(name): array.tobytes() for name, array in settings.items()}
+        order = max(0, int(priority)), list(map(int, prompt)), values, int(count), frozenset(map(int, stop_tokens))
+        try:
+            connection = await self._connect(number)
+            async with contextlib.aclosing(connection.generate(str(key), (*order, seed), stream)) as made:
+                async for tokens in made:
+                    yield tokens
+        except WorkerLost:
+            raise Unavailable("the worker died while it generated; start again") from None
+
+    async def end_sequence(self, key: str, sequence_id: int | str) -> None:
+        """For a caller that could not pass a step's answer on. It returns once the sequence is gone, if it was live."""
+        sequence_id = _plain(sequence_id)
+        with contextlib.suppress(WorkerLost):
+            await (await self._connect_for(sequence_id)).end_sequence(str(key), sequence_id)
 
     async def check_padding(self, key: str, plan: ModelPlan, inputs: Inputs) -> None:
         """Never raises. No batch is padded: requests of different lengths share one only by the planner's proof."""
@@ -159,7 +219,31 @@ class Client:
             if deadline is None or time.monotonic() > deadline or not self._folder.exists():
                 break
             await asyncio.sleep(0.02)
-        raise Unavailable("no worker is running at the moment; try again shortly")
+        raise Unavailable(_NO_WORKER)
+
+    async def _deliver_step(
+        self, signature: Signature, inputs: Inputs, priority: int, since: int, step: SequenceStep
+    ) -> Answer:
+        """No step is resent, since its sequence dies with the worker."""
+        step = SequenceStep(_plain(step.id), bool(step.start), bool(step.end), tuple(map(str, step.replaces)))
+        with contextlib.suppress(WorkerLost):
+            return await (await self._connect_for(step.id)).run(signature, inputs, priority, False, since, step)
+        if step.start:
+            raise Unavailable("the sequence's worker has died; start again shortly")
+        raise unknown_sequence(step.id)
+
+    async def _connect_for(self, sequence_id: int | str) -> WorkerConnection:
+        """Every client picks the same worker for an id. Callers go on in the order in which they came."""
+        number = zlib.crc32(repr(sequence_id).encode()) % len(self._connections)
+        if self._closed or not self._table.entries[number].ready:
+            raise WorkerLost(started=False)
+        return await self._connect(number)
+
+    def _remember(self, lookup: object, signature: Signature) -> Signature:
+        if len(self._signatures) >= _KEPT_SIGNATURES:
+            self._signatures.clear()
+        self._signatures[lookup] = signature
+        return signature
 
     def _choose(self, layout: RequestLayout, inputs: Inputs) -> int | None:
         """The worker whose shared memory has the inputs already, or else the least loaded."""
@@ -175,7 +259,7 @@ class Client:
         for number, entry in enumerate(self._table.entries):
             if entry.ready:
                 connection = self._connections[number]
-                load = entry.load + (len(connection.pending) if connection else 0)
+                load = entry.load + (len(connection.pending) + len(connection.streams) if connection else 0)
                 if best is None or load < least:
                     best, least = number, load
         return best
@@ -189,6 +273,27 @@ class Client:
                     socket_path(self._folder, number), limit, self._table.entries[number]
                 )
             return connection
+
+
+def _plain(sequence_id: int | str) -> int | str:
+    """Messages cannot hold subclasses, or NumPy's integers."""
+    return str(sequence_id) if isinstance(sequence_id, str) else int(sequence_id)
+
+
+def _check_runs_alone(plan: ModelPlan) -> None:
+    if plan.state and plan.state.caches:
+        raise InvalidInput("the model's caches grow in place, so it runs only in sequences; send a sequence's id")
+
+
+def _step_signature(key: str, plan: ModelPlan, inputs: Inputs, wanted: Sequence[str]) -> Signature:
+    check_step_inputs(plan, inputs)
+    assert plan.state is not None
+    names = _output_names(plan, wanted)
+    if not wanted:
+        state = {carried.output for carried in plan.state.carried}
+        names = tuple(name for name in names if name not in state)
+    sent = {str(name): array for name, array in with_seeds(plan, inputs, None).items()}
+    return Signature(str(key), (), names, step_layout(plan, sent, names))
 
 
 def _output_names(plan: ModelPlan, wanted: Sequence[str]) -> tuple[str, ...]:

@@ -3,21 +3,34 @@
 import asyncio
 import itertools
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpu_runtime.client.generation import TokenStream
 from gpu_runtime.client.segment import Block, SharedSegment
-from gpu_runtime.ipc.messages import CANCEL, DONE, RUN, Message, MessageReader, encode, error_in
+from gpu_runtime.ipc.messages import (
+    CANCEL,
+    DONE,
+    END,
+    GENERATE,
+    LEAVE,
+    MADE,
+    RUN,
+    STEP,
+    Message,
+    MessageReader,
+    encode,
+    error_in,
+)
 from gpu_runtime.ipc.polling import Polling
 from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout
 from gpu_runtime.ipc.status_table import WorkerEntry
-from gpu_runtime.records import Answer, Tensors
-
-Inputs = Mapping[str, NDArray[np.generic]]
+from gpu_runtime.records import Answer, SequenceStep, Tensors
+from gpu_runtime.tensors.inputs import Inputs
 
 _THREADED_COPY_BYTES = 8 << 20
 """Larger inputs are copied on a thread, so that the event loop stays free."""
@@ -52,6 +65,8 @@ class WorkerConnection(asyncio.Protocol):
         self.open = True
         self.pending: dict[int, _Pending] = {}
         """A request and its memory stay here until the worker has replied, even if nobody waits for the reply."""
+        self.streams: dict[int, TokenStream] = {}
+        self._ending: dict[int, asyncio.Event] = {}
         self.segment = SharedSegment(limit, self._send)
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
@@ -80,8 +95,16 @@ class WorkerConnection(asyncio.Protocol):
         """Whether some input already lies in this connection's shared memory."""
         return any(self.segment.offset_of(array) is not None for array in inputs.values())
 
-    async def run(self, signature: Signature, inputs: Inputs, priority: int, alone: bool, since: int) -> Answer:
-        """Raises `WorkerLost`, or the worker's refusal."""
+    async def run(
+        self,
+        signature: Signature,
+        inputs: Inputs,
+        priority: int,
+        alone: bool,
+        since: int,
+        step: SequenceStep | None = None,
+    ) -> Answer:
+        """Raises `WorkerLost`, or the worker's refusal. A step is sent before any other task can run."""
         key, sizes, outputs, layout, lengths = signature
         if layout.size - layout.outputs_end < LARGE_BYTES:
             block = self.segment.allocate(layout.size)
@@ -91,13 +114,19 @@ class WorkerConnection(asyncio.Protocol):
                 memory[start : start + size] = inputs[name].tobytes()
                 places.append(start)
         else:
-            block, places = await self._place_large(layout, inputs)
+            block, places = await self._place_large(layout, inputs, at_once=step is not None)
         if not self.open or self._transport.is_closing():
             raise WorkerLost(started=False)
         self.segment.memory[block[0]] = 0
         request = next(self._ids)
         future: asyncio.Future[Answer] = self._loop.create_future()
-        self._send((RUN, request, key, sizes, outputs, block[0], places, layout.size, priority, alone, lengths))
+        if step is None:
+            self._send((RUN, request, key, sizes, outputs, block[0], places, layout.size, priority, alone, lengths))
+        else:
+            shapes = tuple([(shared.name, shared.shape) for shared in layout.inputs])
+            rooms = tuple([(shared.offset, shared.bytes) for shared in layout.outputs])
+            sequence = step.id, step.start, step.end, step.replaces
+            self._send((STEP, request, key, shapes, outputs, block[0], places, layout.size, priority, rooms, *sequence))
         if self._polling and not self.pending and self._worker.load <= 1:
             self._polling.note_request()
             if not self._is_polling:
@@ -106,13 +135,42 @@ class WorkerConnection(asyncio.Protocol):
         try:
             return await future
         except asyncio.CancelledError:
-            if request in self.pending:
+            if step is not None:
+                self._leave(request, key, step.id)  # Even if the answer has come, since the caller will not get it.
+            elif request in self.pending:
                 self._send((CANCEL, request))
             raise
         finally:
             del future  # With its error's traceback it would form a cycle, and keep the inputs' memory from reuse.
 
-    async def _place_large(self, layout: RequestLayout, inputs: Inputs) -> tuple[Block, list[int]]:
+    async def generate(self, key: str, order: Message, stream: TokenStream) -> AsyncGenerator[list[int]]:
+        """`order` is the rest of the message. Raises `WorkerLost`, or the worker's refusal."""
+        if not self.open:
+            raise WorkerLost(started=False)
+        request = next(self._ids)
+        self.streams[request] = stream
+        self._send((GENERATE, request, key, *order))
+        try:
+            while tokens := await stream.read():
+                yield tokens
+        finally:
+            if self.streams.pop(request, None):
+                self._leave(request, key, None)
+
+    async def end_sequence(self, key: str, sequence_id: int | str) -> None:
+        if self.open:
+            request = next(self._ids)
+            ended = self._ending[request] = asyncio.Event()
+            self._unsent.append((END, request, key, sequence_id))
+            self._flush()
+            await ended.wait()
+
+    def _leave(self, request: int, key: str, sequence_id: int | str | None) -> None:
+        """It is written at once, so that the worker has it before the caller can try again through another client."""
+        self._unsent.append((LEAVE, request, key, sequence_id))
+        self._flush()
+
+    async def _place_large(self, layout: RequestLayout, inputs: Inputs, at_once: bool) -> tuple[Block, list[int]]:
         """A block for the request, and where each input lies. Those that are in shared memory already stay there."""
         segment = self.segment
         found = [segment.offset_of(inputs[shared.name]) for shared in layout.inputs]
@@ -125,7 +183,7 @@ class WorkerConnection(asyncio.Protocol):
                 place = block[0] + shared.offset
                 copies.append((np.ndarray(shared.shape, shared.dtype, segment.memory, place), inputs[shared.name]))
             places.append(place)
-        if sum(source.nbytes for _, source in copies) < _THREADED_COPY_BYTES:
+        if at_once or sum(source.nbytes for _, source in copies) < _THREADED_COPY_BYTES:
             _copy(copies)
             return block, places
         copying = self._loop.run_in_executor(None, _copy, copies)
@@ -139,7 +197,7 @@ class WorkerConnection(asyncio.Protocol):
     def _send(self, message: Message) -> None:
         """While the worker has requests of ours, the messages of one turn of the event loop go in one write."""
         self._unsent.append(message)
-        if not self.pending and message[0] == RUN:
+        if not self.pending and message[0] in (RUN, STEP):
             self._flush()
         elif len(self._unsent) == 1:
             self._loop.call_soon(self._flush)
@@ -166,11 +224,25 @@ class WorkerConnection(asyncio.Protocol):
         for message in self._reader.feed(data):
             if message[0] == DONE:
                 self._answer(*message[1:])
-                continue
-            future, _, block, _, _ = self.pending.pop(message[1])
-            self.segment.free(block)
-            if not future.done():
-                future.set_exception(error_in(message))
+            elif message[0] == MADE:
+                self._hand_out(message[1], message[2], message[3:])
+            elif message[0] == END:
+                self._ending.pop(message[1]).set()
+            elif message[1] in self.pending:
+                future, _, block, _, _ = self.pending.pop(message[1])
+                self.segment.free(block)
+                if not future.done():
+                    future.set_exception(error_in(message))
+            elif stream := self.streams.pop(message[1], None):
+                stream.fail(error_in(message))
+
+    def _hand_out(self, made: list[tuple[int, int | None, bool]], leader: bool, figures: Sequence[int]) -> None:
+        for request, token, is_last in made:
+            if (stream := self.streams.get(request)) is not None:
+                stream.add(token, is_last, leader, figures)
+                leader = False
+                if is_last:
+                    del self.streams[request]
 
     def _answer(
         self,
@@ -181,17 +253,17 @@ class WorkerConnection(asyncio.Protocol):
         compute_ns: int,
         output_ns: int,
         rows: int,
-        shapes: Sequence[tuple[int, ...]] = (),
+        shapes: Sequence[Sequence[tuple[int, ...]]] = (),
     ) -> None:
         executions = int(leader)
-        for request in ids:
+        for position, request in enumerate(ids):
             future, layout, block, since, _ = self.pending.pop(request)
             if future.done():
                 self.segment.free(block)
                 continue
             if shapes:
-                measured = (shared._replace(shape=shape) for shared, shape in zip(layout.outputs, shapes, strict=True))
-                layout = replace(layout, outputs=tuple(measured))
+                measured = zip(layout.outputs, shapes[position], strict=True)
+                layout = replace(layout, outputs=tuple([shared._replace(shape=shape) for shared, shape in measured]))
             outputs = self._take_outputs(layout, block)
             future.set_result(
                 Answer(outputs, start - since, input_ns, compute_ns, output_ns, layout.rows, rows, executions)
@@ -209,6 +281,10 @@ class WorkerConnection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.open = False
         self.segment.retire()
+        while self._ending:
+            self._ending.popitem()[1].set()
+        while self.streams:
+            self.streams.popitem()[1].fail(WorkerLost(started=True))
         pending, self.pending = self.pending, {}
         for future, _, block, _, _ in pending.values():
             if not future.done():

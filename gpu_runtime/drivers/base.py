@@ -45,6 +45,14 @@ class Address(NamedTuple):
     offset: int
 
 
+class Pitched(NamedTuple):
+    """Stretches of a buffer that start `pitch` bytes apart."""
+
+    buffer: Buffer
+    offset: int
+    pitch: int
+
+
 class Launch(NamedTuple):
     call: BoundKernel
     grid: tuple[int, ...]
@@ -61,6 +69,10 @@ class Queue(ABC):
 
     @abstractmethod
     def read(self, buffer: Buffer, offset: int, destination: Bytes) -> None: ...
+
+    @abstractmethod
+    def copy(self, destination: Pitched, source: Pitched, width: int, height: int) -> None:
+        """From one buffer to another, `height` stretches of `width` bytes. Neither number is 0."""
 
     @abstractmethod
     def fill(self, buffer: Buffer, byte: int) -> None: ...

@@ -23,6 +23,7 @@ from gpu_runtime.drivers.base import (
     Device,
     FoundDevice,
     Launch,
+    Pitched,
     Queue,
     pci_address,
 )
@@ -224,6 +225,21 @@ class CudaQueue(Queue):
     def read(self, buffer: Buffer, offset: int, destination: Bytes) -> None:
         self._device.enter()
         _ok(cu.cuMemcpyDtoHAsync(destination.ctypes.data, buffer.handle + offset, destination.size, self._stream))
+
+    def copy(self, destination: Pitched, source: Pitched, width: int, height: int) -> None:
+        """CUDA may refuse a pitch that it has not chosen itself. The stretches are then copied one by one."""
+        self._device.enter()
+        to, of = destination.buffer.handle + destination.offset, source.buffer.handle + source.offset
+        if height > 1:
+            area = cu.CUDA_MEMCPY2D()
+            area.dstMemoryType = area.srcMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
+            area.dstDevice, area.dstPitch, area.srcDevice, area.srcPitch = to, destination.pitch, of, source.pitch
+            area.WidthInBytes, area.Height = width, height
+            if (result := cu.cuMemcpy2DAsync(area, self._stream))[0] != cu.CUresult.CUDA_ERROR_INVALID_VALUE:
+                _ok(result)
+                return
+        for line in range(height):
+            _ok(cu.cuMemcpyDtoDAsync(to + line * destination.pitch, of + line * source.pitch, width, self._stream))
 
     def fill(self, buffer: Buffer, byte: int) -> None:
         self._device.enter()

@@ -18,7 +18,7 @@ from pyopencl import invoker
 
 from gpu_runtime import host
 from gpu_runtime.drivers import opencl_target
-from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Device, FoundDevice, Launch, Queue
+from gpu_runtime.drivers.base import OUT_OF_MEMORY, Address, Buffer, Bytes, Device, FoundDevice, Launch, Pitched, Queue
 from gpu_runtime.drivers.opencl_compiler import OpenCLCompiler, all_devices, context_of, from_binary
 from gpu_runtime.errors import DeviceError, GroupTooLarge, NoDevice, OverBudget
 from planner.plan import Program
@@ -197,6 +197,23 @@ class OpenCLQueue(Queue):
     def read(self, buffer: Buffer, offset: int, destination: Bytes) -> None:
         copy = cl.enqueue_copy(self._queue, destination, buffer.handle, src_offset=offset, is_blocking=False)
         self._copies.append(copy)
+
+    @_checked
+    def copy(self, destination: Pitched, source: Pitched, width: int, height: int) -> None:
+        queue, to, of = self._queue, destination.buffer.handle, source.buffer.handle
+        if height == 1:
+            cl.enqueue_copy(queue, to, of, byte_count=width, src_offset=source.offset, dst_offset=destination.offset)
+            return
+        cl.enqueue_copy(
+            queue,
+            to,
+            of,
+            src_origin=(source.offset, 0),
+            dst_origin=(destination.offset, 0),
+            region=(width, height),
+            src_pitches=(source.pitch,),
+            dst_pitches=(destination.pitch,),
+        )
 
     @_checked
     def fill(self, buffer: Buffer, byte: int) -> None:

@@ -50,12 +50,17 @@ class Binding:
         self._counters = Address(queue.reserve(COUNTER_BYTES) if model.chains else None, 0)
         maps = Address(next((bound.maps.buffer for bound in self._chosen.values() if bound.maps), None), 0)
         regions = self._persistent.locate(0), workspace.locate(0), maps, self._counters
-        self._chain_calls = {chain: queue.bind(executable, regions) for chain, executable in model.chains.items()}
+        state = (model.state.locate(0),) if model.state else ()
+        self._chain_calls = {
+            chain: queue.bind(executable, regions + state if chain.takes_state else regions)
+            for chain, executable in model.chains.items()
+        }
 
     def locate(self, plan: Plan, tensor: str) -> Address:
         region, offset = plan.address(tensor)
-        assert region != "prepare"
-        return (self._workspace if region == "workspace" else self._persistent).locate(offset)
+        memory = {"workspace": self._workspace, "persistent": self._persistent, "state": self._model.state}[region]
+        assert memory is not None
+        return memory.locate(offset)
 
     def bind(self, uses: Sequence[ProgramUse]) -> list[BoundProgram]:
         """Their tensor maps lie in one buffer."""

@@ -32,6 +32,7 @@ FREQUENT = 16
 
 Packed plans make none: their traffic has too many shapes, and recording them would slow the requests beside it.
 """
+_SAMPLE_PAST = 512
 _RECORDER = ThreadPoolExecutor(1, "recorder")
 """Makes those, so that no request waits for one."""
 
@@ -52,6 +53,8 @@ class Run:
     sizes: HostTensor | None
     starts: HostTensor | None
     owners: HostTensor | None
+    slots: HostTensor | None
+    pasts: HostTensor | None
     lengths: Sequence[int]
     """Of the rows, if the plan packs them. `starts` and `owners` are filled from these."""
     input_copies: tuple[Copy, ...]
@@ -60,6 +63,13 @@ class Run:
     recordings: Recordings | Stepper
     recording: Recording
     executions: int = 0
+
+    def place_rows(self, slots: Sequence[int], pasts: Sequence[int]) -> None:
+        """In a plan with caches, say which slot each row appends to, and after how many positions."""
+        if self.slots is not None:
+            self.slots.array[:] = slots
+        if self.pasts is not None:
+            self.pasts.array[:] = pasts
 
     def record_exactly(self) -> None:
         """Swap the recording of the shape's rung for one of the shape itself."""
@@ -178,6 +188,15 @@ class Lane:
         shapes = [plan.packing.shape_of(port, dims) for port in (*plan.inputs, *plan.outputs)]
         return self._run(model, 0, dims, shapes, lengths)
 
+    def run_in_slots(self, model: Model, lengths: Sequence[int], slots: Sequence[int], pasts: Sequence[int]) -> Run:
+        """Of a model with caches, with its rows placed. The lane remembers those in which each row has one token."""
+        if sum(lengths) == len(lengths) and (packing := model.plan.packing):
+            run = self.run_for(model, 0, {packing.rows: len(lengths), packing.length: 1})
+        else:
+            run = self.packed_run(model, lengths)
+        run.place_rows(slots, pasts)
+        return run
+
     def _run(
         self, model: Model, index: int, dims: Dims, shapes: Iterable[Sequence[int]], lengths: Sequence[int]
     ) -> Run:
@@ -189,12 +208,13 @@ class Lane:
         inputs = {port.name: user.tensor(port.tensor, port.dtype, next(shape)) for port in plan.inputs}
         outputs = {port.name: user.tensor(port.tensor, port.dtype, next(shape)) for port in plan.outputs}
         status, sizes = user.words(plan.status, 1), user.words(plan.sizes, len(plan.symbols))
-        starts = owners = None
+        starts = owners = slots = pasts = None
         if packing := plan.packing:
             starts, owners = user.words(packing.starts, len(lengths) + 1), user.words(packing.owners, dims[TOKENS])
-        input_copies = user.joined((sizes, status, starts, owners, *inputs.values()), outputs.values())
+            slots, pasts = user.words(packing.slots, len(lengths)), user.words(packing.pasts, len(lengths))
+        input_copies = user.joined((sizes, status, starts, owners, slots, pasts, *inputs.values()), outputs.values())
         recordings = self._recordings_of(model)[index]
-        tensors = inputs, outputs, status, sizes, starts, owners
+        tensors = inputs, outputs, status, sizes, starts, owners, slots, pasts
         recording = recordings.covering(dims) if isinstance(recordings, Recordings) else None
         return Run(plan, user, *tensors, lengths, input_copies, dict(dims), recordings, recording)
 
@@ -210,16 +230,24 @@ class Lane:
             run.owners.array[:] = 0 if len(run.lengths) == 1 else np.arange(len(run.lengths)).repeat(run.lengths)
         copies: Sequence[Copy] = run.input_copies
         if writes:
-            staged = [run.sizes, run.status, run.starts, run.owners]
+            staged = [run.sizes, run.status, run.starts, run.owners, run.slots, run.pasts]
             staged += [tensor for name, tensor in run.inputs.items() if name not in writes]
             copies = [tensor.copy for tensor in staged if tensor and tensor.copy]
             copies += [copy for direct in writes.values() for copy in direct]
         for copy in copies:
             self.queue.write(*copy)
 
-    def send_samples(self, model: Model, index: int, dims: Dims, lengths: Sequence[int] | None = None) -> None:
-        """With `lengths`, `dims` are the sizes of that packed batch."""
+    def send_samples(
+        self, model: Model, index: int, dims: Dims, lengths: Sequence[int] | None = None, first_slot: int = 0
+    ) -> None:
+        """With `lengths`, `dims` are the sizes of that packed batch.
+
+        With caches, the rows will write in the slots from `first_slot` on, which no sequence may hold.
+        """
         run = self.run_for(model, index, dims) if lengths is None else self.packed_run(model, lengths)
+        if (state := model.plan.state) and state.caches:
+            past = min(_SAMPLE_PAST, state.most_positions // 2, state.most_positions - max(run.lengths))
+            run.place_rows([(first_slot + row) % state.slots for row in range(len(run.lengths))], [past])
         for name, values in sample_inputs(run.plan, dims).items():
             run.inputs[name].array[...] = values
         self.send(run)

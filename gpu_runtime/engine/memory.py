@@ -1,4 +1,4 @@
-"""The device memory behind one region of a plan: its weights, its workspace, or what the prepare stage needs."""
+"""The device memory behind one region of a plan: its weights, its workspace, its state, or the prepare stage's."""
 
 from gpu_runtime.drivers.base import Address, Buffer, Device, Queue
 

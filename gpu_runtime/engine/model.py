@@ -1,9 +1,10 @@
-"""A model on a device: its executables, its weights, and a dispatcher for each plan."""
+"""A model on a device: its executables, its weights, its state, and a dispatcher for each plan."""
 
 import logging
 from collections.abc import Callable, Iterable
 
 from gpu_runtime.drivers.base import Device, Executable, Queue
+from gpu_runtime.engine.carrying import Carrier
 from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.dispatch import Dispatcher
 from gpu_runtime.engine.fitting import fit_groups
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Model:
-    """Loading has four steps: `build`, `load_weights`, `build_chains` once the variants are chosen, and `Lane.warm`."""
+    """It loads by `build`, `load_weights`, `allocate_state`, `build_chains` once it is tuned, and `Lane.warm`."""
 
     def __init__(self, device: Device, plan: ModelPlan, force: Callable[[Kernel], int] | None = None) -> None:
         if plan.target.dialect != device.target.dialect:
@@ -33,6 +34,13 @@ class Model:
         self.chains: dict[Chain, Executable] = {}
         self.map_writer: Executable = None
         self.persistent: DeviceMemory | None = None
+        self.state: DeviceMemory | None = None
+        self.carrier: Carrier | None = None
+        """Given if the state is carried by copies."""
+
+    @property
+    def has_caches(self) -> bool:
+        return bool(self.plan.state and self.plan.state.caches)
 
     @property
     def staging_bytes(self) -> int:
@@ -65,11 +73,17 @@ class Model:
     def load_weights(self, queue: Queue, weights: Weights) -> None:
         self.persistent = prepare(self.device, queue, self.plan, self.executables, weights)
 
+    def allocate_state(self, queue: Queue) -> None:
+        if (state := self.plan.state) is not None:
+            self.state = DeviceMemory(self.device, queue, state.bytes, self.plan.target.max_buffer_bytes)
+            self.carrier = Carrier(self.plan, self.state) if state.carried else None
+
     def free(self) -> None:
-        """Give the weights' memory back. Every lane must have forgotten the model."""
-        if self.persistent is not None:
-            self.persistent.free()
-            self.persistent = None
+        """Give the memory of the weights and the state back. Every lane must have forgotten the model."""
+        for region in (self.persistent, self.state):
+            if region is not None:
+                region.free()
+        self.persistent = self.state = self.carrier = None
 
 
 def _ladder(model: ModelPlan, dispatcher: Dispatcher) -> Ladder | None:

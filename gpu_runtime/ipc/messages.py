@@ -3,13 +3,19 @@
 A client and a worker exchange tuples:
 
     (RUN, id, key, sizes, outputs, offset, places, bytes, priority, alone, lengths)     a worker's `Request`
+    (STEP, id, key, shapes, outputs, offset, places, bytes, priority, rooms, sequence id, start, end, replaces)
+    (GENERATE, id, key, priority, prompt, settings, most tokens, stop tokens, seed)
     (CANCEL, id)
+    (LEAVE, id, key, sequence id)     nobody waits for this step's answer, or, with no sequence id, for more tokens
+    (END, id, key, sequence id)     end a sequence now; the worker answers (END, id)
     (PIN or UNPIN, offset, bytes)     a block of shared memory will keep its pages, or has given them back
     (DONE, ids, leader, start_ns, input_ns, compute_ns, output_ns, rows)     `leader`: the first id leads its batch
+    (MADE, [(id, token or None, is last)...], leader, start_ns, input_ns, compute_ns, output_ns, rows)
     (FAILED, id, error's name, message, retry_after)
 
-If the plan has steps, DONE ends with one more item: the shape of each output.
-Each RUN gets exactly one DONE or FAILED, cancelled or not. Until then the worker may use the request's memory.
+If the plan has steps, or after STEP, DONE ends with one more item: for each id, the shape of each output.
+Each RUN or STEP gets exactly one DONE or FAILED, cancelled or not. Until then the worker may use the request's memory.
+A GENERATE gets a MADE for each step, up to its last token, a FAILED or its LEAVE.
 """
 
 import marshal
@@ -23,7 +29,7 @@ from gpu_runtime.records import PoolSettings
 from planner import InvalidInput, Target
 from planner.plan.model_plan import PLAN_FILE, WEIGHTS_FILE
 
-RUN, CANCEL, PIN, UNPIN, DONE, FAILED = range(6)
+RUN, STEP, GENERATE, CANCEL, LEAVE, END, PIN, UNPIN, DONE, MADE, FAILED = range(11)
 LENGTH = struct.Struct("!i")
 """Precedes every frame."""
 
@@ -100,6 +106,8 @@ class Assignment:
     """Of the folder when the model was first loaded. Files that have changed since are never read."""
     persistent_bytes: int = 0
     workspace_bytes: int = 0
+    state_bytes: int = 0
+    slots: int = 0
     isolated_until: float = 0.0
     """On the monotonic clock, which all processes share."""
 

@@ -1,11 +1,12 @@
 """Where a request's tensors lie in its block of shared memory. The client and the worker each work this out."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpu_runtime.tensors.dtypes import dtype_of
 from planner import ModelPlan, Plan
@@ -53,8 +54,9 @@ def layout_of(model: ModelPlan, dims: dict[str, int], outputs: Sequence[str]) ->
     plan = model.plans[model.select(dims)]
 
     def shape_of(port: Port) -> tuple[int, ...]:
-        is_measured = plan.steps and port not in plan.inputs
-        return (_most_elements(plan, port, dims),) if is_measured else tuple([evaluate(s, dims) for s in port.shape])
+        if plan.steps and port not in plan.inputs:
+            return (_most_elements(plan, port, ranges(plan.measured, dims)),)
+        return tuple([evaluate(size, dims) for size in port.shape])
 
     layout = _laid_out(plan, outputs, shape_of)
     rows = dims[model.batching.symbol] if model.batching else 1
@@ -64,11 +66,36 @@ def layout_of(model: ModelPlan, dims: dict[str, int], outputs: Sequence[str]) ->
     return RequestLayout(dims, rows, *layout, packing.most_rows, (length,) * rows, length * rows)
 
 
-def _most_elements(plan: Plan, port: Port, dims: dict[str, int]) -> int:
-    """Room for an output, whatever is measured. The reply has its true shape."""
-    known = ranges(plan.measured, dims)
+def _most_elements(plan: Plan, port: Port, known: Mapping[str, tuple[int, int]]) -> int:
+    """Room for an output, wherever the symbols lie in these ranges. The reply has its true shape."""
     count = math.prod(max(span(size, known)[1], 0) for size in port.shape)
     return min(count, plan.placements[port.tensor].bytes // dtype_of(port.dtype).itemsize)
+
+
+def step_layout(model: ModelPlan, sent: Mapping[str, NDArray[np.generic]], outputs: Sequence[str]) -> RequestLayout:
+    """Of a sequence's step, for its client. Only the worker knows the state's shapes, so outputs have room for any."""
+    dims = {
+        name: size
+        for port in model.inputs
+        if port.name in sent
+        for name, size in zip(port.shape, sent[port.name].shape, strict=False)
+        if isinstance(name, str)
+    }
+    if model.state and model.state.rows:
+        dims[model.state.rows] = 1
+    counts = dict.fromkeys(outputs, 0)
+    for plan in model.plans:
+        if all(dims.get(name, size) == size for name, size in plan.bound.items()):
+            known = {s.name: (dims.get(s.name, s.low), dims.get(s.name, s.high)) for s in model.symbols_of(plan)}
+            for symbol in plan.measured:
+                known[symbol.name] = 0, max(min(symbol.high, span(symbol.most, known)[1]), 0)
+            for port in (port for port in plan.outputs if port.name in counts):
+                counts[port.name] = max(counts[port.name], _most_elements(plan, port, known))
+    ports = {port.name: port for port in model.plans[0].outputs}
+    placed_outputs, middle = _place([ports[name] for name in outputs], lambda port: (counts[port.name],), _ALIGNMENT)
+    given = [Port(name, array.dtype.name, array.shape, "") for name, array in sent.items()]
+    inputs, end = _place(given, lambda port: sent[port.name].shape, middle)
+    return RequestLayout(dims, 1, inputs, placed_outputs, middle, end, 0)
 
 
 def packed_layout(model: ModelPlan, lengths: tuple[int, ...], outputs: Sequence[str]) -> RequestLayout:

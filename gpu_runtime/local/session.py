@@ -16,7 +16,7 @@ from gpu_runtime.records import Tensors
 from gpu_runtime.tensors.inputs import bind_inputs, bind_packed_inputs, with_seeds
 from gpu_runtime.tuning.profiler import KernelTime, profile
 from gpu_runtime.tuning.tuner import Trial, Tuner
-from planner import Compiled
+from planner import Compiled, InvalidInput
 from planner.plan import Kernel
 from planner.plan.fixed import without_fixed
 from planner.plan.strings import StringCodes
@@ -43,6 +43,8 @@ class Session:
             tuner = Tuner(model, seconds=None) if tune else None
             model.build()
             model.load_weights(lane.queue, weights_in_memory(compiled.weights))
+            if model.has_caches:
+                model.allocate_state(lane.queue)
             lane.resize(compiled.plan.workspace_bytes, model.staging_bytes)
             if tuner is not None:
                 tuner.compile()
@@ -65,10 +67,14 @@ class Session:
         lengths: Sequence[int] | None = None,
         *,
         seed: int | None = None,
+        slots: Sequence[int] | None = None,
+        pasts: Sequence[int] | None = None,
     ) -> Tensors:
         """All the outputs, strings as `str`. A `seed` makes random operators repeat. Raises `InvalidInput`.
 
         With `lengths`, the rows of a model that packs lie end to end, along a first axis of tokens.
+        In a model with caches, each row is appended to one of `slots`, after as many positions as `pasts` says. By
+        default the rows take the first slots, and have no past. State that is carried is plain inputs and outputs here.
         """
         if self._model.persistent is None:
             raise ValueError("the session is closed")
@@ -82,12 +88,30 @@ class Session:
         else:
             dims, index = bind_packed_inputs(self._model.plan, arrays, lengths), 0
             run = self._lane.packed_run(self._model, lengths)
+        if self._model.has_caches:
+            self._place_rows(run, range(len(run.lengths)) if slots is None else slots, pasts or [0] * len(run.lengths))
+        elif slots is not None or pasts is not None:
+            raise InvalidInput("the model has no caches that grow in place; leave out slots and pasts")
         given = with_seeds(self._model.plan, arrays, seed, lengths=lengths)
         for name, tensor in run.inputs.items():
             tensor.array[...] = given[name]
         self._last = run, index, dims
         self._lane.execute(run, run.outputs)
         return codes.decode({name: tensor.array.copy() for name, tensor in run.outputs.items()}, run.plan.outputs)
+
+    def _place_rows(self, run: Run, slots: Sequence[int], pasts: Sequence[int]) -> None:
+        state, rows = self._model.plan.state, len(run.lengths)
+        assert state is not None
+        if not len(slots) == len(pasts) == len(set(slots) & set(range(state.slots))) == rows:
+            raise InvalidInput(f"each of the {rows} rows needs a past, and a slot of its own below {state.slots}")
+        if not all(0 <= past <= state.most_positions - n for past, n in zip(pasts, run.lengths, strict=True)):
+            raise InvalidInput(f"a row's past and length may come to {state.most_positions} positions")
+        run.place_rows(slots, pasts)
+
+    def poison_state(self) -> None:
+        """Like `poison`, for the caches."""
+        if self._model.state is not None:
+            self._model.state.fill(self._lane.queue, 0xFF)
 
     def poison(self) -> None:
         """Fill the workspace with 0xFF bytes, which are NaN or -1, to expose reads of what was never written."""

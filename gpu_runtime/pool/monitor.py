@@ -126,9 +126,8 @@ class WorkerMonitor:
         if self.up:
             return status
         state = "restarting" if self._state == "ready" else self._state
-        return dataclasses.replace(
-            status, pid=None, state=state, allocated_bytes=0, persistent_bytes=0, workspace_bytes=0, queued=0, models={}
-        )
+        status = dataclasses.replace(status, allocated_bytes=0, persistent_bytes=0, workspace_bytes=0, state_bytes=0)
+        return dataclasses.replace(status, pid=None, state=state, queued=0, models={})
 
     def _ask_status(self) -> asyncio.Future[WorkerStatus]:
         def keep(call: asyncio.Future[WorkerStatus]) -> None:

@@ -118,7 +118,10 @@ class Pool:
                 worker.assign(assignment)  # It loads the model when it is back.
 
     async def unload(self, key: str) -> None:
-        """Answer the model's waiting requests, then give its bytes back. An unknown key is ignored."""
+        """Answer the model's waiting requests, then end its sequences and give its bytes back.
+
+        Generations get a few seconds to finish. An unknown key is ignored.
+        """
         self._strikes.pop(key, None)
         await asyncio.gather(*(worker.unload(key) for worker in self._workers))
 

@@ -10,17 +10,17 @@ from planner import InvalidInput, ModelPlan
 from planner.plan.formula import TOKENS
 from planner.plan.seeds import SEEDS, seeds_for
 
+Inputs = Mapping[str, NDArray[np.generic]]
 
-def bind_inputs(model: ModelPlan, inputs: Mapping[str, NDArray[np.generic]]) -> dict[str, int]:
+
+def bind_inputs(model: ModelPlan, inputs: Inputs) -> dict[str, int]:
     """The symbols' values. Raises `InvalidInput` for a wrong name, shape or type; bounds are not checked."""
     dims = model.bind({name: array.shape for name, array in inputs.items()})
     _check_types(model, inputs)
     return dims
 
 
-def bind_packed_inputs(
-    model: ModelPlan, inputs: Mapping[str, NDArray[np.generic]], lengths: Sequence[int]
-) -> dict[str, int]:
+def bind_packed_inputs(model: ModelPlan, inputs: Inputs, lengths: Sequence[int]) -> dict[str, int]:
     """The sizes of a batch whose rows have these lengths and lie end to end. Raises `InvalidInput`, also for bounds."""
     if (packing := model.packing) is None:
         raise InvalidInput("the model's rows cannot differ in length; send each length by itself")
@@ -40,21 +40,37 @@ def bind_packed_inputs(
     return sizes
 
 
-def _check_types(model: ModelPlan, inputs: Mapping[str, NDArray[np.generic]]) -> None:
-    for port in model.ports_for(inputs):
-        if inputs[port.name].dtype != dtype_of(port.dtype):
+def check_step_inputs(model: ModelPlan, inputs: Inputs) -> None:
+    """Raises `InvalidInput` for a wrong name or type. Shapes are the worker's to check, as it knows the state's."""
+    if model.state is None:
+        raise InvalidInput("the model keeps no state for sequences; upload it with the option state=INPUT:OUTPUT")
+    expected, kept = [port.name for port in model.inputs], [carried.input for carried in model.state.carried]
+    if unknown := [name for name in inputs if name not in expected and name not in model.listed_weights]:
+        raise InvalidInput(f"the model has no input {unknown[0]!r}; its inputs are {expected}")
+    if missing := [name for name in expected if name not in inputs and name not in kept]:
+        raise InvalidInput(f"input {missing[0]!r} is missing; a step may leave out only the state")
+    _check_types(model, inputs, kept)
+
+
+def _check_types(model: ModelPlan, inputs: Inputs, kept: Sequence[str] = ()) -> None:
+    for port in model.ports_for({*inputs, *kept}):
+        if port.name in inputs and inputs[port.name].dtype != dtype_of(port.dtype):
             raise InvalidInput(f"input {port.name!r} is {inputs[port.name].dtype}, but the model takes {port.dtype}")
 
 
 def with_seeds(
     model: ModelPlan,
-    inputs: Mapping[str, NDArray[np.generic]],
+    inputs: Inputs,
     seed: int | None,
     first_row: int = 0,
     lengths: Sequence[int] | None = None,
-) -> Mapping[str, NDArray[np.generic]]:
-    """Inputs that `bind_inputs` has accepted, and the seeds if the model has random operators."""
+) -> Inputs:
+    """Inputs that have been checked, and the seeds if the model has random operators."""
     if not model.is_random:
         return inputs
-    shape = inputs[model.inputs[0].name].shape if model.inputs else ()
+    shape: tuple[int, ...] = ()
+    if model.inputs and (first := model.inputs[0]).name in inputs:
+        shape = inputs[first.name].shape
+    elif model.inputs:  # It is state that a step has left out.
+        shape = tuple(size if isinstance(size, int) else 1 for size in first.shape)
     return {**inputs, SEEDS: seeds_for(shape if lengths is None else (len(lengths), *shape), seed, first_row)}

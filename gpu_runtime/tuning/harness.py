@@ -13,10 +13,12 @@ from gpu_runtime.engine.dispatch import Dims, Dispatch
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 from gpu_runtime.tensors.dtypes import dtype_of
+from planner.plan import Placement
 from planner.plan.formula import evaluate
 
 _SAMPLES = 8
 _SAMPLE_ELEMENTS = 8192
+_DISTINCT_VALUES = 100_003
 _TIMED_SECONDS = 0.0005
 """A timed recording repeats a kernel for about this long, within the counts below."""
 _FEWEST_LAUNCHES = 3
@@ -31,15 +33,19 @@ class _Result:
     offset: int
     dtype: np.dtype[np.generic]
     before: Bytes
+    is_cache: bool
 
 
 class KernelHarness:
     """Made when every kernel before `positions[0]` has run. The other positions are the same kernel in later layers.
 
     Whatever is tried here touches only that kernel's results, and `restore` puts those back, as it may work in place.
+    Of a cache, only `slot` counts as a result, since sequences may be using the others.
     """
 
-    def __init__(self, lane: Lane, model: Model, index: int, dims: Dims, positions: Sequence[int]) -> None:
+    def __init__(
+        self, lane: Lane, model: Model, index: int, dims: Dims, positions: Sequence[int], slot: int = 0
+    ) -> None:
         self._lane, self._model, self._index, self._positions = lane, model, index, positions
         self._plan = plan = model.dispatchers[index].plan
         self.kernel = plan.kernels[positions[0]]
@@ -56,8 +62,11 @@ class KernelHarness:
             if owner.shape:
                 size = min(size, math.prod(evaluate(extent, dims) for extent in owner.shape) * dtype.itemsize)
             buffer, offset = lane.binding(model).locate(plan, owner.name)
+            if is_cache := owner.memory == "state":
+                size = _slot_elements(owner) * dtype.itemsize
+                offset += slot * size
             if buffer is not None and size:
-                self._results.append(_Result(buffer, offset, dtype, np.empty(size, np.uint8)))
+                self._results.append(_Result(buffer, offset, dtype, np.empty(size, np.uint8), is_cache))
                 lane.queue.read(buffer, offset, self._results[-1].before)
         lane.queue.finish()
 
@@ -69,11 +78,15 @@ class KernelHarness:
     def outcome(self, dispatch: Dispatch) -> list[NDArray[np.generic]]:
         """Run a variant from the original state. Returns each result, or its ends and some stretches between."""
         self.restore()
+        # Among a slot's other positions, an error in the few that are appended would hardly show.
+        blanks = [(result, np.zeros_like(result.before)) for result in self._results if result.is_cache]
+        for result, zeros in blanks:
+            self._lane.queue.write(result.buffer, result.offset, zeros)
         self._lane.launch(self._model, self._index, [dispatch])
         outcomes = []
         for result in self._results:
             width, count = result.dtype.itemsize, result.before.size // result.dtype.itemsize
-            if count <= _SAMPLES * _SAMPLE_ELEMENTS:
+            if result.is_cache or count <= _SAMPLES * _SAMPLE_ELEMENTS:
                 starts, length = [0], count
             else:
                 starts = [i * (count - _SAMPLE_ELEMENTS) // (_SAMPLES - 1) for i in range(_SAMPLES)]
@@ -113,3 +126,23 @@ class KernelHarness:
 
     def time(self, recording: Recording, count: int) -> float:
         return self._lane.queue.time(recording) / count
+
+
+def fill_caches(lane: Lane, model: Model) -> None:
+    """Give every slot a random past, on which a wrong variant gives a wrong result. No sequence may be live."""
+    if (state := model.plan.state) is None:
+        return
+    plan, random = model.plan.plans[0], np.random.default_rng(0)
+    for cache in state.caches:
+        tensor, (buffer, offset) = plan.placements[cache.tensor], lane.binding(model).locate(plan, cache.tensor)
+        assert buffer is not None
+        values = np.resize(
+            random.standard_normal(_DISTINCT_VALUES).astype(dtype_of(tensor.dtype)), _slot_elements(tensor)
+        )
+        for slot in range(state.slots):
+            lane.queue.write(buffer, offset + slot * values.nbytes, values.view(np.uint8))
+        lane.queue.finish()
+
+
+def _slot_elements(cache: Placement) -> int:
+    return math.prod(evaluate(extent, {}) for extent in cache.shape[1:])

@@ -24,8 +24,11 @@ class KernelTime:
     bytes: int
 
 
-def profile(lane: Lane, model: Model, index: int, dims: Dims) -> list[KernelTime]:
-    """Time each kernel as the tuner does, on the inputs that are on the device. Repeated layers share one figure."""
+def profile(lane: Lane, model: Model, index: int, dims: Dims, slot: int = 0) -> list[KernelTime]:
+    """Time each kernel as the tuner does, on the inputs that are on the device. Repeated layers share one figure.
+
+    With caches, `slot` is one that those inputs write in.
+    """
     dispatcher = model.dispatchers[index]
     kernels, dispatches = dispatcher.plan.kernels, dispatcher.dispatches(dims)
     instances: dict[object, list[Dispatch]] = defaultdict(list)
@@ -39,7 +42,7 @@ def profile(lane: Lane, model: Model, index: int, dims: Dims) -> list[KernelTime
             model, index, [dispatch for dispatch in dispatches if reached <= dispatch.position < first.position]
         )
         reached = first.position
-        harness = KernelHarness(lane, model, index, dims, positions)
+        harness = KernelHarness(lane, model, index, dims, positions, slot)
         count = harness.launches_to_time(first)
         recording = harness.repeated(first, count)
         seconds |= dict.fromkeys(positions, statistics.median(harness.time(recording, count) for _ in range(_ROUNDS)))

@@ -19,7 +19,7 @@ from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 from gpu_runtime.errors import BuildFailed, DeviceError
 from gpu_runtime.tensors.comparison import relative_error, tolerances
-from gpu_runtime.tuning.harness import KernelHarness
+from gpu_runtime.tuning.harness import KernelHarness, fill_caches
 from planner.plan import Kernel
 from planner.plan.formula import evaluate
 from planner.plan.samples import sample_dims, sample_lengths
@@ -133,9 +133,11 @@ class Tuner:
         by_shape = defaultdict(list)
         for contest in contests:
             by_shape[contest.index, tuple(contest.dims.items())].append(contest)
-        for group in by_shape.values():
+        for number, group in enumerate(by_shape.values()):
             with borrow() as lane:
                 try:
+                    if number == 0:
+                        fill_caches(lane, self._model)
                     self._walk(lane, group, deadline)
                 finally:
                     lane.forget(self._model)

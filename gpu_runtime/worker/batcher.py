@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from gpu_runtime.engine.user_memory import Copy
 from gpu_runtime.ipc.messages import DONE, Message, failure
 from gpu_runtime.ipc.request_layout import SharedTensor
 from gpu_runtime.worker import transfers
-from gpu_runtime.worker.queues import Member, Sender
+from gpu_runtime.worker.requests import Member, Sender
+from gpu_runtime.worker.sequences import StepRequest
 from planner import InvalidInput, ModelPlan
 from planner.plan.shapes import within
 
@@ -20,6 +22,8 @@ _PASSED_OVER = 256
 """How many requests that do not fit a batch are looked past."""
 _EFFICIENT_TOKENS = 4096
 """A packed batch of this size runs about as many tokens a second as a full one."""
+
+Replies = list[tuple[Sender, Message]]
 
 
 def gather(plan: ModelPlan, waiting: Iterable[Member], count: int) -> list[Member]:
@@ -32,7 +36,7 @@ def gather(plan: ModelPlan, waiting: Iterable[Member], count: int) -> list[Membe
     batch = [next(others)]
     if plan.batching is None or count == 1 or batch[0].request.alone:
         return batch
-    symbol, first = plan.batching.symbol, batch[0].layout
+    symbol, first, kind = plan.batching.symbol, batch[0].layout, type(batch[0].request)
     packing = plan.packing if first.lengths is not None else None
     rows, tokens, passed_over = first.rows, first.tokens, 0
     for member in others:
@@ -47,6 +51,7 @@ def gather(plan: ModelPlan, waiting: Iterable[Member], count: int) -> list[Membe
             fits = layout.lengths is not None and tokens + layout.tokens <= packing.most_tokens
         else:
             fits = layout is first or (layout.lengths is None and layout.dims | {symbol: first.rows} == first.dims)
+        fits = fits and type(member.request) is kind  # A sequence's step shares a batch only with other steps.
         if fits and not member.request.alone and rows + layout.rows <= min(first.most_rows, layout.most_rows):
             batch.append(member)
             rows, tokens = rows + layout.rows, tokens + layout.tokens
@@ -55,9 +60,7 @@ def gather(plan: ModelPlan, waiting: Iterable[Member], count: int) -> list[Membe
     return batch
 
 
-def run(
-    lane: Lane, model: Model, batch: Sequence[Member], launched: Callable[[], None]
-) -> list[tuple[Sender, Message]]:
+def run(lane: Lane, model: Model, batch: Sequence[Member], launched: Callable[[], None]) -> Replies:
     """Leave each request's outputs in its block, and return the replies. Raises only what the device does."""
     try:
         return _run_together(lane, model, batch, launched)
@@ -69,23 +72,28 @@ def run(
     return run(lane, model, batch[:half], launched) + run(lane, model, batch[half:], launched)
 
 
-def _run_together(
-    lane: Lane, model: Model, batch: Sequence[Member], launched: Callable[[], None]
-) -> list[tuple[Sender, Message]]:
+def _run_together(lane: Lane, model: Model, batch: Sequence[Member], launched: Callable[[], None]) -> Replies:
     start = time.monotonic_ns()
     batching = model.plan.batching if len(batch) > 1 else None
     input_axes, output_axes = (batching.input_axes, batching.output_axes) if batching else (None, None)
     firsts = list(itertools.accumulate([layout.rows for _, layout in batch], initial=0))
-    shaped = _run_for(lane, model, batch, firsts[-1])
+    steps = cast(list[StepRequest], [request for request, _ in batch]) if type(batch[0].request) is StepRequest else []
+    shaped = _run_for(lane, model, batch, firsts[-1], steps)
     for request, _ in batch:
         request.sender.memory[request.offset] = 1
-    writes = _place_inputs(shaped, batch, firsts, input_axes)
+    carrier, rows = (model.carrier, [step.row for step in steps]) if steps else (None, [])
+    writes = _place_inputs(shaped, batch, firsts, input_axes, carrier.inputs if carrier else ())
+    if carrier:
+        writes |= carrier.stage(shaped.inputs, rows)
+    staged = time.monotonic_ns()
     if shaped.plan.steps:
         launched()
-        return [_run_in_steps(lane, shaped, batch[0], writes, start)]
-    staged = time.monotonic_ns()
     lane.send(shaped, writes)
+    if carrier:
+        carrier.load(lane.queue, shaped.inputs, rows)
     lane.play(shaped)
+    if shaped.plan.steps:
+        return [_finish_in_steps(lane, model, shaped, batch[0], start, staged)]
     # Where the outputs go, and whom to tell, is worked out while the device computes.
     names = {name for outputs in {request.outputs for request, _ in batch} for name in outputs}
     dense = [name for name in names if _is_dense(name, output_axes)]
@@ -107,12 +115,31 @@ def _run_together(
                 shared = layout.outputs[request.outputs.index(name)]
                 tensor = np.ndarray(shared.shape, shared.dtype, request.sender.memory, request.offset + shared.offset)
                 tensor[...] = shaped.outputs[name].array[_part(shared, output_axes, row)]
+    if steps:
+        _commit(lane, model, shaped, steps)
     figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, firsts[-1]
-    return [(sender, (DONE, ids, i == 0, *figures)) for i, (sender, ids) in enumerate(answered.items())]
+    replies: Replies = [(sender, (DONE, ids, i == 0, *figures)) for i, (sender, ids) in enumerate(answered.items())]
+    return [(sender, (*done, _shapes_for(sender, steps))) for sender, done in replies] if steps else replies
 
 
-def _run_for(lane: Lane, model: Model, batch: Sequence[Member], rows: int) -> Run:
+def _shapes_for(sender: Sender, steps: Sequence[StepRequest]) -> list[list[tuple[int, ...]]]:
+    return [[shared.shape for shared in step.layout.outputs] for step in steps if step.sender is sender]
+
+
+def _commit(lane: Lane, model: Model, shaped: Run, steps: Sequence[StepRequest]) -> None:
+    """Advance the sequences. Nothing may fail after this, or halving would advance them again."""
+    if model.carrier:
+        model.carrier.commit(lane.queue, shaped.outputs, [step.row for step in steps])
+    for step in steps:
+        step.row.slot.positions += step.layout.tokens
+        step.committed = True
+
+
+def _run_for(lane: Lane, model: Model, batch: Sequence[Member], rows: int, steps: Sequence[StepRequest]) -> Run:
     """Rows of one length have a shape that a hot plan may serve, and whose run the lane remembers."""
+    if steps and model.has_caches:
+        slots, lengths = [step.row.slot for step in steps], [step.layout.tokens for step in steps]
+        return lane.run_in_slots(model, lengths, [slot.number for slot in slots], [slot.positions for slot in slots])
     plan, first = model.plan, batch[0].layout
     dims = {**first.dims, plan.batching.symbol: rows} if plan.batching else first.dims
     if first.lengths is not None and (packing := plan.packing) and (len(batch) > 1 or batch[0].request.lengths):
@@ -123,29 +150,36 @@ def _run_for(lane: Lane, model: Model, batch: Sequence[Member], rows: int) -> Ru
     return lane.run_for(model, plan.select(dims), dims)
 
 
-def _run_in_steps(
-    lane: Lane, shaped: Run, member: Member, writes: dict[str, list[Copy]], start: int
+def _finish_in_steps(
+    lane: Lane, model: Model, shaped: Run, member: Member, start: int, staged: int
 ) -> tuple[Sender, Message]:
-    """Such a request is always alone, and its outputs take only a part of the room that they have."""
+    """In a plan with steps a request is always alone, and its outputs take only a part of the room that they have."""
     request, layout = member
-    staged = time.monotonic_ns()
-    lane.execute(shaped, request.outputs, writes)
+    lane.fetch(shaped, request.outputs)
+    lane.finish(shaped)
     computed = time.monotonic_ns()
     arrays = [shaped.outputs[name].array for name in request.outputs]
     for shared, array in zip(layout.outputs, arrays, strict=True):
         if array.nbytes > shared.bytes:
             raise InvalidInput(f"output {shared.name!r} has the shape {list(array.shape)}, which its inputs rule out")
         np.ndarray(array.shape, shared.dtype, request.sender.memory, request.offset + shared.offset)[...] = array
+    if type(request) is StepRequest:
+        _commit(lane, model, shaped, [request])
     figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, layout.rows
-    return request.sender, (DONE, [request.id], True, *figures, [array.shape for array in arrays])
+    return request.sender, (DONE, [request.id], True, *figures, [[array.shape for array in arrays]])
 
 
 def _place_inputs(
-    shaped: Run, batch: Sequence[Member], firsts: Sequence[int], axes: dict[str, int] | None
+    shaped: Run, batch: Sequence[Member], firsts: Sequence[int], axes: dict[str, int] | None, kept: Collection[str]
 ) -> dict[str, list[Copy]]:
-    """Stage the inputs, but for those that the device takes straight from the requests. Returns the copies of those."""
+    """Stage the inputs, but for those that the device takes straight from the requests. Returns the copies of those.
+
+    The inputs in `kept` are state, and are left alone.
+    """
     writes = {}
     for position, (name, whole) in enumerate(shaped.inputs.items()):
+        if name in kept:
+            continue
         if _is_dense(name, axes):
             if copies := transfers.bring_in(whole, batch, position):
                 writes[name] = copies

@@ -12,12 +12,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from typing import cast
 
-from gpu_runtime.ipc.messages import CANCEL, PIN, RUN, Message, MessageReader, encode
+from gpu_runtime.ipc.messages import CANCEL, END, GENERATE, LEAVE, PIN, RUN, STEP, Message, MessageReader, encode
 from gpu_runtime.ipc.polling import Polling
+from gpu_runtime.worker.generation import Generation
 from gpu_runtime.worker.pins import Pins
-from gpu_runtime.worker.queues import HostedModel, Request
+from gpu_runtime.worker.requests import Request
 from gpu_runtime.worker.scheduler import Scheduler
+from gpu_runtime.worker.sequences import StepRequest
 from gpu_runtime.worker.turns import Turn
 
 _PATIENCE_SECONDS = 0.01
@@ -33,8 +36,9 @@ class ClientConnection:
     def __init__(self, connection: socket.socket, memory: memoryview) -> None:
         self.memory = memory
         self.pinned: dict[int, object] = {}
-        self.waiting: dict[int, tuple[HostedModel, Request]] = {}
+        self.waiting: dict[int, Request] = {}
         self.gone = False
+        self.descriptor = connection.fileno()
         self._connection = connection
         self._reader = MessageReader()
         self._backlog = bytearray()
@@ -113,7 +117,7 @@ class Connections:
         client = ClientConnection(connection, memoryview(mmap.mmap(descriptor, 0)))
         os.close(descriptor)
         with self._scheduler.lock:
-            self._clients[connection.fileno()] = client
+            self._clients[client.descriptor] = client
             self._sockets.register(connection, select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET)
 
     def serve_forever(self) -> None:
@@ -166,24 +170,53 @@ class Connections:
                     self._all_busy.clear()
 
     def _read(self, events: list[tuple[int, int]]) -> None:
-        scheduler = self._scheduler
         self._last_read = time.monotonic()
         for descriptor, flags in events:
-            if (client := self._clients.get(descriptor)) is None:
-                continue
-            messages = client.receive(bool(flags & _HUNG_UP))
-            # A request's other messages come after it, and pinning a block does not affect one that uses it.
-            scheduler.admit([Request(client, *message[1:]) for message in messages if message[0] == RUN])
-            for message in messages:
-                if message[0] == CANCEL:
-                    scheduler.cancel(client, message[1])
-                elif message[0] != RUN:
-                    self._pins.note(client, message[1], message[2], message[0] == PIN)
-            if client.gone:
-                del self._clients[descriptor]
-                self._sockets.unregister(descriptor)
-                scheduler.abandon(client)
-                client.close()
+            if (client := self._clients.get(descriptor)) is not None:
+                self._read_client(client, bool(flags & _HUNG_UP))
+        while self._scheduler.unheard:
+            if not (client := cast(ClientConnection, self._scheduler.unheard.pop())).gone:
+                self._read_client(client, hung_up=True)
+
+    def _read_client(self, client: ClientConnection, hung_up: bool) -> None:
+        scheduler, messages = self._scheduler, client.receive(hung_up)
+        # A request's other messages come after it, and pinning a block does not affect one that uses it.
+        scheduler.admit([Request(client, *message[1:]) for message in messages if message[0] == RUN])
+        for message in messages:
+            if message[0] != RUN:
+                self._handle(client, message)
+        if client.gone:
+            del self._clients[client.descriptor]
+            self._sockets.unregister(client.descriptor)
+            scheduler.abandon(client)
+            client.close()
+
+    def _handle(self, client: ClientConnection, message: Message) -> None:
+        scheduler, kind = self._scheduler, message[0]
+        if kind == STEP:
+            _, request, key, shapes, outputs, offset, places, size, priority, rooms = message[:10]
+            sequence_id, start, end, replaces = message[10:]
+            for other in replaces if start else ():
+                if other != key:
+                    scheduler.end_sequence(other, sequence_id)
+            fields = client, request, key, (), outputs, offset, places, size, priority, False
+            step = StepRequest(*fields, shapes=shapes, rooms=rooms, sequence_id=sequence_id, start=start, end=end)
+            scheduler.admit([step])
+        elif kind == GENERATE:
+            _, request, key, priority, prompt, settings, most, stops, seed = message
+            fields = client, request, key, (), (), 0, [], 8 * len(prompt), priority, False
+            scheduler.admit(
+                [Generation(*fields, unread=prompt, settings=settings, tokens_left=most, stop_tokens=stops, seed=seed)]
+            )
+        elif kind == CANCEL:
+            scheduler.cancel(client, message[1])
+        elif kind == LEAVE:
+            scheduler.leave(client, *message[1:])
+        elif kind == END:
+            scheduler.end_sequence(message[2], message[3], at_once=True)
+            client.send(message[:2])
+        else:
+            self._pins.note(client, message[1], message[2], kind == PIN)
 
 
 def spawn(name: str, target: Callable[..., object], *arguments: object) -> threading.Thread:

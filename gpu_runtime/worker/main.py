@@ -100,6 +100,7 @@ class Worker:
         device, scheduler = self._device, self._scheduler
         with scheduler.lock:
             models = {key: _status_of(hosted) for key, hosted in scheduler.models.items()}
+            states = [hosted.model.state for hosted in scheduler.models.values() if hosted.model]
             weights = {hosted.model.persistent for hosted in scheduler.models.values() if hosted.model}
         return WorkerStatus(
             pid=os.getpid(),
@@ -119,6 +120,7 @@ class Worker:
             evictions=self._residency.evictions,
             models=models,
             pci_address=device.pci_address,
+            state_bytes=sum(region.size for region in states if region),
         )
 
     def _register(self, assignment: Assignment) -> HostedModel:
@@ -131,7 +133,8 @@ class Worker:
 def _status_of(hosted: HostedModel) -> ModelStatus:
     state = "resident" if hosted.state == "draining" else hosted.state
     sizes = hosted.assignment.persistent_bytes, hosted.assignment.workspace_bytes
-    return ModelStatus("isolated" if isolation_of(hosted) else state, *sizes, hosted.queued)
+    slots = hosted.assignment.state_bytes, hosted.live_sequences(), hosted.assignment.slots
+    return ModelStatus("isolated" if isolation_of(hosted) else state, *sizes, hosted.queued, *slots)
 
 
 def _give_up(error: BaseException | None) -> NoReturn:

@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 
 from gpu_runtime.drivers.base import Device
-from gpu_runtime.worker.queues import Sender
+from gpu_runtime.worker.requests import Sender
 
 
 class Pins:

@@ -1,87 +1,18 @@
 """A model's waiting requests. The scheduler's lock guards everything here."""
 
 import threading
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal
 
 from gpu_runtime.engine.model import Model
-from gpu_runtime.ipc.messages import Assignment, Message
+from gpu_runtime.ipc.messages import Assignment
 from gpu_runtime.ipc.request_layout import RequestLayout, layout_of, packed_layout
 from gpu_runtime.ipc.status_table import tag_of
+from gpu_runtime.worker.generation import Generations
+from gpu_runtime.worker.requests import Member, Request, RequestQueue
+from gpu_runtime.worker.sequences import Sequences, StepRequest
 
 _KEPT_LAYOUTS = 4096
-_LAST = float("inf")
-
-
-class Sender(Protocol):
-    """The client that a request came from."""
-
-    memory: memoryview
-    pinned: dict[int, object]
-    """What keeps each block pinned, by its offset. A running request holds its sender, and so these."""
-    waiting: dict[int, tuple["HostedModel", "Request"]]
-
-    def send(self, message: Message) -> None: ...
-
-
-@dataclass(eq=False, slots=True)
-class Request:
-    sender: Sender
-    id: int
-    key: str
-    sizes: tuple[int, ...]
-    """A value for each of the model's symbols."""
-    outputs: tuple[str, ...]
-    offset: int
-    """Of its block in the sender's memory."""
-    places: list[int]
-    """The offset of each input there, in the plan's order."""
-    bytes: int
-    priority: int
-    alone: bool
-    """It was running when a worker died, so it gets the device to itself."""
-    lengths: tuple[int, ...] = ()
-    """Of its rows, if they lie end to end and can differ in length."""
-
-
-class Member(NamedTuple):
-    """A request in a batch."""
-
-    request: Request
-    layout: RequestLayout
-
-
-class RequestQueue:
-    """Requests by priority, then by arrival."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.bytes = 0
-        self._levels: defaultdict[int, dict[Request, None]] = defaultdict(dict)
-
-    def __iter__(self) -> Iterator[Request]:
-        for priority in sorted(self._levels, key=lambda priority: priority or _LAST):
-            yield from self._levels[priority]
-
-    def __contains__(self, request: Request) -> bool:
-        return request in self._levels.get(request.priority, ())
-
-    def add(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self._levels[request.priority][request] = None
-            self.bytes += request.bytes
-        self.count += len(requests)
-
-    def remove(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            level = self._levels[request.priority]
-            del level[request]
-            if not level:
-                del self._levels[request.priority]
-            self.bytes -= request.bytes
-        self.count -= len(requests)
 
 
 @dataclass(eq=False)
@@ -97,6 +28,13 @@ class HostedModel:
     runnable: RequestQueue = field(default_factory=RequestQueue)
     held: RequestQueue = field(default_factory=RequestQueue)
     """Requests that wait for the model to be resident."""
+    behind: RequestQueue = field(default_factory=RequestQueue)
+    """Steps that wait for an earlier one of their sequence."""
+    sequences: Sequences | None = None
+    generations: Generations | None = None
+    """Both exist while a model that has state is on the device."""
+    generated_last: bool = False
+    """Its requests and its streams take turns."""
     running: int = 0
     device_seconds: float = 0.0
     """Its use of the lanes, on a clock that does not let it save up while it is idle."""
@@ -114,13 +52,23 @@ class HostedModel:
 
     @property
     def queued(self) -> int:
-        return self.runnable.count + self.held.count
+        return self.runnable.count + self.held.count + self.behind.count
+
+    @property
+    def queued_bytes(self) -> int:
+        return self.runnable.bytes + self.held.bytes + self.behind.bytes
 
     @property
     def idle(self) -> bool:
-        return not (self.running or self.queued)
+        return not (self.running or self.queued or (self.generations and self.generations.streams))
+
+    def live_sequences(self) -> int:
+        """Streams included."""
+        return self.sequences.count() if self.sequences else 0
 
     def member(self, request: Request) -> Member:
+        if type(request) is StepRequest:
+            return Member(request, request.layout)
         key = request.sizes, request.outputs, request.lengths
         if (layout := self._layouts.get(key)) is None:
             assert self.model is not None

@@ -1,9 +1,10 @@
 """Which models are on the device: admission by planned bytes, eviction, and return on demand.
 
-    device memory = Σ persistent + lanes * the largest workspace
+    device memory = Σ (persistent + state) + lanes * the largest workspace
 
 A model's `prepare` bytes are also needed while it loads, but before the lanes grow for it. Models that were compiled
 together count their persistent bytes once, and those are freed with the last of them.
+A model with live sequences is not evicted.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from gpu_runtime.drivers.base import Device
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.weights import weights_in_folder
-from gpu_runtime.errors import BuildFailed, DamagedPlan, OverBudget, UnknownModel
+from gpu_runtime.errors import BuildFailed, DamagedPlan, OverBudget, Overloaded, Unavailable, UnknownModel
 from gpu_runtime.ipc.messages import Assignment, stamp_of
 from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
@@ -30,11 +31,13 @@ from planner.plan.samples import sample_dims
 
 log = logging.getLogger(__name__)
 
-REFUSALS = (OverBudget, BuildFailed, DamagedPlan)
+REFUSALS = (OverBudget, Overloaded, BuildFailed, DamagedPlan)
 """The ways for a load to fail that leave the worker sound."""
 
 _TUNING_SECONDS = 15.0
 _SHORTEST_STAY = 0.05
+_LONGEST_GRACE = 10.0
+"""Seconds in which the generations of a model that is unloaded may finish."""
 
 
 class Residency:
@@ -46,6 +49,7 @@ class Residency:
         self._scheduler = scheduler
         self._entry = entry
         self._tune = device.target.kind == "gpu" if settings.tune is None else settings.tune
+        self._grace = min(_LONGEST_GRACE, settings.hang_seconds)
         self._queue = device.queue()
         self._resident: dict[HostedModel, Model] = {}
         self._memory = threading.Lock()
@@ -69,7 +73,8 @@ class Residency:
         scheduler = self._scheduler
         with scheduler.lock:
             hosted.accepting = False
-            scheduler.changed.wait_for(lambda: hosted.idle)
+            while not scheduler.changed.wait_for(lambda: hosted.idle, self._grace):
+                scheduler.fail_streams(hosted, Unavailable("the model was unloaded while it generated; start again"))
         with hosted.loading, self._memory:
             with scheduler.lock:
                 del scheduler.models[hosted.assignment.key]
@@ -85,10 +90,24 @@ class Residency:
                 if (model := self._resident.get(hosted)) is not None:
                     if (dims := sample_dims(model.plan, model.plan.plans[0])) is None:
                         return {}, {}
-                    with self._borrow(hosted, 0) as lane:
-                        lane.send_samples(model, 0, dims)
-                        return dims, {kernel.name: kernel.seconds for kernel in profile(lane, model, 0, dims)}
+                    with self._spare_slot(hosted, model) as slot, self._borrow(hosted, 0) as lane:
+                        lane.send_samples(model, 0, dims, first_slot=slot)
+                        return dims, {kernel.name: kernel.seconds for kernel in profile(lane, model, 0, dims, slot)}
         raise UnknownModel("the model is not loaded")
+
+    @contextmanager
+    def _spare_slot(self, hosted: HostedModel, model: Model) -> Iterator[int]:
+        """One for a sample of one row to write in, if the model's kernels write in slots. Raises `Overloaded`."""
+        if hosted.sequences is None or not model.has_caches:
+            yield 0
+            return
+        with self._scheduler.lock:
+            slot = hosted.sequences.take_slot()
+        try:
+            yield slot.number
+        finally:
+            with self._scheduler.lock:
+                hosted.sequences.free_slot(slot)
 
     def restore_forever(self) -> None:
         """The body of a thread, which brings back evicted models that have requests, the longest unused first."""
@@ -109,18 +128,13 @@ class Residency:
     def _build(self, hosted: HostedModel) -> tuple[Model, Tuner | None]:
         plan = _read_plan(hosted.assignment)
         if (needed := self._peak([], plan)) > self.budget:
-            lanes = len(self._scheduler.lanes)
-            room = (self.budget - plan.persistent_bytes) // lanes
-            raise OverBudget(
-                f"the model needs {needed} bytes on {self._device.name} ({plan.persistent_bytes} of weights, and "
-                f"{lanes} lanes of {plan.workspace_bytes}), but {self.budget} are available; "
-                f"{_lower_bounds(plan)}use fewer lanes, or raise the memory budget",
-                needed,
-                self.budget,
-                room if plan.bounds and 0 < room < plan.workspace_bytes else 0,
-            )
+            raise self._over_budget(plan, needed)
         hosted.assignment = dataclasses.replace(
-            hosted.assignment, persistent_bytes=plan.persistent_bytes, workspace_bytes=plan.workspace_bytes
+            hosted.assignment,
+            persistent_bytes=plan.persistent_bytes,
+            workspace_bytes=plan.workspace_bytes,
+            state_bytes=plan.state_bytes,
+            slots=plan.state.slots if plan.state else 0,
         )
         model = Model(self._device, plan)
         tuner = Tuner(model, _TUNING_SECONDS) if self._tune else None
@@ -128,6 +142,21 @@ class Residency:
         if tuner is not None:
             tuner.compile()
         return model, tuner
+
+    def _over_budget(self, plan: ModelPlan, needed: int) -> OverBudget:
+        """Its room takes no account of the state, which the planner shrinks or drops when it is given a limit."""
+        lanes = len(self._scheduler.lanes)
+        room = (self.budget - plan.persistent_bytes) // lanes
+        state = f"{plan.state.bytes} for {plan.state.slots} sequences, " if plan.state else ""
+        fewer = "lower the option sequences, " if plan.state else ""
+        return OverBudget(
+            f"the model needs {needed} bytes on {self._device.name} ({plan.persistent_bytes} of weights, {state}and "
+            f"{lanes} lanes of {plan.workspace_bytes}), but {self.budget} are available; "
+            f"{fewer}{_lower_bounds(plan)}use fewer lanes, or raise the memory budget",
+            needed,
+            self.budget,
+            room if room > 0 and (plan.state or (plan.bounds and room < plan.workspace_bytes)) else 0,
+        )
 
     def _make_resident(self, hosted: HostedModel, model: Model, tuner: Tuner | None) -> None:
         _check_unchanged(hosted.assignment)
@@ -145,6 +174,7 @@ class Residency:
                     model.load_weights(self._queue, weights_in_folder(hosted.assignment.folder))
             _check_unchanged(hosted.assignment)
             self._fit_lanes([*others, model])
+            model.allocate_state(self._queue)
             if tuner is not None:
                 tuner.measure(lambda: self._borrow(hosted, 0))
             if hosted.model is None:
@@ -168,24 +198,28 @@ class Residency:
         lanes = len(self._scheduler.lanes)
         before = lanes * max((other.plan.workspace_bytes for other in others), default=0)
         weights = sum({other.plan.weights_id or other: other.plan.persistent_bytes for other in others}.values())
+        held = weights + sum(other.plan.state_bytes for other in others)
+        after = plan.state_bytes + max(before, lanes * plan.workspace_bytes)
         if _companion(plan, others):
-            return weights + max(before, lanes * plan.workspace_bytes)
-        weights += plan.persistent_bytes
-        return weights + max(before + plan.plans[0].memory.prepare, lanes * plan.workspace_bytes)
+            return held + after
+        return held + plan.persistent_bytes + max(before + plan.plans[0].memory.prepare, after)
 
     def _make_room(self, model: Model) -> None:
         while self._peak(list(self._resident.values()), model.plan) > self.budget:
-            victim = self._drain_one()
+            victim = self._drain_one(model.plan)
             self._remove(victim)
             self.evictions += 1
             log.info("evicted model %s", victim.assignment.key)
 
-    def _drain_one(self) -> HostedModel:
+    def _drain_one(self, plan: ModelPlan) -> HostedModel:
         """The idle model used longest ago. If all stay busy, one holds back new requests until it is idle."""
         scheduler = self._scheduler
         with scheduler.lock:
-            while not (idle := [hosted for hosted in self._resident if hosted.idle]):
-                oldest = min(self._resident, key=lambda hosted: hosted.stays_until)
+            while True:
+                evictable = self._evictable(plan)
+                if idle := [hosted for hosted in evictable if hosted.idle]:
+                    break
+                oldest = min(evictable, key=lambda hosted: hosted.stays_until)
                 if (left := oldest.stays_until - time.monotonic()) <= 0:
                     idle = [oldest]
                     break
@@ -195,13 +229,23 @@ class Residency:
             scheduler.changed.wait_for(lambda: not (victim.running or victim.runnable.count))
         return victim
 
+    def _evictable(self, plan: ModelPlan) -> list[HostedModel]:
+        """Those without live sequences. Raises `Overloaded` if the others leave no room for `plan`."""
+        staying = {hosted: model for hosted, model in self._resident.items() if hosted.live_sequences()}
+        if self._peak(list(staying.values()), plan) > self.budget:
+            raise Overloaded(
+                "the model does not fit beside those that have live sequences, which are never evicted; try again "
+                "when the sequences have ended, or raise the memory budget"
+            )
+        return [hosted for hosted in self._resident if hosted not in staying]
+
     def _remove(self, hosted: HostedModel) -> None:
         self._release(self._resident.pop(hosted))
         self._mark_evicted(hosted)
 
     def _mark_evicted(self, hosted: HostedModel) -> None:
         with self._scheduler.lock:
-            hosted.state = "evicted"
+            hosted.state, hosted.sequences, hosted.generations = "evicted", None, None
             self._scheduler.wanted.notify()
 
     def _release(self, model: Model) -> None:

@@ -1,5 +1,6 @@
 """The scheduler admits requests to bounded queues and hands batches to free lanes, fairly among models."""
 
+import functools
 import itertools
 import math
 import os
@@ -8,15 +9,19 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from gpu_runtime.engine.lane import Lane
-from gpu_runtime.errors import Overloaded, Unavailable, UnknownModel
+from gpu_runtime.errors import Overloaded, Unavailable, UnknownModel, UnknownSequence, unknown_sequence
 from gpu_runtime.ipc.messages import failure
 from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
-from gpu_runtime.worker import batcher
-from gpu_runtime.worker.queues import HostedModel, Member, Request, RequestQueue, Sender
+from gpu_runtime.worker import batcher, generation
+from gpu_runtime.worker.generation import Generation, Generations, Outcome, Round
+from gpu_runtime.worker.queues import HostedModel
+from gpu_runtime.worker.requests import Member, Request, RequestQueue, Sender
+from gpu_runtime.worker.sequences import Sequences, StepRequest
+from planner import InvalidInput
 
 _KEY = attrgetter("key")
 
@@ -25,7 +30,7 @@ class Job(NamedTuple):
     lane_index: int
     """The lane's number."""
     hosted: HostedModel
-    batch: list[Member]
+    batch: list[Member] | Round
     estimate: float
 
 
@@ -40,15 +45,18 @@ class Scheduler:
         """Notified when an evicted model has requests."""
         self.doorbell = os.eventfd(0)
         """Rung when there is work for an idle lane that no message has announced."""
+        self.unheard: list[Sender] = []
+        """Clients to read before the next job. One may have given up on the step that another now sends again."""
         self._settings = settings
         self._entry = entry
         self._active: dict[HostedModel, None] = {}
-        """The models that have runnable requests."""
+        """The models that have runnable requests, or streams that wait for their next step."""
         self._free = list(range(len(lanes)))
         self._reserved: int | None = None
         self._running = 0
         self._exclusive = False
         self._clock = 0.0
+        self._arrivals = itertools.count()
 
     @property
     def all_busy(self) -> bool:
@@ -67,20 +75,41 @@ class Scheduler:
             elif (isolation := isolation_of(hosted)) is not None:
                 refusal = isolation
             elif refused := self._enqueue(hosted, refused):
-                count, size = hosted.queued, hosted.runnable.bytes + hosted.held.bytes
+                count, size = hosted.queued, hosted.queued_bytes
                 refusal = Overloaded(
                     f"the model's queue is full, with {count} requests of {size} bytes; try again shortly"
                 )
             for request in refused:
                 request.sender.send(failure(request.id, refusal))
+                if type(request) is StepRequest and request.start:
+                    self.end_sequence(key, request.sequence_id)  # The steps behind it must not continue the old one.
 
     def cancel(self, sender: Sender, request: int) -> None:
         if (waiting := sender.waiting.get(request)) is not None:
-            self._drop(*waiting, Unavailable("the request was cancelled"))
+            self._drop(waiting, Unavailable("the request was cancelled"))
+
+    def leave(self, sender: Sender, request: int, key: str, sequence_id: int | str | None) -> None:
+        """Cancel a step or a generation, which may have begun to run."""
+        if request in sender.waiting:
+            self.cancel(sender, request)
+        elif (hosted := self.models.get(key)) and hosted.sequences and hosted.generations:
+            if sequence_id is not None:
+                hosted.sequences.lose_answer(sequence_id, sender, request)
+            elif stream := hosted.generations.streams.get((sender, request)):
+                self._stop(hosted, stream)
+
+    def end_sequence(self, key: str, sequence_id: int | str, at_once: bool = False) -> None:
+        if (hosted := self.models.get(key)) and hosted.sequences:
+            hosted.sequences.end(sequence_id, at_once)
 
     def abandon(self, sender: Sender) -> None:
-        for hosted, request in list(sender.waiting.values()):
-            self._drop(hosted, request, Unavailable("the client has gone"))
+        for hosted in self.models.values():
+            if hosted.sequences and hosted.generations:
+                hosted.sequences.abandon(sender)
+                for stream in [stream for stream in hosted.generations.streams.values() if stream.sender is sender]:
+                    self._stop(hosted, stream)
+        for request in list(sender.waiting):
+            self.cancel(sender, request)
 
     @contextmanager
     def borrow(self, lane_index: int) -> Iterator[Lane]:
@@ -99,18 +128,28 @@ class Scheduler:
         """The model has become resident."""
         with self.lock:
             hosted.state, hosted.accepting, hosted.last_used = "resident", True, time.monotonic()
+            if hosted.model and (plan := hosted.model.plan).state:
+                hosted.sequences = Sequences(plan, functools.partial(self._release, hosted), self._refuse)
+                hosted.generations = Generations(plan, hosted.sequences)
             held, hosted.held = hosted.held, RequestQueue()
-            self._make_runnable(hosted, list(held))
+            self._place(hosted, held.by_arrival())
             self.wake()
 
     def fail_waiting(self, hosted: HostedModel, error: Exception) -> None:
         with self.lock:
-            for request in [*hosted.runnable, *hosted.held]:
-                self._drop(hosted, request, error)
+            for request in [*hosted.behind, *hosted.runnable, *hosted.held]:
+                if request.id in request.sender.waiting:
+                    self._drop(request, error)
+
+    def fail_streams(self, hosted: HostedModel, error: Exception) -> None:
+        """The caller holds the lock."""
+        for stream in list(hosted.generations.streams.values()) if hosted.generations else ():
+            self._stop(hosted, stream)
+            stream.sender.send(failure(stream.id, error))
 
     def _enqueue(self, hosted: HostedModel, requests: Iterable[Request]) -> list[Request]:
         """Returns those for which the queue has no room."""
-        count, size = hosted.queued, hosted.runnable.bytes + hosted.held.bytes
+        count, size = hosted.queued, hosted.queued_bytes
         most, most_bytes = self._settings.queue_requests, self._settings.queue_bytes
         admitted, refused = [], []
         for request in requests:
@@ -118,35 +157,89 @@ class Scheduler:
                 refused.append(request)
             else:
                 admitted.append(request)
-                request.sender.waiting[request.id] = hosted, request
+                request.sender.waiting[request.id] = request
                 count, size = count + 1, size + request.bytes
         self._entry.load += len(admitted)
         if hosted.state == "resident":
-            self._make_runnable(hosted, admitted)
+            self._place(hosted, admitted)
         elif admitted:
-            hosted.held.add(admitted)
-            self.wanted.notify()
+            self._hold(hosted, admitted)
         return refused
 
-    def _make_runnable(self, hosted: HostedModel, requests: Sequence[Request]) -> None:
-        if requests and hosted not in self._active:
+    def _hold(self, hosted: HostedModel, requests: Sequence[Request]) -> None:
+        """A model that is not resident has no sequences, so a step can only follow a start that is held too."""
+        hosted.held.add(requests)
+        for step in requests:
+            step.arrival = next(self._arrivals)
+            if type(step) is StepRequest and not step.start:
+                starts = (other for other in hosted.held if type(other) is StepRequest and other.start)
+                if all(start.sequence_id != step.sequence_id for start in starts):
+                    self._refuse(step, unknown_sequence(step.sequence_id))
+        self.wanted.notify()
+
+    def _place(self, hosted: HostedModel, requests: Sequence[Request]) -> None:
+        """Of a resident model."""
+        plain = [request for request in requests if type(request) is Request]
+        hosted.runnable.add(plain)
+        for request in requests if len(plain) < len(requests) else ():
+            if type(request) is not Request:
+                self._place_in_slot(hosted, request)
+        self._note_work(hosted)
+
+    def _place_in_slot(self, hosted: HostedModel, request: Request) -> None:
+        hosted.behind.add([request])
+        try:
+            if hosted.sequences is None or hosted.generations is None:
+                raise InvalidInput("the model keeps no state on this device; upload it with the option sequences")
+            if isinstance(request, Generation):
+                hosted.generations.add(request)
+                self._take(hosted, hosted.behind, [request])
+            elif isinstance(request, StepRequest) and (before := hosted.sequences.add(request)):
+                self.unheard.append(before)
+        except (InvalidInput, Overloaded, UnknownSequence) as error:
+            self._refuse(request, error)
+
+    def _release(self, hosted: HostedModel, step: StepRequest) -> None:
+        hosted.behind.remove([step])
+        hosted.runnable.add([step])
+        self._note_work(hosted)
+
+    def _note_work(self, hosted: HostedModel) -> None:
+        if not (hosted.runnable.count or (hosted.generations and hosted.generations.ready)):
+            self._active.pop(hosted, None)
+        elif hosted not in self._active:
             self._active[hosted] = None
             hosted.device_seconds = max(hosted.device_seconds, self._clock)
-        hosted.runnable.add(requests)
 
     def _take(self, hosted: HostedModel, queue: RequestQueue, requests: Sequence[Request]) -> None:
         for request in requests:
             del request.sender.waiting[request.id]
         queue.remove(requests)
-        if not hosted.runnable.count:
-            self._active.pop(hosted, None)
+        self._note_work(hosted)
 
-    def _drop(self, hosted: HostedModel, request: Request, error: Exception) -> None:
-        self._take(hosted, hosted.held if request in hosted.held else hosted.runnable, [request])
+    def _drop(self, request: Request, error: Exception) -> None:
+        """Refuse a waiting request. If it is a step, the next of its sequence may go."""
+        hosted = self.models[request.key]
+        was_held = request in hosted.held
+        self._refuse(request, error)
+        if type(request) is StepRequest and hosted.sequences and not was_held:
+            hosted.sequences.finish(request)
+            self.wake()
+
+    def _refuse(self, request: Request, error: Exception) -> None:
+        hosted = self.models[request.key]
+        self._take(hosted, next(q for q in (hosted.runnable, hosted.held, hosted.behind) if request in q), [request])
         self._entry.load -= 1
         request.sender.send(failure(request.id, error))
         self.changed.notify_all()
         self.wake()
+
+    def _stop(self, hosted: HostedModel, stream: Generation) -> None:
+        assert hosted.generations is not None
+        hosted.generations.remove(stream)
+        self._entry.load -= 1
+        self._note_work(hosted)
+        self.changed.notify_all()
 
     def wake(self) -> None:
         if self._active and self._free:
@@ -160,13 +253,19 @@ class Scheduler:
             return None
         hosted = min(self._active, key=lambda hosted: hosted.device_seconds)
         assert hosted.model is not None
-        count = hosted.runnable.count if self._settings.batching else 1
-        batch = batcher.gather(hosted.model.plan, map(hosted.member, hosted.runnable), count)
-        if batch[0].request.alone:
-            if self._running:
-                return None
-            self._exclusive = True
-        self._take(hosted, hosted.runnable, [request for request, _ in batch])
+        batch: list[Member] | Round
+        if hosted.generations and hosted.generations.ready and not (hosted.generated_last and hosted.runnable.count):
+            batch, hosted.generated_last = hosted.generations.next_round(self._settings.batching), True
+            self._note_work(hosted)
+        else:
+            count = hosted.runnable.count if self._settings.batching else 1
+            batch = batcher.gather(hosted.model.plan, map(hosted.member, hosted.runnable), count)
+            if batch[0].request.alone:
+                if self._running:
+                    return None
+                self._exclusive = True
+            hosted.generated_last = False
+            self._take(hosted, hosted.runnable, [request for request, _ in batch])
         lane_index = usable[-1]  # The lane used last has its workspace in the cache.
         self._free.remove(lane_index)
         self._running += 1
@@ -182,21 +281,44 @@ class Scheduler:
         assert hosted.model is not None
         start = time.monotonic()
         self._entry.begin(lane_index, hosted.tag)
-        replies = batcher.run(self.lanes[lane_index], hosted.model, batch, launched)
+        if isinstance(batch, Round):
+            outcomes, replies = generation.run(self.lanes[lane_index], hosted.model, *batch, launched), []
+        else:
+            outcomes, replies = [], batcher.run(self.lanes[lane_index], hosted.model, batch, launched)
         self._entry.end(lane_index)
         end = time.monotonic()
-        for sender, message in replies:
-            sender.send(message)
+        if is_plain := isinstance(batch, list) and type(batch[0].request) is Request:
+            _send(replies)
         with self.lock:
+            # A client that hears of a sequence's end must find its slot free, so these replies go under the lock.
+            if isinstance(batch, Round):
+                self._finish_round(hosted, outcomes)
+            else:
+                self._entry.load -= len(batch)
+                if not is_plain and hosted.sequences:
+                    _send(replies)
+                    for step, _ in batch:
+                        hosted.sequences.finish(cast(StepRequest, step))
             hosted.last_seconds = end - start
             hosted.device_seconds += end - start - estimate
             hosted.last_used = end
             hosted.running -= 1
             self._running -= 1
             self._exclusive = False
-            self._entry.load -= len(batch)
             self._free.append(lane_index)
             self.changed.notify_all()
+
+    def _finish_round(self, hosted: HostedModel, outcomes: Sequence[Outcome]) -> None:
+        assert hosted.generations is not None
+        before = len(hosted.generations.streams)
+        _send(hosted.generations.finish(outcomes))
+        self._entry.load -= before - len(hosted.generations.streams)
+        self._note_work(hosted)
+
+
+def _send(replies: batcher.Replies) -> None:
+    for sender, message in replies:
+        sender.send(message)
 
 
 def isolation_of(hosted: HostedModel) -> Unavailable | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpu_runtime.engine.user_memory import Copy, HostTensor
 from gpu_runtime.ipc.request_layout import LARGE_BYTES
-from gpu_runtime.worker.queues import Member
+from gpu_runtime.worker.requests import Member
 from planner import ModelPlan
 
 Part = tuple[int, memoryview]

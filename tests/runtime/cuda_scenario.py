@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from gpu_runtime import Session, open_device
+from gpu_runtime.drivers.base import Pitched
 from planner import Compiled, ModelPlan, Plan
 from planner.plan import Argument, Kernel, MemoryUse, Placement, Port, Program, Symbol, Variant
 
@@ -50,7 +51,23 @@ def chain(target):
     return Compiled(ModelPlan(target, "fp32", (Symbol("n", 0, 64),), inputs, outputs, plan, (), programs), {})
 
 
+def check_copies(device):
+    queue, source, destination = device.queue(), device.allocate(200), device.allocate(100)
+    values, copied = np.arange(200, dtype=np.uint8), np.empty(100, np.uint8)
+    queue.write(source, 0, values)
+    for width, height, pitch in ((24, 1, 24), (16, 3, 48), (12, 2, 20)):
+        queue.fill(destination, 0)
+        queue.copy(Pitched(destination, 36, width), Pitched(source, 68, pitch), width, height)
+        queue.read(destination, 0, copied)
+        queue.finish()
+        lines = [values[68 + line * pitch :][:width] for line in range(height)]
+        np.testing.assert_array_equal(copied, np.pad(np.concatenate(lines), (36, 64 - width * height)))
+    device.free(source)
+    device.free(destination)
+
+
 def exercise(device):
+    check_copies(device)
     with Session(chain(device.target), device, tune=True) as session:
         assert [trial.failure is None for trial in session.trials] == [True, False] * 3
         with ThreadPoolExecutor(1) as other_thread:

@@ -16,6 +16,8 @@ typedef struct { int id, padding; int value[16]; } Attribute;
 typedef struct { Function *function; unsigned grid; float *x, *y; int n, dependent; } Node;
 typedef struct { int count; Node nodes[64]; } Graph;
 typedef struct { Graph *capture; } Stream;
+typedef struct { size_t x, y; int type; char *host, *device, *array; size_t pitch; } Side;
+typedef struct { Side from, to; size_t width, height; } Area;
 typedef struct { unsigned grid[3], block[3], shared; Stream *stream; Attribute *attributes; unsigned count; } Config;
 
 static __thread void *current, *pushed;
@@ -54,6 +56,15 @@ int cuMemHostRegister(void *pages, size_t size, unsigned flags) { IN_CONTEXT; RE
 int cuMemHostUnregister(void *pages) { IN_CONTEXT; note("unregister", "-", 0); return 0; }
 int cuMemcpyHtoDAsync(void *to, void *from, size_t size, Stream *s) { REQUIRE(s); memcpy(to, from, size); return 0; }
 int cuMemcpyDtoHAsync(void *to, void *from, size_t size, Stream *s) { REQUIRE(s); memcpy(to, from, size); return 0; }
+int cuMemcpyDtoDAsync(void *to, void *from, size_t size, Stream *s) { note("copy", "line", size); return cuMemcpyHtoDAsync(to, from, size, s); }
+int cuMemcpy2DAsync(Area *area, Stream *s) {
+    REQUIRE(s && area->from.type == 2 && area->to.type == 2 && !(area->from.x | area->from.y | area->to.x | area->to.y));
+    REQUIRE(area->from.pitch % 16 == 0 && area->to.pitch % 16 == 0); /* The real one may refuse a pitch too. */
+    note("copy", "area", area->height);
+    for (size_t y = 0; y < area->height; y++)
+        memcpy(area->to.device + y * area->to.pitch, area->from.device + y * area->from.pitch, area->width);
+    return 0;
+}
 int cuMemsetD8Async(void *to, unsigned char byte, size_t size, Stream *s) { REQUIRE(s); memset(to, byte, size); return 0; }
 
 int cuModuleLoadData(Function **module, const char *image) {

@@ -93,6 +93,8 @@ def test_the_driver_through_the_real_bindings_and_a_stand_in_library(stand_in, t
     # The last replay: only a kernel that follows another is launched as its dependent.
     assert [event for event in events if event.startswith("launch")][-3:] == ["launch add 0", *["launch add 1"] * 2]
     assert events.count("instantiate - 0") == events.count("destroy - 0") > 0
+    copies = [event.removeprefix("copy ") for event in events if event.startswith("copy")]
+    assert copies == ["line 24", "area 3", "line 12", "line 12"]
     assert events.count("pin - 0") == events.count("unpin - 0") == 1
     assert events.count("register - 0") == events.count("unregister - 0") == 1
 

@@ -10,7 +10,7 @@ import pytest
 from gpu_runtime.engine.ladder import PackedLadder
 from gpu_runtime.ipc.request_layout import layout_of
 from gpu_runtime.worker.batcher import gather
-from gpu_runtime.worker.queues import Member
+from gpu_runtime.worker.requests import Member
 from planner import InvalidInput
 from planner.plan import Packing
 from planner.plan.formula import TOKENS
