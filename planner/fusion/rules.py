@@ -37,6 +37,10 @@ def is_long(body: Expr) -> bool:
     return sum(1 for _ in walk([body])) > _MOST_NODES
 
 
+def fits_one_reader(body: Expr) -> bool:
+    return not is_long(body) and cost(body) <= _MOST_FOLDED
+
+
 def may_float(tensor: Tensor, body: Expr, readers: Readers, most_arguments: int) -> bool:
     """No duplicated expensive work: only a cheap Map is folded into several readers, or into one that rereads it."""
     if len({load.value for load in body.loads}) > most_arguments // 2 or is_long(body):

@@ -29,6 +29,7 @@ from planner.ir.tensor import Indices, Tensor, axes_for, compute, extents
 from planner.packed_batch.appends import Caches, with_appends
 from planner.packed_batch.kinds import Kind, NotPackable, classify, grows_with
 from planner.packed_batch.ranges import Ranges, token_axis
+from planner.packed_batch.rotations import fold_rotations
 from planner.plan.formula import TOKENS
 
 _THIN = 16
@@ -63,7 +64,9 @@ def pack_rows(graph: Graph, length: Expr, batch: Expr, most_rows: int, caches: C
 
     The batch has room for the tokens of `batch` rows of full length, in up to `most_rows` rows.
     """
-    graph = with_appends(graph, caches, length) if caches else graph
+    if caches:
+        graph = with_appends(graph, caches, length)
+        fold_rotations(graph)
     kinds = classify(graph, length)
     tokens = symbol(TOKENS, 0, batch.high * length.high)
     if tokens.high > (most := DType.I32.limits[1]):

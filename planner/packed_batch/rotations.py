@@ -1,0 +1,40 @@
+"""Folds a rotary embedding into its one reader: attention for the queries, and the append to a cache for the keys.
+
+It mixes two features of a product's result, so it cannot be that product's epilogue. Left alone, the queries would
+take a kernel in every layer, and a step of a few tokens is bound by its launches.
+"""
+
+from dataclasses import replace
+
+from planner.fusion.rules import fits_one_reader
+from planner.ir.expr import Expr
+from planner.ir.graph import Graph, expand, in_order, static_tensors
+from planner.ir.primitives import Appended, Attention, Copy, Map
+from planner.ir.tensor import Tensor
+
+
+def fold_rotations(graph: Graph) -> None:
+    consumers = graph.consumers()
+    static = static_tensors(consumers)
+
+    def is_elementwise(tensor: Tensor) -> bool:
+        return isinstance(tensor.op, Map) and not isinstance(tensor.op, Copy) and tensor not in static
+
+    def folded(reader: Tensor, operand: Expr) -> Expr:
+        """With the work that only `reader` needs written out, if that is short and reads a tensor at two places."""
+        private, inlined = {reader}, list[Tensor]()
+        for tensor in reversed(in_order([load.value for load in operand.loads], is_elementwise)):
+            if is_elementwise(tensor) and private.issuperset(consumers[tensor]):
+                private.add(tensor)
+        whole = expand(operand, private.__contains__, inlined)
+        sources = [load.value for load in whole.loads if load.value not in static]
+        if len(set(sources)) == len(sources) or not fits_one_reader(whole):
+            return operand
+        reader.origins = tuple(dict.fromkeys(origin for tensor in (*inlined, reader) for origin in tensor.origins))
+        return whole
+
+    for tensor in consumers:
+        if isinstance(op := tensor.op, Attention):
+            tensor.op = replace(op, query=folded(tensor, op.query))
+        elif isinstance(op, Appended):
+            tensor.op = replace(op, body=folded(tensor, op.body))
