@@ -16,7 +16,6 @@ from planner.compiler.stages import RunStage
 from planner.compiler.state import DEFAULT_IDLE_SECONDS, kept_inputs, listed, state_pairs
 from planner.errors import InvalidOptions, PlannerError
 from planner.importer.dimensions import Bounds, Dimensions, Revised
-from planner.importer.known_values import absorb_formulas
 from planner.importer.lowering import import_graph, request_inputs
 from planner.importer.model_file import ModelFile, text
 from planner.ir import index, scalar
@@ -24,14 +23,15 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, TRUE, Expr, NewName, PastName, symbol, variable, walk
 from planner.ir.graph import Graph
 from planner.ir.interpreter import Space
-from planner.ir.primitives import Input, Map, Reduce, Scan
+from planner.ir.primitives import Input
 from planner.ir.rewrite import substitute
-from planner.ir.tensor import Tensor, extents
+from planner.ir.tensor import Tensor
 from planner.options import Options
 from planner.packed_batch import Caches, NotPackable, PackedGraph, pack_rows
 from planner.plan import Plan
 from planner.plan.model_plan import Batching
 from planner.plan.state import Cache, State
+from planner.simplify.masks import fold_masks
 from planner.target import Target
 
 DEFAULT_POSITIONS = 2048
@@ -200,7 +200,7 @@ class _Row:
             for tensor in graph.inputs:
                 if not tensor.symbols <= {past if tensor.name in self.kept else length}:
                     raise NotPackable(f"input {tensor.name!r} is not one value for each token or each row")
-            _count_constants(graph)
+            fold_masks(graph)
             conditions = graph.requirements | _lookups(graph, past + length)
             if (limit := _longest_sequence(conditions, past, length)) is None:
                 self.dimensions, graph.requirements = trial, {}
@@ -253,18 +253,8 @@ def _longest_sequence(requirements: Mapping[Expr, str], past: Expr, length: Expr
     return limit
 
 
-def _count_constants(graph: Graph) -> None:
-    """Sums over a mask of ones, from which graphs work out lengths and positions, become formulas."""
-    for tensor in graph.tensors():
-        absorb_formulas(tensor)
-        op = tensor.op
-        if isinstance(op, Reduce | Scan) and op.kind == "add" and op.body.constant == 1:
-            count = index.product(extents(op.over)) if isinstance(op, Reduce) else op.axes[op.axis] + 1
-            tensor.op = Map(op.axes, scalar.cast(count, op.body.dtype))
-
-
 def _lookups(graph: Graph, total: Expr) -> dict[Expr, str]:
-    """The conditions under which positions that `_count_constants` has worked out stay within their tables."""
+    """The conditions under which positions that follow from sizes stay within their tables."""
     conditions = {}
     for tensor in graph.tensors():
         for check in (e for e in walk(tensor.op.expressions) if e.op == "checked" and e.args[0] is TRUE):

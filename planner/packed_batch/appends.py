@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from planner.ir import scalar
 from planner.ir.expr import ONE, ZERO, Expr
-from planner.ir.graph import Graph, expand, is_view
-from planner.ir.primitives import Appended, Map
+from planner.ir.graph import Graph, axes_of, expand, is_view
+from planner.ir.primitives import Appended, Map, Reshape
 from planner.ir.rewrite import binding, substitute
 from planner.ir.shaping import replaced
 from planner.ir.tensor import Tensor, axes_for
@@ -51,13 +52,15 @@ def _appended(past: Tensor, name: str, output: Tensor, count: Expr, length: Expr
     axis = past.shape.index(count)
     if output.shape != replaced(past.shape, axis, count + length) or past.shape[0] is not ONE:
         raise refusal
-    while is_view(output) and output.op.expressions == (_same_element(output),):
+    while _is_unchanged(output):
         (output,) = output.sources
     op = output.op
     if not isinstance(op, Map) or isinstance(op, Appended):
         raise refusal
     old, new = axes_for(past.shape), axes_for(replaced(past.shape, axis, length))
-    if expand(substitute(op.body, binding(op.axes, old)), is_view) is not past[old]:
+    kept = expand(substitute(op.body, binding(op.axes, old)), _is_view_or_rounding)
+    # A file in halves may have float32 ports. Its past has been rounded before, so that changes nothing.
+    if kept is not scalar.cast(past[old], output.dtype):
         raise refusal
     position = count + new[axis]
     body = substitute(op.body, binding(op.axes, replaced(new, axis, position)))
@@ -65,6 +68,14 @@ def _appended(past: Tensor, name: str, output: Tensor, count: Expr, length: Expr
     return output
 
 
-def _same_element(view: Tensor) -> Expr | None:
-    (source,) = view.sources
-    return source[axes_for(view.shape)] if source.shape == view.shape else None
+def _is_unchanged(tensor: Tensor) -> bool:
+    """Whether it is its one source, element for element, though maybe in a wider type."""
+    op, sources = tensor.op, tensor.sources
+    if type(op) not in (Map, Reshape) or len(sources) != 1 or sources[0].shape != tensor.shape:
+        return False
+    return op.expressions == (sources[0][axes_of(tensor)],)
+
+
+def _is_view_or_rounding(tensor: Tensor) -> bool:
+    op = tensor.op
+    return is_view(tensor) or (type(op) is Map and op.body.op == "narrow" and op.body.args[0].op == "load")

@@ -119,7 +119,7 @@ def operator():
 
 
 def other_readers():
-    """Positions counted along the mask, a window with a slope, and caches that a sum and an index read too."""
+    """Positions counted along the mask, a sloped window that a scatter assigns, and caches that others read too."""
     d = Decoder(pasts=("past",))
     g, ((keys, values),) = d.g, d.pasts
     counted = g.Slice(g.CumSum(d.ones(), 1), g.Unsqueeze(d.past, [0]), [END], [1])
@@ -128,11 +128,23 @@ def other_readers():
     key, value = d.append(keys, key), d.append(values, value)
     seen = g.And(g.LessOrEqual(d.ahead(), 0), g.Greater(d.ahead(), -20))
     bias = g.Where(seen, g.Mul(g.Cast(d.ahead(), to=TensorProto.FLOAT), g.weight(d.heads, 1, 1, fan_in=100)), -1e9)
+    bias = g.ScatterND(g.Neg(bias), g.Unsqueeze(g.Range(0, d.heads, 1), [1]), bias)
     summary = g.Add(g.ReduceMean(value, [2]), g.Slice(key, [0], [1], [2]))
     return d.model(d.mixed(x, g.Add(d.attend(query, key, value, lambda s: g.Add(s, bias)), d.repeated(summary))))
 
 
-DECODERS = {build.__name__: build for build in (llama, gpt2, operator, other_readers)}
+def in_halves():
+    """A file that keeps its caches in a narrow type, between ports of float32."""
+    d = Decoder(pasts=("past",))
+    g, (query, *new) = d.g, d.projected(d.words)
+    for past, rows in zip(d.pasts[0], new, strict=True):
+        joined = g.Concat(*(g.Cast(part, to=TensorProto.FLOAT16) for part in (past, rows)), axis=2)
+        d.presents.append(g.Cast(joined, to=TensorProto.FLOAT, name=past.replace("past_key_values", "present")))
+    seen = g.LessOrEqual(d.ahead(), 0)
+    return d.model(d.mixed(d.words, d.attend(query, *d.presents, lambda scores: g.Where(seen, scores, -1e9))))
+
+
+DECODERS = {build.__name__: build for build in (llama, gpt2, operator, other_readers, in_halves)}
 
 
 def for_sequences(model, target=CPU, **options):

@@ -12,7 +12,18 @@ from planner.plan import Argument, Placement
 from planner.plan.check import check_plan
 from planner.plan.formula import evaluate
 from tests.kernels.nvidia import AMPERE
-from tests.planner.decoders import DECODERS, END, POSITIONS, WORDS, Decoder, for_sequences, gpt2, llama, operator
+from tests.planner.decoders import (
+    DECODERS,
+    END,
+    POSITIONS,
+    WORDS,
+    Decoder,
+    for_sequences,
+    gpt2,
+    in_halves,
+    llama,
+    operator,
+)
 from tests.planner.graphs import CPU, Graph, compiled, planned, run_kernels, stored
 
 KEYS, VALUES = "present.0.key", "present.0.value"
@@ -58,11 +69,22 @@ def test_the_workspace_does_not_grow_with_the_longest_sequence():
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", "float16"), ("tf32", "tfloat32"), ("fp32", "float32")])
-def test_a_cache_has_the_precisions_type_and_is_never_staged(precision, dtype):
-    """Heads of 6 are no whole vectors, which for any other operand calls for a copy."""
+def test_a_cache_has_the_precisions_type(precision, dtype):
     plan = for_sequences(operator(), AMPERE, precision=precision, sequences=2).plan.general
     assert {tensor.dtype for tensor in stored(plan, "state")} == {dtype}
-    assert [skeleton for skeleton, writes in users(plan, KEYS) if not writes] == ["attention"]
+
+
+def test_a_cache_in_the_files_own_narrow_type_keeps_it():
+    plan = for_sequences(in_halves(), AMPERE, sequences=2).plan.general
+    assert {tensor.dtype for tensor in stored(plan, "state")} == {"float16"}
+    assert users(plan, KEYS) == [("contraction", True), ("attention", False)]
+
+
+def test_rotations_take_one_kernel_in_a_layer():
+    """That of the keys, which also appends them."""
+    skeletons = [kernel.skeleton for kernel in run_kernels(for_sequences(llama()).plan.general)]
+    first = skeletons.index("contraction")
+    assert skeletons[first : first + 8] == ["contraction", "loop", "attention", "contraction"] * 2
 
 
 def test_slots_and_positions_give_way_to_the_devices_buffers():
