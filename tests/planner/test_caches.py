@@ -1,5 +1,6 @@
 """When a cache grows in place, within what bounds, and what the checker makes of a plan that misuses one."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -82,9 +83,9 @@ def test_a_cache_in_the_files_own_narrow_type_keeps_it():
 
 def test_rotations_take_one_kernel_in_a_layer():
     """That of the keys, which also appends them."""
-    skeletons = [kernel.skeleton for kernel in run_kernels(for_sequences(llama()).plan.general)]
-    first = skeletons.index("contraction")
-    assert skeletons[first : first + 8] == ["contraction", "loop", "attention", "contraction"] * 2
+    two, three = (run_kernels(for_sequences(llama(pasts=["past"] * n)).plan.general) for n in (2, 3))
+    added = Counter(kernel.skeleton for kernel in three) - Counter(kernel.skeleton for kernel in two)
+    assert added == {"contraction": 2, "loop": 1, "attention": 1}
 
 
 def test_slots_and_positions_give_way_to_the_devices_buffers():
