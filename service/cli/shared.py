@@ -28,7 +28,7 @@ _OPTIONS = {
     "sequence_idle": ("SECONDS", "end a sequence that has had no step for so long (default: 60)"),
 }
 _TASK_OPTIONS = {
-    "task": ("embed|rerank|classify", "what the model does with text or pictures (default: from its files)"),
+    "task": ("embed|rerank|classify|generate", "what the model does with text or pictures (default: from its files)"),
     "pooling": ("mean|cls|last|max", "how tokens become one vector (default: from its files, or else mean)"),
 }
 

@@ -16,7 +16,13 @@ _HUB = "hf:"
 _CONFIG = "config.json"
 _INSTALL_EXPORTER = "python3 -m venv .optimum && .optimum/bin/pip install 'optimum-onnx[onnxruntime]'"
 """It has an environment of its own, because it needs an older huggingface_hub."""
-_EXPORT_TASKS = {b"SequenceClassification": "text-classification", b"ImageClassification": "image-classification"}
+_WITH_CACHE = "text-generation-with-past"
+_EXPORT_TASKS = {
+    b"SequenceClassification": "text-classification",
+    b"ImageClassification": "image-classification",
+    b"ForCausalLM": _WITH_CACHE,
+    b"LMHeadModel": _WITH_CACHE,
+}
 
 
 def add_file_flag(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,12 @@ from service.cli.shared import CommandError, add_model_options, model_options
 from service.model_files.files import MODEL, beside, check_model_name, companions, data_key
 
 _PIECE = 1 << 20
-_ROUTES = {"embed": ["/v1/embeddings"], "rerank": ["/v1/rerank"], "classify": ["/predict"]}
+_ROUTES = {
+    "embed": ["/v1/embeddings"],
+    "rerank": ["/v1/rerank"],
+    "classify": ["/predict"],
+    "generate": ["/v1/completions"],
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,12 @@ Calls and results are pickled straight to and from a socket, which copies neithe
 
 import asyncio
 import pickle
+import resource
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from service import children
@@ -103,6 +105,14 @@ class HelperPool:
         self._turns.release()
         if not job.cancelled():
             job.exception()
+
+
+def cap_memory(more: int) -> None:
+    """For a helper: it may take this many bytes beyond those that it has."""
+    data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+    limit = data_pages * resource.getpagesize() + more
+    ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    resource.setrlimit(resource.RLIMIT_DATA, (limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling),) * 2)
 
 
 def _call(decode: Callable[..., object], arguments: tuple[object, ...]) -> object:

@@ -18,11 +18,16 @@ _SETTINGS = (
     "tokenizer_config.json",
     "vocab.txt",
 )
+_FOR_GENERATION = ("chat_template.jinja", "genai_config.json", "generation_config.json", "special_tokens_map.json")
+"""These give no task without the others."""
 _COMPANION = re.compile(
-    rf"(onnx/|0_[^/]+/)?({'|'.join(map(re.escape, _SETTINGS))})|[1-9][0-9]*_[^/]+/(config\.json|model\.safetensors)"
+    rf"(onnx/|0_[^/]+/)?({'|'.join(map(re.escape, _SETTINGS + _FOR_GENERATION))})"
+    r"|[1-9][0-9]*_[^/]+/(config\.json|model\.safetensors)"
 )
 """The last are the stages of sentence-transformers, such as `2_Dense/`."""
 _USUAL = ("onnx/model.onnx", "model.onnx")
+_MERGED_DECODER = ("onnx/decoder_model_merged.onnx", "decoder_model_merged.onnx")
+"""What older exports of a decoder have in their place. Beside an encoder, it is only half of a model."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,8 @@ def choose_model(names: Collection[str], wanted: str | None) -> str | None:
         if len(found) != 1:
             raise BadRequest(f"--file is {quote(wanted)}; use one of {', '.join(models)}")
         return found[0]
-    if usual := [name for name in _USUAL if name in models]:
+    merged = () if any("encoder" in name for name in models) else _MERGED_DECODER
+    if usual := [name for name in (*_USUAL, *merged) if name in models]:
         return usual[0]
     if len(models) > 1:
         raise BadRequest(f"there are several ONNX files; choose one with --file: {', '.join(models)}")

@@ -105,6 +105,7 @@ class Metrics:
             GaugeMetricFamily, "fuseline_build_info", "Always 1.", ["version"], {(str(SERVER["version"]),): 1}
         )
         yield from self._requests()
+        yield from self._generation()
         yield from self._models()
         yield from self._devices()
         yield from self._triton()
@@ -128,6 +129,16 @@ class Metrics:
         text = "Time that requests spend in each step, from their headers until their answers are sent."
         yield _family(CounterMetricFamily, "fuseline_request_step_seconds", text, [*_VERSION, "step"], seconds)
         yield _family(GaugeMetricFamily, "fuseline_queue_depth", "Requests waiting for a lane.", _VERSION, self._queued)
+
+    def _generation(self) -> Iterator[Metric]:
+        decoders = {(entry.name, entry.version) for entry in self._entries if entry.task and entry.task.task.generation}
+        versions = {key: series for key, series in self._versions.items() if key in decoders or series.prompt_tokens}
+        for name, text in (("prompt_tokens", "Tokens of prompts."), ("generated_tokens", "Tokens of answers.")):
+            counts = {key: getattr(series, name) for key, series in versions.items()}
+            yield _family(CounterMetricFamily, f"fuseline_{name}", text, _VERSION, counts)
+        times = {key: series.first_token for key, series in versions.items()}
+        text = "From a request's headers until its first token."
+        yield _histograms("fuseline_first_token_duration_seconds", text, _VERSION, times)
 
     def _models(self) -> Iterator[Metric]:
         states = Counter(dict.fromkeys((*get_args(State), "isolated"), 0))

@@ -65,6 +65,10 @@ class Series:
     copy: Histogram = field(default_factory=Histogram)
     compute: Histogram = field(default_factory=Histogram)
     batch_size: Histogram = field(default_factory=lambda: Histogram(BATCH_ROWS))
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    first_token: Histogram = field(default_factory=Histogram)
+    """These three count every generation that began, however it ended."""
 
     def __iadd__(self, other: "Series") -> Self:
         for name, value in vars(other).items():

@@ -160,6 +160,8 @@ class Connection(HttpToolsProtocol):
     def check_progress(self) -> None:
         now = self.loop.time()
         unsent, latest = self._count_unsent(), now + self.settings.read_timeout
+        if running := self._running:  # A stream adds to what is unsent as fast as a sound client takes from it.
+            self._unsent, running.streamed = self._unsent + running.streamed, 0
         # Closing is a wait too: TLS holds the connection until the client answers.
         if unsent or self.transport.is_closing():
             self._write_by = min(latest, self._write_by + abs(unsent - self._unsent) / MIN_BYTES_PER_SECOND)

@@ -44,13 +44,15 @@ class Inflow:
 class Exchange:
     """One request and its answer."""
 
-    __slots__ = ("_cycle", "_divert", "headers", "started_ns", "work")
+    __slots__ = ("_cycle", "_divert", "headers", "started_ns", "streamed", "work")
 
     def __init__(self, cycle: RequestResponseCycle, divert: Callable[[Inflow], None]) -> None:
         self.started_ns = time.perf_counter_ns()
         self.headers = dict(cycle.scope["headers"])
         self.work: asyncio.Task[object] | None = None
         """What to cancel if the client goes away."""
+        self.streamed = 0
+        """The bytes of a stream that have been written since the connection last looked."""
         self._cycle, self._divert = cycle, divert
 
     @property
@@ -110,13 +112,47 @@ class Exchange:
         cycle = self._cycle
         cycle.response_started = True
         if not cycle.transport.is_closing():
-            lines = b"\r\n".join(map(b": ".join, (*cycle.default_headers, *headers)))
-            last = b"" if cycle.keep_alive else b"connection: close\r\n"
-            head = b"HTTP/1.1 200 OK\r\n%b\r\ncontent-length: %d\r\n%b\r\n" % (lines, size, last)
-            cycle.transport.writelines((head, *pieces))
+            cycle.transport.writelines((self._head((*headers, (b"content-length", b"%d" % size))), *pieces))
         if cycle.flow.write_paused:
             with suppress(asyncio.CancelledError):  # The server is stopping, and has waited long enough.
                 await cycle.flow.drain()
+        self._complete()
+
+    def begin_stream(self, headers: Headers) -> None:
+        """Start an answer with status 200 whose length is not known."""
+        self._cycle.response_started = True
+        self._put(self._head((*headers, (b"transfer-encoding", b"chunked")) if self._has_chunks else headers))
+
+    async def write(self, content: bytes) -> None:
+        """More of a stream. It waits while the client is far behind."""
+        self._put(self._framed(content))
+        if self._cycle.flow.write_paused:
+            await self._cycle.flow.drain()
+
+    def end_stream(self, last: bytes) -> None:
+        self._put(self._framed(last) + b"0\r\n\r\n" * self._has_chunks)
+        self._complete()
+
+    @property
+    def _has_chunks(self) -> bool:
+        """HTTP/1.0, which nginx speaks by default, has none. Its connections close after each answer."""
+        return self._cycle.scope["http_version"] != "1.0"
+
+    def _framed(self, content: bytes) -> bytes:
+        return b"%x\r\n%b\r\n" % (len(content), content) if content and self._has_chunks else content
+
+    def _put(self, data: bytes) -> None:
+        if data and not self._cycle.transport.is_closing():
+            self._cycle.transport.write(data)
+            self.streamed += len(data)
+
+    def _head(self, headers: Headers) -> bytes:
+        lines = b"\r\n".join(map(b": ".join, (*self._cycle.default_headers, *headers)))
+        last = b"" if self._cycle.keep_alive else b"connection: close\r\n"
+        return b"HTTP/1.1 200 OK\r\n%b\r\n%b\r\n" % (lines, last)
+
+    def _complete(self) -> None:
+        cycle = self._cycle
         cycle.response_complete = True
         if not cycle.keep_alive:
             cycle.transport.close()

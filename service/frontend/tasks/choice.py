@@ -9,7 +9,13 @@ from service.frontend.tasks.pictures import HOW_TO_SEND
 from service.task import Task
 
 _ADD_ONE = "`fuseline upload FOLDER` or `fuseline upload hf:ORG/NAME` adds one"
-_ROUTES = {"embed": "/v1/embeddings or /embed", "rerank": "/v1/rerank or /rerank", "classify": "/predict"}
+_ROUTES = {
+    "embed": "/v1/embeddings or /embed",
+    "rerank": "/v1/rerank or /rerank",
+    "classify": "/predict",
+    "generate": "/v1/completions or /v1/chat/completions",
+}
+_SCORING = ("rerank", "classify")
 
 
 @dataclass(frozen=True)
@@ -30,13 +36,16 @@ class Need:
 EMBEDDING = Need("embed texts", lambda task: task.kind == "embed")
 RERANKING = Need("rerank texts", lambda task: task.kind == "rerank")
 CLASSIFYING_TEXTS = Need(
-    "classify texts", lambda task: task.kind != "embed" and not task.picture, lambda task: task.kind == "classify"
+    "classify texts", lambda task: task.kind in _SCORING and not task.picture, lambda task: task.kind == "classify"
 )
 CLASSIFYING_PICTURES = Need("classify pictures", lambda task: task.picture is not None)
-CLASSIFYING_EITHER = Need("classify pictures", lambda task: task.kind != "embed", CLASSIFYING_PICTURES.fits)
+CLASSIFYING_EITHER = Need("classify pictures", lambda task: task.kind in _SCORING, CLASSIFYING_PICTURES.fits)
 """For a text that looks like a picture in base64."""
-TOKENIZING = Need("take texts", lambda task: task.text is not None)
-ANY_TASK = Need("take texts or pictures", lambda _: True)
+GENERATING = Need("generate text", lambda task: task.kind == "generate")
+CHATTING = Need("generate text", GENERATING.fits, lambda task: bool(task.generation and task.generation.chat))
+TOKENIZING = Need("take texts", lambda task: task.text is not None, lambda task: task.kind != "generate")
+ANY_TASK = Need("take texts or pictures", lambda _: True, TOKENIZING.prefers)
+"""These two are routes of text-embeddings-inference, so they mean a decoder only where there is nothing else."""
 
 
 def split_name(named: str) -> tuple[str, str]:

@@ -3,15 +3,14 @@
 import base64
 import io
 import re
-import resource
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from service.errors import ApiError, BadRequest, TooLarge, quote
+from service.frontend.helpers import cap_memory
 from service.task import PictureFormat
 
 if TYPE_CHECKING:
@@ -35,10 +34,7 @@ def prepare() -> None:
     from PIL import Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin  # noqa: F401
 
     Image.MAX_IMAGE_PIXELS = None  # `decode` has a lower limit, and a clearer message.
-    data_pages = int(Path("/proc/self/statm").read_text().split()[5])
-    limit = data_pages * resource.getpagesize() + MAX_MEMORY
-    ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    resource.setrlimit(resource.RLIMIT_DATA, (limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling),) * 2)
+    cap_memory(MAX_MEMORY)
 
 
 def decode(content: bytes | str, form: PictureFormat) -> NDArray[np.uint8]:

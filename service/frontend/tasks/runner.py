@@ -15,14 +15,17 @@ from gpu_runtime.host import cores
 from service.catalog import ServedTask
 from service.errors import ApiError, BadRequest, TooLarge, quote
 from service.frontend.helpers import HelperPool
-from service.frontend.tasks import pictures, submission, tokenizing
-from service.frontend.tasks.tokenizing import Item, TokenizerFile, Truncation
+from service.frontend.tasks import chat, detokenizing, generating, pictures, submission, tokenizing
+from service.frontend.tasks.generating import Controls, Pieces
+from service.frontend.tasks.tokenizing import MAX_CHARACTERS, Item, PromptText, TokenizerFile, Truncation
 from service.frontend.telemetry.record import RequestRecord
-from service.task import PICTURE, RAW, SCALED, TOKENIZER_FILE, TextFormat
+from service.task import PICTURE, RAW, SCALED, SPELLING_FILE, TOKENIZER_FILE, TextFormat
 
 log = logging.getLogger(__name__)
 
 Matrix = NDArray[np.float32]
+Prompt = str | list[int] | tuple[chat.Message, ...]
+"""A text, token ids, or a chat."""
 
 MAX_LISTED_CHARACTERS = 1 << 18
 """For `/tokenize`, whose answer is up to 70 times as large."""
@@ -34,6 +37,7 @@ _PARTS_IN_FLIGHT = 2
 TOKENIZING_HELPERS = 2
 _MOST_THREADS = 4
 _MOST_DECODERS = 8
+_RENDERERS = 2
 
 
 class Results(NamedTuple):
@@ -49,6 +53,7 @@ class TaskRunner:
         self._tokenizers = HelperPool(TOKENIZING_HELPERS, advice="send shorter texts")
         decoders = min(max(cores() // frontends, 2), _MOST_DECODERS)
         self._decoders = HelperPool(decoders, pictures.MAX_SECONDS, "shrink the picture")
+        self._renderers = HelperPool(_RENDERERS, chat.MAX_SECONDS, chat.ADVICE)
         self._preparing: set[asyncio.Task[None]] = set()
 
     def prepare(self, served: ServedTask) -> None:
@@ -63,6 +68,8 @@ class TaskRunner:
                 await self._tokenizers.prepare(tokenizing.prepare, self._tokenizer(served))
             else:
                 await self._decoders.run(pictures.prepare)
+            if served.task.generation and served.task.generation.chat:
+                await self._renderers.run(chat.prepare)
         except ApiError as error:
             log.warning("the helpers of %s could not be prepared: %s", served.key, error.message)
 
@@ -112,6 +119,42 @@ class TaskRunner:
         record.answered_ns = time.perf_counter_ns()
         return np.asarray(record.answer.outputs[output], np.float32)
 
+    async def generate(self, record: RequestRecord, served: ServedTask, prompt: Prompt, controls: Controls) -> Pieces:
+        """Nothing runs on the device until the first piece is asked for."""
+        form, generation = _text_format(served), served.task.generation
+        assert generation
+        ids = await self._prompt_ids(served, prompt)
+        if not ids:
+            raise BadRequest("the prompt has no tokens, and the model has none to begin with; send some text")
+        if len(ids) >= form.longest:
+            raise _too_long(form)
+        spelling = detokenizing.load(TokenizerFile(generation.spelling_digest, served.folder / SPELLING_FILE))
+        text = detokenizing.TextStream(spelling, controls.stops, () if isinstance(prompt, tuple) else ids)
+        return generating.generate(self._client, record, served, ids, controls, text)
+
+    async def _prompt_ids(self, served: ServedTask, prompt: Prompt) -> list[int]:
+        form, generation, file = _text_format(served), served.task.generation, self._tokenizer(served)
+        if isinstance(prompt, list):
+            if len(prompt) < form.longest and not 0 <= min(prompt) <= max(prompt) < form.vocabulary:
+                raise BadRequest(
+                    f"prompt has a token id outside 0 to {form.vocabulary - 1}; send text, or ids of /tokenize"
+                )
+            return prompt
+        size = len(prompt) if isinstance(prompt, str) else sum(len(text) for one in prompt for text in one.values())
+        if size > MAX_CHARACTERS:
+            raise TooLarge(f"the prompt has {size} characters, over the limit of {MAX_CHARACTERS}; shorten it")
+        if isinstance(prompt, str):
+            before, after = form.single.special_ids
+            ids = await self._tokenizers.run(tokenizing.encode_prompt, file, PromptText(prompt), form.longest)
+            return [*before, *ids, *after]
+        if not (generation and generation.chat):
+            raise BadRequest(
+                "the model has no chat template; send a prompt to /v1/completions, "
+                "or upload the model with a chat_template.jinja"
+            )
+        rendered = await self._renderers.run(chat.render, generation.chat, list(prompt))
+        return await self._tokenizers.run(tokenizing.encode_prompt, file, rendered, form.longest)
+
     async def tokenize(self, served: ServedTask, texts: list[str], special: bool, prompt_name: str | None) -> bytes:
         """As JSON."""
         prompt = _prompt(_text_format(served), prompt_name)
@@ -154,6 +197,14 @@ class TaskRunner:
 def _text_format(served: ServedTask) -> TextFormat:
     assert served.task.text
     return served.task.text
+
+
+def _too_long(form: TextFormat) -> BadRequest:
+    """OpenAI's status and words, by which clients know to shorten a chat."""
+    return BadRequest(
+        f"the prompt leaves no room for an answer: this model's maximum context length is {form.longest} tokens; "
+        "shorten it, or see the model's notes for a longer context"
+    )
 
 
 def _prompt(form: TextFormat, name: str | None) -> str:

@@ -28,7 +28,7 @@ _SPARE_TOKENS = 128
 """Cutting a text changes the tokens of the word that is cut, so this many more than are needed must be found."""
 _CHARACTERS_PER_TOKEN = 8
 """Generous for prose. Where it is too few, the text is read again with a wider cut."""
-_KEPT_TOKENIZERS = 16
+KEPT_TOKENIZERS = 16
 
 Item = tuple[str, ...] | list[int]
 """One text, a pair of texts, or token ids."""
@@ -44,7 +44,22 @@ class TokenizerFile:
 
     digest: str
     path: Path = field(compare=False)
-    threads: int = field(compare=False)
+    threads: int = field(default=1, compare=False)
+
+    def read(self) -> bytes:
+        try:
+            content = self.path.read_bytes()
+        except OSError:
+            content = b""
+        if hashlib.sha256(content).hexdigest() != self.digest:
+            raise TokenizerLost("the model's tokenizer has vanished from the server's cache; try again")
+        return content
+
+
+class PromptText(NamedTuple):
+    text: str
+    plain: frozenset[int] = frozenset()
+    """The places at which what looks like a special token is only text."""
 
 
 class Truncation(NamedTuple):
@@ -63,19 +78,13 @@ class Rows(NamedTuple):
     lengths: NDArray[np.int32]
 
 
-@lru_cache(_KEPT_TOKENIZERS)
+@lru_cache(KEPT_TOKENIZERS)
 def _load(file: TokenizerFile) -> "Tokenizer":
     os.environ.setdefault("RAYON_NUM_THREADS", str(file.threads))
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true" if file.threads > 1 else "false")
     from tokenizers import Tokenizer
 
-    try:
-        content = file.path.read_bytes()
-    except OSError:
-        content = b""
-    if hashlib.sha256(content).hexdigest() != file.digest:
-        raise TokenizerLost("the model's tokenizer has vanished from the server's cache; try again")
-    return Tokenizer.from_buffer(content)
+    return Tokenizer.from_buffer(file.read())
 
 
 def prepare(file: TokenizerFile) -> None:
@@ -178,6 +187,25 @@ def _unwrap(ids: list[int], form: TextFormat, position: int) -> list[int]:
             f"OpenAIEmbeddings needs check_embedding_ctx_length=False{own if form.single.size else ''}"
         )
     return ids[len(before) : end]
+
+
+def encode_prompt(file: TokenizerFile, prompt: PromptText, longest: int) -> list[int]:
+    """With no special tokens around it. Of a prompt that has over `longest` tokens, only some more than that."""
+    _check_unicode([(prompt.text,)], 0)
+    tokenizer = _load(file)
+    ids = _split(tokenizer, [prompt.text], longest, left=False)[prompt.text]
+    if not prompt.plain or len(ids) > longest:
+        return ids
+    encoding, added = tokenizer.encode(prompt.text, add_special_tokens=False), tokenizer.get_added_tokens_decoder()
+    ids = []
+    tokenizer.encode_special_tokens = True
+    try:
+        for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+            spelled = token in added and added[token].special and not prompt.plain.isdisjoint(range(start, stop))
+            ids += tokenizer.encode(prompt.text[start:stop], add_special_tokens=False).ids if spelled else [token]
+    finally:
+        tokenizer.encode_special_tokens = False
+    return ids
 
 
 def prompt_length(file: TokenizerFile, form: TextFormat, prompt: str) -> int:

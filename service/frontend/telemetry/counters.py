@@ -21,6 +21,10 @@ class RequestCounters:
     def observe(self, record: RequestRecord) -> None:
         series, answer = self._series[record.model, record.version], record.answer
         series.outcomes[outcome(record)] += 1
+        if record.first_token_ns:
+            series.first_token.observe((record.first_token_ns - record.started_ns) / 1e9)
+            series.prompt_tokens += record.prompt_tokens
+            series.generated_tokens += record.generated_tokens
         if record.error or answer is None:
             return
         series.rows += answer.rows

@@ -35,6 +35,10 @@ class RequestRecord:
     submitted_ns: int = 0
     answered_ns: int = 0
     """When its body was complete, was read, went to the pool, and came back. 0 where it did not get that far."""
+    first_token_ns: int = 0
+    """When generation gave its first token."""
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
     total_ns: int = 0
     """From the request's headers until its answer was ready to send."""
     steps_ns: tuple[int, ...] = ()
@@ -70,7 +74,8 @@ class Recorder:
         record.steps_ns = steps = _steps(record, now)
         offered = record.headers.get(b"x-request-id")
         usable = offered and _USABLE_ID.fullmatch(offered)
-        record.name = offered if offered and usable else b"%b-%x" % (self._prefix, next(self._numbers))
+        if not record.name:  # A stream is stamped again at its end.
+            record.name = offered if offered and usable else b"%b-%x" % (self._prefix, next(self._numbers))
         if record.transport == "http":
             timing = _SERVER_TIMING % (*[ns / 1e6 for ns in steps], total / 1e6)
             record.reply_headers = (b"x-request-id", record.name), (b"server-timing", timing)

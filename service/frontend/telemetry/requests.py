@@ -45,6 +45,9 @@ def describe(record: RequestRecord) -> dict[str, str | int | float]:
         fields["id"] = record.request_id
     if answer := record.answer:
         fields |= {"rows": answer.rows, "batch_rows": answer.batch_rows}
+    if record.first_token_ns:
+        fields |= {"prompt_tokens": record.prompt_tokens, "generated_tokens": record.generated_tokens}
+        fields["first_token_ms"] = round((record.first_token_ns - record.started_ns) / 1e6, 3)
     if record.error:
         fields["error"] = record.error.message
     return fields

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from gpu_runtime import Client, DamagedPlan, OverBudget, Pool
+from gpu_runtime import BuildFailed, Client, DamagedPlan, OverBudget, Pool
 from planner import InvalidInput, ModelPlan, Options, Target
 from planner.plan.samples import SAMPLE_SEED
 from service.catalog import ServedTask, UploadStage
@@ -16,10 +16,11 @@ from service.errors import Unavailable, Unsupported
 from service.model_files import scratch
 from service.model_files.files import Files
 from service.settings import Settings
+from service.supervisor.models.continuation import Continuation
 from service.supervisor.models.plan_cache import PlanCache, Stamp
 from service.supervisor.models.planning import Planning
 from service.supervisor.models.sample import Sample, compare
-from service.task import TASK_FOLDER, Task
+from service.task import TASK_FOLDER, Sampling, Task
 from service.telemetry.series import PLANNING_SECONDS, Histogram
 
 Fetch = Callable[[Path], Awaitable[Files]]
@@ -71,7 +72,7 @@ class Loader:
         """After an error, nothing is left on the devices."""
         for _ in range(2):
             try:
-                return await self._load_within_budget(name, digest, options, fetch, report)
+                return await self._load_what_works(name, digest, options, fetch, report)
             except (DamagedPlan, FileNotFoundError):
                 continue
         raise Unavailable("the model's plan keeps vanishing from the server's cache; try again")
@@ -88,21 +89,41 @@ class Loader:
         """Whether a worker could still load it again, as it must after an eviction or a fault."""
         return self._cache.stamp(loaded.folders.values()) == loaded.stamp
 
+    async def _load_what_works(self, name: str, digest: str, options: Options, fetch: Fetch, report: Report) -> Loaded:
+        """Generation that no option asks for never costs a decoder its place: it then takes only tensors."""
+        try:
+            return await self._load_within_budget(name, digest, options, fetch, report)
+        except (OverBudget, BuildFailed, Unsupported) as error:
+            folder = self._cache.folder(digest, options, self._pool.targets[0], self._settings.check)
+            task = await asyncio.to_thread(_read_task, name, folder / TASK_FOLDER)
+            if options.task != "auto" or options.sequences or not (task and task.task.generation):
+                raise
+            note = f"generation is left out, as with sequences=0, because {error}"
+        without = replace(options, sequences=0, sequence_idle=None)
+        return await self._load_within_budget(name, digest, without, fetch, report, note)
+
     async def _load_within_budget(
-        self, name: str, digest: str, options: Options, fetch: Fetch, report: Report
+        self, name: str, digest: str, options: Options, fetch: Fetch, report: Report, *notes: str
     ) -> Loaded:
         """A model that is over a device's memory budget is planned again, for the workspace that would fit."""
         limit = None
         while True:
             try:
-                return await self._load(name, digest, options, fetch, report, limit)
+                return await self._load(name, digest, options, fetch, report, limit, notes)
             except OverBudget as error:
                 if not error.room or (limit and limit <= error.room):
                     raise
                 limit = error.room
 
     async def _load(
-        self, name: str, digest: str, options: Options, fetch: Fetch, report: Report, workspace_limit: int | None
+        self,
+        name: str,
+        digest: str,
+        options: Options,
+        fetch: Fetch,
+        report: Report,
+        workspace_limit: int | None,
+        notes: tuple[str, ...],
     ) -> Loaded:
         report("planning")
         check = self._settings.check
@@ -112,7 +133,7 @@ class Loader:
             plan = await self._plan(folders, options, fetch, check)
         key, stamp = f"{name}@{uuid.uuid4().hex[:12]}", self._cache.stamp(folders.values())
         task = await asyncio.to_thread(_read_task, key, folders[plan.target] / TASK_FOLDER)
-        loaded = Loaded(key, plan, folders, stamp, task)
+        loaded = Loaded(key, replace(plan, notes=(*plan.notes, *notes)), folders, stamp, task)
         self._in_use[loaded.key] = loaded
         report("loading")
         held = []  # A load that fails or is cancelled undoes itself.
@@ -123,7 +144,8 @@ class Loader:
             if check:
                 report("checking")
                 for key, plan, own_folders in loaded.models:
-                    await self._check(key, plan, own_folders[plan.target])
+                    generates = task and task.task.generation and key == task.key
+                    await (self._check_tokens if generates else self._check)(key, plan, own_folders[plan.target])
         except BaseException:
             del self._in_use[loaded.key]
             await asyncio.gather(*map(self._pool.unload, held))
@@ -157,6 +179,17 @@ class Loader:
         except InvalidInput as error:
             raise Unsupported(f"the device refused a trial input that the interpreter takes: {error}") from None
         await asyncio.to_thread(compare, answer.outputs, sample, plan.precision)
+
+    async def _check_tokens(self, key: str, plan: ModelPlan, folder: Path) -> None:
+        trial = await asyncio.to_thread(Continuation.read, folder)
+        greedy, count = Sampling(temperature=0).inputs(), len(trial.choices)
+        if not count:
+            return
+        try:
+            steps = self._client.generate(key, plan, trial.prompt, greedy, most_tokens=count, stop_tokens=(), seed=0)
+            trial.compare([token async for tokens in steps for token in tokens], plan.precision)
+        except InvalidInput as error:
+            raise Unsupported(f"the device refused a trial prompt that the interpreter takes: {error}") from None
 
 
 def _read_task(key: str, folder: Path) -> ServedTask | None:

@@ -92,8 +92,12 @@ def distance_between(output: Array, reference: Array) -> float:
 
 
 def _differs(name: str, how: str, precision: str) -> Unsupported:
-    remedy = "please report this model" if precision == "fp32" else "upload it with precision=fp32"
     return Unsupported(
         f"on a trial input in {precision}, output {quote(name)} {how} against the NumPy interpreter; "
-        f"{remedy}, or start the server with --no-check"
+        f"{remedy(precision)}"
     )
+
+
+def remedy(precision: str) -> str:
+    first = "please report this model" if precision == "fp32" else "upload it with precision=fp32"
+    return f"{first}, or start the server with --no-check"

@@ -16,7 +16,7 @@ from planner import Options, Target
 from service.errors import ApiError, Unsupported, as_api_error
 from service.model_files.files import MODEL, Files, arrange, companions
 from service.protocol.metadata import check_datatypes
-from service.supervisor.planning_child.sampling import make_sample
+from service.supervisor.planning_child.sampling import make_continuation, make_sample
 from service.supervisor.planning_child.tasks.planning import plan_with_task
 from service.task import TASK_FOLDER
 
@@ -32,9 +32,13 @@ def plan(files: Files, scratch: Path, options: Options, folders: Mapping[Target,
         if task:
             task.save(folder / TASK_FOLDER, folder)
             planned.append((task.model, task.options, task.compiled.plan, folder / TASK_FOLDER))
+        decoder = task.decoder if task else None
         del compiled, task  # They hold the weights.
         for path, own_options, model_plan, own_folder in planned if check else ():
-            make_sample(path, own_options, model_plan).save(own_folder, model_plan)
+            if decoder and path != model:
+                make_continuation(decoder, model_plan).save(own_folder)
+            else:
+                make_sample(path, own_options, model_plan).save(own_folder, model_plan)
 
 
 _JOBS: dict[str, Callable[..., object]] = {"locate": planner.external_files, "plan": plan}

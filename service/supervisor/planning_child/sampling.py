@@ -11,18 +11,23 @@ import numpy as np
 import planner
 from gpu_runtime.tensors.comparison import tolerances
 from gpu_runtime.tensors.dtypes import is_float
-from planner import InvalidInput, ModelPlan, Options
+from planner import InvalidInput, ModelPlan, Options, PlannerError
 from planner.ir.dtypes import DType
 from planner.plan.formula import evaluate
 from planner.plan.samples import SAMPLE_SEED, sample_inputs, sample_shapes
 from planner.plan.steps import with_typical_sizes
 from planner.plan.strings import StringCodes
 from service.protocol.tensors import Array
+from service.supervisor.models.continuation import Continuation
 from service.supervisor.models.sample import MARGIN, MOST_ERROR, Sample, distance_between, is_narrow
+from service.supervisor.planning_child.tasks.decoder import Decoder
 
 _SIZES = (5, 8, 16, 32, 64, 128, 224, 256, 512)
 _MOST_TRIED_WITH_STEPS = 3
 _CHEAP_FLOPS = 10**9
+_TRIAL_PROMPT = [1, 5, 3, 7, 4]
+_TRIAL_STEPS = 2
+"""The second reads the cache."""
 
 
 def make_sample(model: Path, options: Options, plan: ModelPlan) -> Sample:
@@ -42,6 +47,25 @@ def make_sample(model: Path, options: Options, plan: ModelPlan) -> Sample:
             except InvalidInput:
                 continue
     return Sample({}, {})
+
+
+def make_continuation(decoder: Decoder, plan: ModelPlan) -> Continuation:
+    """From the file's own graph with no cache, so that it also checks what the task has made of that graph."""
+    context = plan.state.most_positions if plan.state else 0
+    prompt = _TRIAL_PROMPT[: max(context - _TRIAL_STEPS, 1)]
+    choices: list[list[int]] = []
+    tolerance = tolerances(plan.precision, decoder.is_narrow or _has_thresholds(plan)).interpreter
+    for _ in range(min(_TRIAL_STEPS, context - 1)):
+        try:
+            logits = decoder.logits(prompt + [best for best, *_ in choices])[-1]
+        except PlannerError:  # An export that takes one token at a time.
+            break
+        if not (finite := logits[np.isfinite(logits)]).size or np.isnan(logits).any():
+            break
+        order = np.argsort(-logits, kind="stable")
+        least = logits.max() - MARGIN * tolerance * np.sqrt(np.mean(np.square(finite, dtype=np.float64)))
+        choices.append(order[logits[order] >= least].tolist())
+    return Continuation(prompt, choices)
 
 
 def _interpret(

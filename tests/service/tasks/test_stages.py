@@ -155,7 +155,7 @@ def test_a_stage_is_never_imported(plan):
         ({"1_Pooling/config.json": None}, {}, BadRequest, "filename=1_Pooling/config.json"),
         ({"tokenizer.json": None}, {"task": "embed"}, Unsupported, "no tokenizer.json"),
         ({}, {"task": "rerank"}, Unsupported, "classification head"),
-        ({}, {"task": "generate"}, Unsupported, "does not generate"),
+        ({}, {"task": "generate"}, Unsupported, "text-generation-with-past"),
     ],
 )
 def test_refusals(plan, changes, options, error, words):

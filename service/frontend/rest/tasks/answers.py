@@ -55,6 +55,49 @@ class Token(BaseModel):
     stop: int | None
 
 
+class TokenCounts(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int = Field(description="With the stop token, or those of the stop string.")
+    total_tokens: int
+
+
+class _Choice(BaseModel):
+    index: int
+    logprobs: None
+    finish_reason: Literal["stop", "length"]
+
+
+class TextChoice(_Choice):
+    text: str
+
+
+class AssistantMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str
+    refusal: None
+
+
+class ChatChoice(_Choice):
+    message: AssistantMessage
+
+
+class _Generated(BaseModel):
+    id: str
+    created: int = Field(description="Seconds since the Unix epoch.")
+    model: str
+    usage: TokenCounts
+
+
+class Completion(_Generated):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class ChatCompletion(_Generated):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
 class ListedModel(BaseModel):
     id: str
     object: Literal["model"] = "model"
@@ -73,7 +116,7 @@ class Info(BaseModel):
     model_sha: str = Field(description="The version's number.")
     model_dtype: str
     served_model_name: str
-    model_type: dict[str, dict[str, Any]] = Field(description="`embedding`, `reranker` or `classifier`.")
+    model_type: dict[str, dict[str, Any]] = Field(description="`embedding`, `reranker`, `classifier` or `generator`.")
     max_concurrent_requests: int
     max_input_length: int | None = Field(description="In tokens. A model of pictures has none.")
     max_batch_tokens: int | None = Field(description="Of a packed batch, if the model has those.")

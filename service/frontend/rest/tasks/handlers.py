@@ -171,4 +171,8 @@ async def by_task(call: Call) -> bytes:
     named = call.query.get("model") or (await call.read(TaskRequest)).model
     entry = await find(call.operations, named, choice.ANY_TASK, call.record)
     assert entry.task
+    if entry.task.task.generation:
+        raise BadRequest(
+            f"model {quote(entry.name)} generates text; send it to /v1/completions or /v1/chat/completions"
+        )
     return await {"embed": embed, "rerank": rerank, "classify": predict}[entry.task.task.kind](call)

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
+from planner.plan.state import State
 from service.catalog import Entry
 from service.errors import Unavailable
 from service.frontend.operations import Operations
@@ -14,6 +15,7 @@ from service.frontend.tasks import choice
 from service.frontend.tasks.runner import TOKENIZING_HELPERS
 from service.protocol.error_forms import OpenAIError, TypedError
 from service.protocol.task_requests import MAX_INPUTS
+from service.task import Generation
 from service.version import VERSION
 
 TAG = "Text and pictures"
@@ -45,6 +47,7 @@ def routes(operations: Operations) -> APIRouter:
             "embed": {"embedding": {"pooling": task.pooling, "dimensions": task.width}},
             "rerank": {"reranker": labels},
             "classify": {"classifier": labels},
+            "generate": {"generator": _generator(task.generation, plan.state)},
         }
         return answers.Info(
             model_id=entry.name,
@@ -55,7 +58,7 @@ def routes(operations: Operations) -> APIRouter:
             max_concurrent_requests=operations.settings.queue_requests,
             max_input_length=task.text.longest if task.text else None,
             max_batch_tokens=plan.packing.most_tokens if plan.packing else None,
-            max_client_batch_size=MAX_INPUTS if task.text else 1,
+            max_client_batch_size=MAX_INPUTS if task.text and not task.generation else 1,
             tokenization_workers=TOKENIZING_HELPERS,
             version=VERSION,
         )
@@ -67,6 +70,13 @@ def routes(operations: Operations) -> APIRouter:
             raise Unavailable(reason)
 
     return router
+
+
+def _generator(generation: Generation | None, state: State | None) -> dict[str, Any]:
+    if not (generation and state):
+        return {}
+    facts = {"chat": generation.chat is not None, "stop_tokens": generation.stop_tokens, "sequences": state.slots}
+    return facts | vars(generation.sampling)
 
 
 def _listed(entry: Entry) -> answers.ListedModel:

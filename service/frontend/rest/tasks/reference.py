@@ -4,16 +4,19 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from service.frontend.rest.events import EVENT_STREAM
 from service.frontend.rest.reference import BINARY, REFERENCE, errors
 from service.frontend.rest.tasks.listing import TAG
 from service.frontend.rest.tasks.routes import ROUTES
 from service.protocol.error_forms import error_form
+from service.protocol.generation_requests import GenerationRequest
 
 _MODEL = {"name": "model", "in": "query", "description": "Overrides the body's.", "schema": {"type": "string"}}
 _PREDICT_PARAMETERS = [
     {"name": name, "in": "query", "description": "Also for a picture that is the body.", "schema": {"type": kind}}
     for name, kind in (("top_k", "integer"), ("raw_scores", "boolean"))
 ]
+_CHUNKS = {"type": "string", "description": "With `stream`: OpenAI's chunks, and last `[DONE]` or an `error`."}
 
 
 def add_task_routes(document: dict[str, Any]) -> dict[str, Any]:
@@ -31,8 +34,11 @@ def add_task_routes(document: dict[str, Any]) -> dict[str, Any]:
         pictures = ("image/jpeg", "image/png", "image/webp") if path == "/predict" else ()
         refusals = {
             str(status): {"description": refusal["description"], "content": json_of(error_form(path))}
-            for status, refusal in errors(400, 401, 403, 404, 413, 503, 507).items()
+            for status, refusal in errors(400, 401, 403, 404, 413, 422, 503, 507).items()
         }
+        content = json_of(route.answer)
+        if issubclass(route.request, GenerationRequest):
+            content[EVENT_STREAM] = {"schema": _CHUNKS}
         operation = {
             "tags": [TAG],
             "summary": route.handle.__name__.replace("_", " ").capitalize(),
@@ -40,7 +46,7 @@ def add_task_routes(document: dict[str, Any]) -> dict[str, Any]:
             "operationId": path.strip("/").replace("/", "_"),
             "parameters": [_MODEL, *(_PREDICT_PARAMETERS if pictures else ())],
             "requestBody": {"required": True, "content": body | {kind: {"schema": BINARY} for kind in pictures}},
-            "responses": {"200": {"description": "The answer.", "content": json_of(route.answer)}} | refusals,
+            "responses": {"200": {"description": "The answer.", "content": content}} | refusals,
         }
         paths[path] = {"post": operation}
     return document | {"paths": paths | document["paths"]}

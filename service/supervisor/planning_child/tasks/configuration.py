@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from service.errors import BadRequest, TooLarge, Unsupported, quote
 
@@ -15,6 +15,7 @@ Positive = Annotated[int, Field(gt=0)]
 Number = Annotated[float, Field(allow_inf_nan=False)]
 Side = Annotated[int, Field(gt=0, le=4096)]
 Token = Annotated[str, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)]
+TokenIds = Annotated[list[int], BeforeValidator(lambda ids: ids if isinstance(ids, list) else [ids])]
 
 LARGEST_FILE = 128 << 20
 _STAGE_FOLDER = re.compile(r"[1-9][0-9]*_.*")
@@ -50,6 +51,72 @@ class TokenizerConfig(BaseModel):
     cls_token: Token | None = None
     sep_token: Token | None = None
     mask_token: Token | None = None
+
+
+class DecoderConfig(BaseModel):
+    """What generation reads of `config.json`."""
+
+    positions: int | None = Field(
+        None, validation_alias=AliasChoices("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    )
+    eos_token_id: TokenIds = []
+
+
+class GenerationConfig(BaseModel):
+    """`generation_config.json`, or `search` in `genai_config.json`."""
+
+    eos_token_id: TokenIds = []
+    do_sample: bool | None = None
+    temperature: Annotated[Number, Field(ge=0)] = 1.0
+    top_k: Annotated[int, Field(ge=0, lt=1 << 31)] = 0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    repetition_penalty: Number = 1.0
+
+
+class GenAIDecoder(BaseModel):
+    head_size: Positive | None = None
+
+
+class GenAIModel(BaseModel):
+    context_length: int | None = None
+    eos_token_id: TokenIds = []
+    decoder: GenAIDecoder = GenAIDecoder()
+
+
+class GenAIConfig(BaseModel):
+    """onnxruntime-genai's `genai_config.json`."""
+
+    model: GenAIModel = GenAIModel()
+    search: GenerationConfig = GenerationConfig()
+
+
+class SpecialTokens(BaseModel):
+    """In `tokenizer_config.json` and `special_tokens_map.json`."""
+
+    bos_token: Token | None = None
+    eos_token: Token | None = None
+    unk_token: Token | None = None
+    sep_token: Token | None = None
+    pad_token: Token | None = None
+    cls_token: Token | None = None
+    mask_token: Token | None = None
+
+
+class NamedTemplate(BaseModel):
+    name: str
+    template: str
+
+
+class ChatConfig(BaseModel):
+    """What chats read of `tokenizer_config.json`."""
+
+    chat_template: str | list[NamedTemplate] = ""
+
+    @property
+    def default_template(self) -> str:
+        if isinstance(self.chat_template, str):
+            return self.chat_template
+        return next((one.template for one in self.chat_template if one.name == "default"), "")
 
 
 class EncoderConfig(BaseModel):

@@ -1,5 +1,6 @@
 """A model's graph while a task's stages are added to it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,13 @@ from onnx import helper, numpy_helper
 
 from planner import Options
 from planner.importer.lowering import ModelFile, request_inputs
-from service.task import RAW, SCALED
 
 _DOMAIN = "fuseline"
-_STAGES = onnx.parser.parse_model(Path(__file__).with_name("stages.onnxtxt").read_text()).functions
+_STAGES = [
+    function
+    for name in ("stages.onnxtxt", "decoding.onnxtxt")
+    for function in onnx.parser.parse_model(Path(__file__).with_name(name).read_text()).functions
+]
 
 
 class TaskGraph:
@@ -23,8 +27,13 @@ class TaskGraph:
         self.inputs = {value.name: value for value in request_inputs(file, options)}
         self.outputs = {value.name: value for value in self._graph.output}
 
+    @property
+    def nodes(self) -> Sequence[onnx.NodeProto]:
+        nodes: Sequence[onnx.NodeProto] = self._graph.node
+        return nodes
+
     def add(self, stage: str, *inputs: str | NDArray[Any], output: str = "", **attributes: Any) -> str:
-        """Append a function of `stages.onnxtxt`, or else an operator of that name, and name its result."""
+        """Append a function of the `.onnxtxt` files, or else an operator of that name, and name its result."""
         name = f"task.{stage}.{len(self._graph.node)}"
         names = [given if isinstance(given, str) else f"{name}.{place}" for place, given in enumerate(inputs)]
         for given, weight in zip(inputs, names, strict=True):
@@ -44,15 +53,29 @@ class TaskGraph:
             value.type.tensor_type.shape.dim.extend(onnx.TensorShapeProto.Dimension(dim_value=size) for size in sizes)
         self.inputs[name] = value
 
+    def declare_input(self, name: str, element_type: int, shape: Sequence[int | str]) -> None:
+        self.inputs[name] = self._graph.input.add()
+        self.inputs[name].CopyFrom(helper.make_tensor_value_info(name, element_type, shape))
+
     def remove_input(self, name: str) -> None:
         self._graph.input.remove(self.inputs.pop(name))
 
-    def save(self, path: Path, raw: str, scaled: str) -> None:
-        """Write the model with only the task's two outputs, so that the planner leaves out what they do not need."""
-        self.add("Identity", raw, output=RAW)
-        self.add("Identity", scaled, output=SCALED)
+    def take_branch(self, condition: str) -> None:
+        """Put the nodes of its `then` side in place of each If on this input."""
+        graph = self._graph
+        for node in [node for node in graph.node if node.op_type == "If" and node.input[:1] == [condition]]:
+            for side in (attribute.g for attribute in node.attribute if attribute.name == "then_branch"):
+                graph.initializer.extend(side.initializer)
+                graph.node.extend(side.node)
+                for inner, outer in zip(side.output, node.output, strict=False):
+                    if inner.name != outer:
+                        self.add("Identity", inner.name, output=outer)
+            graph.node.remove(node)
+
+    def save(self, path: Path, outputs: Sequence[onnx.ValueInfoProto]) -> None:
+        """Write the model with only these outputs, so that the planner leaves out what they do not need."""
         del self._graph.output[:]
-        self._graph.output.extend(helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in (RAW, SCALED))
+        self._graph.output.extend(outputs)
         self._model.functions.extend(_STAGES)
         self._model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
         path.write_bytes(self._model.SerializeToString())

@@ -6,16 +6,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnx import TensorProto, helper
+
 import planner
 from planner import Compiled, InvalidOptions, ModelPlan, Options, PlannerError, Target
 from planner.importer.dimensions import DEFAULT_TOKENS
-from service.errors import quote
+from service.errors import BadRequest, TooLarge, quote
 from service.supervisor.planning_child.tasks.configuration import Folder, ModelConfig, NoTask
+from service.supervisor.planning_child.tasks.decoder import PAST, Decoder, has_cache
 from service.supervisor.planning_child.tasks.draft import Draft
+from service.supervisor.planning_child.tasks.generation import GenerationDraft, draft_generation
 from service.supervisor.planning_child.tasks.graph import TaskGraph, names_of, sizes_of
 from service.supervisor.planning_child.tasks.picture import draft_picture
 from service.supervisor.planning_child.tasks.text import draft_text
-from service.task import SCALED, TOKENIZER_FILE, Kind, Task, TextFormat
+from service.task import RAW, SCALED, TOKENIZER_FILE, Kind, Task, TextFormat
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,15 @@ class PlannedTask:
     model: Path
     """The ONNX file with the task's stages."""
     options: Options
-    tokenizer: bytes
+    files: dict[str, bytes]
+    """What frontends read, by name."""
+    decoder: Decoder | None = None
 
     def save(self, folder: Path, weights_folder: Path) -> None:
         self.compiled.save_beside(folder, weights_folder)
         self.task.save(folder)
-        if self.tokenizer:
-            (folder / TOKENIZER_FILE).write_bytes(self.tokenizer)
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
 
 
 def plan_with_task(
@@ -53,19 +59,54 @@ def plan_with_task(
 
 
 def _plan_both(model: Path, folder: Folder, options: Options, target: Target) -> tuple[Compiled, PlannedTask]:
+    graph = TaskGraph(model, options)
+    if options.task == "generate" or (options.task == "auto" and has_cache(graph)):
+        generation = _draft_generation(graph, model, folder, options)
+        del graph  # It holds a copy of the weights.
+        return _plan_generation(model, options, generation, target)
     path = model.with_name(f"{uuid.uuid4().hex}.onnx")
-    draft = _draft(TaskGraph(model, options), folder, options)
+    draft = _draft(graph, folder, options)
     scaled = draft.graph.add("Normalize" if draft.embeds else _scoring(draft.config), draft.result)
     bounded = _with_longest(draft)
-    draft.graph.save(path, draft.result, scaled)
-    del draft.graph  # It holds a copy of the weights.
+    names = [graph.add("Identity", result, output=name) for result, name in ((draft.result, RAW), (scaled, SCALED))]
+    graph.save(path, [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names])
+    del graph, draft.graph
     both = None
     if bounded != draft.options:
         # The graph may allow less than the files claim. Its own bound then holds.
         with suppress(InvalidOptions):
             both, draft.options = planner.compile_together([(model, options), (path, bounded)], target), bounded
     own, compiled = both or planner.compile_together([(model, options), (path, draft.options)], target)
-    return own, PlannedTask(_describe(draft, compiled.plan), compiled, path, draft.options, draft.tokenizer)
+    files = {TOKENIZER_FILE: draft.tokenizer} if draft.tokenizer else {}
+    return own, PlannedTask(_describe(draft, compiled.plan), compiled, path, draft.options, files)
+
+
+def _draft_generation(graph: TaskGraph, model: Path, folder: Folder, options: Options) -> GenerationDraft:
+    """A file that only generation reads does not keep the model from taking tensors."""
+    try:
+        return draft_generation(graph, model, folder, options)
+    except (BadRequest, TooLarge) as error:
+        if options.task == "generate":
+            raise
+        raise NoTask(error.message) from None
+
+
+def _plan_generation(
+    model: Path, options: Options, draft: GenerationDraft, target: Target
+) -> tuple[Compiled, PlannedTask]:
+    def plan(task_options: Options) -> tuple[Compiled, PlannedTask]:
+        files = [(model, options), (draft.model, task_options)]
+        own, compiled = planner.compile_together(files, target, sequences_only={draft.model})
+        task = draft.within(compiled.plan)
+        return own, PlannedTask(task, compiled, draft.model, task_options, draft.files, draft.decoder)
+
+    try:
+        return plan(draft.options)
+    except InvalidOptions:
+        if PAST in draft.decoder.bounds:
+            raise
+    # The graph may allow less than the files claim. Its own bound then holds.
+    return plan(replace(draft.options, max={name: size for name, size in draft.options.max.items() if name != PAST}))
 
 
 def _scoring(config: ModelConfig) -> str:
@@ -76,8 +117,6 @@ def _scoring(config: ModelConfig) -> str:
 
 
 def _draft(graph: TaskGraph, folder: Folder, options: Options) -> Draft:
-    if options.task == "generate":
-        raise NoTask("task is generate, but this release does not generate text; use embed, rerank or classify")
     draft = Draft(graph, folder.read("config.json", ModelConfig), options)
     shapes = [sizes_of(value) for value in graph.inputs.values()]
     if rows := [shape[0] for shape in shapes if shape and shape[0] not in (None, 1)]:

@@ -47,7 +47,7 @@ _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 _POSITIONS_AFTER_PADDING = ("camembert", "data2vec-text", "longformer", "mpnet", "roberta", "xlm-roberta", "xmod")
 """These count positions from the padding token's id plus one, so the first rows of their tables are never used."""
 _ASSUMED_LONGEST = 512
-_NO_LIMIT = 1 << 20
+NO_LIMIT = 1 << 20
 """transformers writes a huge number for a length that it does not know."""
 
 
@@ -96,7 +96,7 @@ def _first_position(config: ModelConfig) -> int:
 def _longest(config: ModelConfig, settings: TokenizerConfig, encoder: EncoderConfig, notes: list[str]) -> int:
     positions = config.max_position_embeddings and config.max_position_embeddings - _first_position(config)
     stated = (encoder.max_seq_length or settings.model_max_length, positions)
-    if limits := [int(limit) for limit in stated if limit and 0 < limit < _NO_LIMIT]:
+    if limits := [int(limit) for limit in stated if limit and 0 < limit < NO_LIMIT]:
         return min(limits)
     notes.append(
         f"the files give no longest input, so {_ASSUMED_LONGEST} tokens are assumed; "

@@ -2,7 +2,7 @@
 
 import json
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, models, normalizers
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from service.errors import BadRequest, quote
@@ -11,6 +11,7 @@ from service.task import Template
 
 _WORD_PIECE = ("Bert", "ConvBert", "DistilBert", "Electra", "MobileBert", "SqueezeBert")
 """The tokenizer classes that `vocab.txt` and `tokenizer_config.json` describe in full."""
+_MOST_TOKENS = 1 << 21
 _ADVICE = (
     "upload the model's folder with its tokenizer.json; transformers writes one with "
     "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
@@ -68,3 +69,19 @@ def template_of(tokenizer: Tokenizer, count: int, has_types: bool) -> Template:
     if len(text_types) != count:
         raise NoTask(f"the tokenizer does not keep {count} texts in order, or drops the letter 'a'; {_ADVICE}")
     return Template(tuple(map(tuple, ids)), tuple(map(tuple, types)), tuple(text_types))
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    return {number: token.content for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+
+
+def spelling_of(tokenizer: Tokenizer) -> bytes:
+    """The content of `SPELLING_FILE`."""
+    joiner, special = Tokenizer(models.WordLevel({}, "")), special_tokens(tokenizer)
+    if tokenizer.decoder is not None:
+        joiner.decoder = tokenizer.decoder
+    count = max(tokenizer.get_vocab().values(), default=0) + 1
+    if count > _MOST_TOKENS:
+        raise NoTask(f"the tokenizer has the id {count - 1}, and ids must be below {_MOST_TOKENS}; {_ADVICE}")
+    tokens = [None if number in special else tokenizer.id_to_token(number) for number in range(count)]
+    return json.dumps({"tokens": tokens, "joiner": joiner.to_str()}, ensure_ascii=False).encode()
