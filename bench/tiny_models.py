@@ -121,6 +121,21 @@ def attending(longest: int = 512) -> Tiny:
     return Tiny(onnx, answer, make_inputs)
 
 
+def remembering(seed: int = 0) -> Tiny:
+    """y = next = x w + h / 2. With `state=h:next`, a step that is lost, repeated or out of order shows in all later."""
+    plain = linear(seed, 4, 4)
+    w = np.random.default_rng(seed).standard_normal((4, 4), np.float32)
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["new"]),
+        helper.make_node("Mul", ["h", "half"], ["old"]),
+        helper.make_node("Add", ["new", "old"], ["y"]),
+        helper.make_node("Identity", ["y"], ["next"]),
+    ]
+    port = (np.float32, ["batch", 4])
+    onnx = build(nodes, {"x": port, "h": port}, {"y": port, "next": port}, {"w": w, "half": np.array(0.5, np.float32)})
+    return Tiny(onnx, lambda inputs: dict.fromkeys(("y", "next"), inputs["x"] @ w + inputs["h"] / 2), plain.inputs)
+
+
 def negated(width: int) -> Tiny:
     """y = -x, for tensors that are large both ways."""
     port = (np.float32, ["batch", width])

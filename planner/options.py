@@ -13,10 +13,10 @@ Task = Literal["auto", "embed", "rerank", "classify", "generate"]
 Pooling = Literal["auto", "mean", "cls", "last", "max"]
 _CHOICES = {"precision": get_args(Precision), "task": get_args(Task), "pooling": get_args(Pooling)}
 _LISTS = ("pad", "override", "state")
-MOST_IDLE_SECONDS = 7 * 24 * 3600
+LEAST_IDLE_SECONDS, MOST_IDLE_SECONDS = 0.001, 7 * 24 * 3600
 _RANGES: dict[str, tuple[Callable[[str], float], float, float]] = {
     "sequences": (int, 0, 65536),
-    "sequence_idle": (float, 0.001, MOST_IDLE_SECONDS),
+    "sequence_idle": (float, LEAST_IDLE_SECONDS, MOST_IDLE_SECONDS),
 }
 LARGEST_DIMENSION = 2**31 - 1
 
@@ -42,6 +42,11 @@ class Options:
     """How many can be live on a device."""
     sequence_idle: float | None = None
     """The seconds without a step after which one ends."""
+
+    @property
+    def asks_for_sequences(self) -> bool:
+        """A decoder also runs them unasked."""
+        return bool(self.state or self.sequences)
 
     @classmethod
     def parse(cls, pairs: Iterable[tuple[str, str]]) -> "Options":

@@ -110,6 +110,10 @@ class Catalog:
         """From oldest to newest, those that may answer a request for this version."""
         return [entry for entry in self.versions(name, version) if version or entry.default]
 
+    def stateful(self, name: str) -> list[Entry]:
+        """From newest to oldest, the versions that are ready and may hold sequences."""
+        return [entry for entry in reversed(self.versions(name)) if entry.plan and entry.plan.state]
+
     def has_failures(self) -> bool:
         """Whether some model cannot serve the version that it should, even if an older one stands in for it."""
         candidates = (self.candidates(name, "") for name in self._models)

@@ -89,6 +89,7 @@ _REFUSALS: tuple[tuple[type[Exception], type[ApiError]], ...] = (
     (planner.UnsupportedModel, Unsupported),
     (planner.PlannerError, BadRequest),
     (gpu_runtime.UnknownModel, NotFound),
+    (gpu_runtime.UnknownSequence, BadRequest),
     (gpu_runtime.BuildFailed, Unsupported),
     (gpu_runtime.TimedOut, TimedOut),
     (gpu_runtime.OverBudget, NoRoom),

@@ -12,20 +12,24 @@ from bench.zoo.compare import compare
 from bench.zoo.models import MODELS
 from bench.zoo.sources import Exported
 
+FOLDER = Path.home() / ".cache" / "fuseline-zoo"
 
-def obtain(name: str, folder: Path, python: str) -> None:
+
+def obtain(name: str, folder: Path, python: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
     path, source = folder / f"{name}.onnx", MODELS[name].source
     if not path.exists():
         if isinstance(source, Exported) and source.needs:
             obtain(source.needs, folder, python)
         source.fetch(path, python)
+    return path
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.zoo", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="run the models whose names match this expression")
     parser.add_argument("--device", default="auto", help=f"as in `fuseline devices`, or `{INTERPRETER}`")
-    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache" / "fuseline-zoo", help="for the files")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="for the files")
     parser.add_argument("--export-python", default=sys.executable, help="one with the exporters' packages")
     parser.add_argument("--jobs", type=int, default=1, help="models to run at once")
     parser.add_argument("--fetch-only", action="store_true")
@@ -33,7 +37,6 @@ def main() -> int:
     names = [name for name in MODELS if re.search(arguments.pattern, name)]
     if not names:
         parser.error(f"no model matches; the models are {', '.join(MODELS)}")
-    arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in names:
         obtain(name, arguments.folder, arguments.export_python)
     if arguments.fetch_only:

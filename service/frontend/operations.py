@@ -2,20 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpu_runtime import Client, DamagedPlan, UnknownModel, WorkerStatus
+from gpu_runtime import Client, DamagedPlan, UnknownModel, UnknownSequence, WorkerStatus
 from gpu_runtime.drivers.base import Bytes
 from gpu_runtime.ipc.control import ControlChannel
 from gpu_runtime.tensors.dtypes import dtype_of
-from planner import ModelPlan, Options
+from planner import InvalidInput, ModelPlan, Options
 from planner.plan import Port
 from planner.plan.strings import StringCodes
 from service.catalog import Catalog, Entry, is_isolated
-from service.errors import BadRequest, TimedOut, Unavailable, quote
+from service.errors import BadRequest, NotFound, TimedOut, Unavailable, quote
 from service.frontend.access import Access
 from service.frontend.held_bytes import HeldBytes
 from service.frontend.helpers import MANY_VALUES, HelperPool
@@ -88,6 +89,10 @@ class Operations:
     async def infer(self, record: RequestRecord, name: str, version: str, request: InferRequest) -> dict[str, Array]:
         """Run a request, and note in `record` how it ran. The outputs are in the order that was asked for."""
         record.request_id, record.decoded_ns = request.id, time.perf_counter_ns()
+        if (step := request.sequence) and not version and (versions := self.catalog.stateful(name)):
+            if not step.start:
+                return await self._continue_sequence(record, versions, request)
+            step = replace(step, replaces=tuple(entry.key for entry in versions))
         deadline = request.timeout and time.monotonic() + request.timeout
         for last_try in (False, True):
             entry = self.catalog.serving(name, version) or await self._find_by(deadline, name, version)
@@ -105,6 +110,7 @@ class Operations:
                     inputs,
                     outputs=list(request.outputs) or None,
                     priority=request.priority,
+                    sequence=step,
                     seed=request.seed if plan.is_random else None,
                     timeout=deadline and max(deadline - time.monotonic(), 1e-6),
                 )
@@ -132,6 +138,24 @@ class Operations:
             outputs[output] = tensor
         return outputs
 
+    async def _continue_sequence(
+        self, record: RequestRecord, versions: Sequence[Entry], request: InferRequest
+    ) -> dict[str, Array]:
+        """A sequence stays on the version that it started on, which may no longer be the default.
+
+        Only workers know where it is, so each version is asked in turn. A step that one refuses has changed nothing.
+        """
+        absent, invalid = [], []
+        for entry in versions:
+            try:
+                return await self.infer(record, entry.name, entry.version, request)
+            except (UnknownSequence, NotFound) as refusal:
+                absent.append((entry.version, str(refusal)))
+            except (InvalidInput, BadRequest) as refusal:
+                invalid.append((entry.version, str(refusal)))
+        record.version, message = (invalid or absent)[0]
+        raise BadRequest(message)
+
     async def _find_by(self, deadline: float | None, name: str, version: str) -> Entry:
         async with _until(deadline, name):
             return await self.find(name, version)
@@ -157,7 +181,8 @@ class Operations:
     async def model_config(self, name: str, version: str) -> dict[str, Any]:
         entry = await self.find(name, version)
         assert entry.plan
-        return metadata.model_config(name, entry.plan, self.settings.batching, entry.max_batch_size)
+        sequences = Options.parse(entry.options).asks_for_sequences
+        return metadata.model_config(name, entry.plan, self.settings.batching, entry.max_batch_size, sequences)
 
     async def statistics(self, name: str, version: str) -> dict[str, Any]:
         """Of one version, all versions of a model, or with no name all models."""

@@ -9,6 +9,7 @@ from typing import Any
 from google.protobuf import text_format
 
 from planner import Options
+from planner.options import LEAST_IDLE_SECONDS, MOST_IDLE_SECONDS
 from service.errors import BadRequest, Unsupported, quote
 from service.protocol.protobuf import MESSAGES
 
@@ -49,7 +50,14 @@ class FolderConfig:
     @property
     def ignored(self) -> list[str]:
         keys = sorted(key for key in self.message.parameters if key not in _OPTIONS)
-        return [name for name in self.written if name not in _USED] + [f"the parameter {quote(key)}" for key in keys]
+        sequences = self.message.sequence_batching
+        used = _USED | ({"sequence_batching"} if _sequence_options(sequences) else set())
+        return [
+            *(name for name in self.written if name not in used),
+            *(f"the parameter {quote(key)}" for key in keys),
+            *(f"the control input {quote(control.name)}" for control in sequences.control_input),
+            *(f"an initial_state of {quote(s.input_name)}" for s in sequences.state if not _starts_as_zeros(s)),
+        ]
 
     def default_versions(self, versions: Collection[int]) -> set[int]:
         """Those that `version_policy` lets answer a request that names no version."""
@@ -60,19 +68,37 @@ class FolderConfig:
 
 
 def options_of(config: Any) -> Options:
-    """A `ModelConfig`'s `max_batch_size` bounds the first axis, and its `parameters` may hold model options."""
+    """From a `ModelConfig`'s `max_batch_size`, its implicit state, and the model options among its `parameters`."""
     kind = config.backend or config.platform
     if kind and not kind.startswith(("onnx", "fuseline")):
         raise Unsupported(
             f"the configuration asks for {quote(kind)}, but only ONNX models are served; export it to ONNX"
         )
-    pairs = []
+    pairs = _sequence_options(config.sequence_batching)
     if config.max_batch_size > 1:
         pairs += [("max", f"{port.name}.0:{config.max_batch_size}") for port in config.input]
     for option in _OPTIONS:
         if option in config.parameters:
             pairs += [(option, text) for text in config.parameters[option].string_value.split(";")]
     return Options.parse(pairs)
+
+
+def _sequence_options(sequences: Any) -> list[tuple[str, str]]:
+    """None if a state should start with other values, as its sequences would then get wrong answers."""
+    if not sequences.state or not all(map(_starts_as_zeros, sequences.state)):
+        return []
+    pairs = [("state", f"{state.input_name}:{state.output_name}".removesuffix(":")) for state in sequences.state]
+    if idle := sequences.max_sequence_idle_microseconds / 1e6:
+        pairs.append(("sequence_idle", str(min(max(idle, LEAST_IDLE_SECONDS), MOST_IDLE_SECONDS))))
+    return pairs
+
+
+def _starts_as_zeros(state: Any) -> bool:
+    """As all state does here, with nothing along an axis of variable size."""
+    return not any(
+        first.data_file or any(size < 0 < given for size, given in zip(state.dims, first.dims, strict=False))
+        for first in state.initial_state
+    )
 
 
 def read_text(path: Path) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from planner import ModelPlan
 from planner.plan import Port
+from planner.plan.state import State
 from service.errors import Unsupported, quote
 from service.protocol.tensors import DATATYPES
 from service.version import VERSION
@@ -21,6 +22,8 @@ SERVER = {
         "model_configuration",
         "model_repository",
         "schedule_policy",
+        "sequence",
+        "sequence(string_id)",
         "statistics",
     ],
 }
@@ -97,14 +100,22 @@ def has_batch_axis(plan: ModelPlan, configured: int | None, output: str, rank: i
     return rank > 1 or any(len(port.shape) > 1 for port in plan.inputs)  # Otherwise the model maps a list to a list.
 
 
-def model_config(name: str, plan: ModelPlan, batching: bool, configured: int | None) -> dict[str, Any]:
-    """Keys that do not apply are absent, because perf_analyzer changes its mode even on a null."""
+def model_config(
+    name: str, plan: ModelPlan, batching: bool, configured: int | None, sequences: bool = False
+) -> dict[str, Any]:
+    """Keys that do not apply are absent, because perf_analyzer changes its mode even on a null.
+
+    For the same reason, a model's state shows only if `sequences` says that its options ask for them.
+    """
     largest = max_batch_size(plan, configured)
 
     def describe(port: Port) -> dict[str, Any]:
         datatype = "STRING" if port.strings else datatype_of(port)
         return {"name": port.name, "data_type": f"TYPE_{datatype}", "dims": _sizes(port)[1 if largest else 0 :]}
 
+    scheduling: dict[str, Any] = {"dynamic_batching": {}} if largest and batching else {}
+    if sequences and plan.state:
+        scheduling = {"sequence_batching": _sequence_batching(plan.state)}
     parameters = {key: {"string_value": value} for key, value in label_properties(plan).items()}
     return {
         "name": name,
@@ -114,7 +125,14 @@ def model_config(name: str, plan: ModelPlan, batching: bool, configured: int | N
         "max_batch_size": largest,
         "input": [describe(port) for port in plan.inputs],
         "output": [describe(port) for port in plan.outputs],
-    } | ({"dynamic_batching": {}} if largest and batching else {})
+    } | scheduling
+
+
+def _sequence_batching(state: State) -> dict[str, Any]:
+    return {
+        "max_sequence_idle_microseconds": round(1e6 * state.idle_seconds),
+        "state": [{"input_name": kept.input, "output_name": kept.output or ""} for kept in state.carried],
+    }
 
 
 def _sizes(port: Port) -> list[int]:

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gpu_runtime import SequenceStep
 from planner.plan.seeds import LARGEST_SEED
 from service.errors import BadRequest, quote
 from service.protocol.tensors import Array, check_strings, whole_number
 
 MAX_ID_LENGTH = 1024
+_LONGEST_SEQUENCE_ID = 256
+_LARGEST_SEQUENCE_ID = 2**64 - 1
 _LONGEST_TIMEOUT_US = 24 * 3600 * 10**6
 _LEAST_URGENT = 2**31 - 1
 
@@ -35,6 +38,7 @@ class InferRequest:
     """1 is the most urgent, and 0 is the default."""
     given_seed: object = None
     """As it was sent. Only a model with random operators looks at it."""
+    sequence: SequenceStep | None = None
     _strings: int = field(default=0, init=False)
 
     @classmethod
@@ -43,8 +47,6 @@ class InferRequest:
             raise BadRequest(f"the request's id has {len(request_id)} characters, over the limit of {MAX_ID_LENGTH}")
         if not parameters:
             return cls(id=request_id)
-        if parameters.get("sequence_id"):
-            raise BadRequest("sequences are not supported; leave out sequence_id, and pass state as inputs and outputs")
         timeout = min(count(parameters, "timeout", "the request"), _LONGEST_TIMEOUT_US)
         return cls(
             id=request_id,
@@ -52,6 +54,7 @@ class InferRequest:
             timeout=timeout / 1e6 or None,
             priority=min(count(parameters, "priority", "the request"), _LEAST_URGENT),
             given_seed=parameters.get("seed"),
+            sequence=sequence_step(parameters),
         )
 
     @property
@@ -77,6 +80,23 @@ class InferRequest:
         owner = f"output {quote(name)}"
         binary = _flag(parameters, "binary_data", owner, default=self.binary)
         self.outputs[name] = Wanted(binary, count(parameters, "classification", owner))
+
+
+def sequence_step(parameters: Mapping[str, object]) -> SequenceStep | None:
+    """As in Triton, the ids 0 and "" mean no sequence, and a string is never the same id as a number."""
+    if not (given := parameters.get("sequence_id")):
+        return None
+    if isinstance(given, str) and len(given) <= _LONGEST_SEQUENCE_ID:
+        name: int | str = given
+    elif not isinstance(given, str) and 0 < (number := whole_number(given) or 0) <= _LARGEST_SEQUENCE_ID:
+        name = number
+    else:
+        raise BadRequest(
+            f"the request has sequence_id {quote(given)}; use a whole number from 1 to {_LARGEST_SEQUENCE_ID}, "
+            f"or a string of up to {_LONGEST_SEQUENCE_ID} characters"
+        )
+    start, end = (_flag(parameters, key, "the request", default=False) for key in ("sequence_start", "sequence_end"))
+    return SequenceStep(name, start, end)
 
 
 def refuse_shared_memory(name: str, parameters: Mapping[str, object]) -> None:

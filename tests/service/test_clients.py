@@ -79,8 +79,8 @@ def test_health_and_metadata(triton):
     assert triton.is_model_ready("linear", "1")
     assert not triton.is_model_ready("absent")
     extensions = triton.get_server_metadata()["extensions"]
-    assert "binary_tensor_data" in extensions
-    assert not [name for name in extensions if "shared_memory" in name or "sequence" in name]
+    assert {"binary_tensor_data", "sequence"} <= set(extensions)
+    assert not [name for name in extensions if "shared_memory" in name]
     metadata = triton.get_model_metadata("linear")
     (x,) = metadata["inputs"]
     assert (metadata["versions"], x["name"], x["datatype"], list(map(int, x["shape"]))) == (["1"], "x", "FP32", [-1, 4])

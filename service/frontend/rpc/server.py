@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
+from weakref import WeakValueDictionary
 
 import grpc
 
@@ -19,7 +21,7 @@ from service.frontend.rpc.stream import EncodedAnswer, Stream
 from service.frontend.telemetry.record import RequestRecord
 from service.protocol import metadata
 from service.protocol.protobuf import MESSAGES, SERVICE
-from service.protocol.request import MAX_ID_LENGTH
+from service.protocol.request import MAX_ID_LENGTH, sequence_step
 
 Method = Callable[[Any], Awaitable[Any]]
 
@@ -31,6 +33,7 @@ _LEFT_OUT = [
 _SLOW_LINK = 10
 """gRPC shows no progress within a message, so a whole one gets this many read timeouts."""
 _IDLE_SECONDS = 75
+_AT_ONCE = nullcontext()
 
 
 class GrpcServer:
@@ -75,6 +78,7 @@ class _Service:
         self._requests = HeldBytes.of_requests(operations.settings.max_request_bytes)
         self._unsent = operations.unsent
         self._patience = _SLOW_LINK * operations.settings.read_timeout
+        self._turns: WeakValueDictionary[tuple[str, int | str], asyncio.Lock] = WeakValueDictionary()
 
     def handlers(self) -> dict[str, Any]:
         operations = self._operations
@@ -172,8 +176,9 @@ class _Service:
             self._requests.take(len(data))
             taken = len(data)
             large = not message.raw_input_contents and codec.typed_values(message) > MANY_VALUES
-            request = await operations.helpers.run(codec.parse_and_decode, data) if large else codec.decode(message)
-            outputs = await operations.infer(record, message.model_name, message.model_version, request)
+            async with self._turn(message) if in_stream else _AT_ONCE:
+                request = await operations.helpers.run(codec.parse_and_decode, data) if large else codec.decode(message)
+                outputs = await operations.infer(record, message.model_name, message.model_version, request)
             encoded = codec.encode(record.model, record.version, request, outputs, in_stream)
             self._unsent.take(len(encoded))
             return EncodedAnswer(encoded, len(encoded))
@@ -186,6 +191,12 @@ class _Service:
         finally:
             self._requests.release(taken)
             operations.recorder.finish(record)
+
+    def _turn(self, message: Any) -> AbstractAsyncContextManager[None]:
+        """A stream's requests run side by side, but the steps of one sequence must not overtake each other."""
+        if "sequence_id" not in message.parameters or not (step := sequence_step(codec.read_parameters(message))):
+            return _AT_ONCE
+        return self._turns.setdefault((message.model_name, step.id), asyncio.Lock())
 
     async def _live(self, _: Any) -> dict[str, bool]:
         return {"live": True}

@@ -1,0 +1,166 @@
+"""Triton's sequences, through its own clients and a real server."""
+
+import json
+import queue
+
+import numpy as np
+import psutil
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+
+from bench import tiny_models
+from service.model_files.triton_config import FolderConfig, options_of
+from tests.service.support import eventually, refusal
+
+MODELS = [tiny_models.remembering(seed) for seed in range(2)]
+OPTIONS = "state=h:next&sequences=4&max=batch:8"
+
+
+class Follower:
+    """One sequence, and the state that the server should have for it."""
+
+    def __init__(self, sequence_id, model=MODELS[0]):
+        self.id, self.model, self.steps, self.h = sequence_id, model, 0, np.zeros((1, 4), np.float32)
+
+    def advance(self):
+        """The next step's input, and its answer."""
+        self.steps += 1
+        x = self.model.inputs(hash((self.id, self.steps)) % 1000, 1)["x"]
+        self.h = self.model.answer({"x": x, "h": self.h})["y"]
+        return x, self.h
+
+    def step(self, server, name, end=False):
+        parameters = {"sequence_id": self.id, "sequence_start": not self.steps, "sequence_end": end}
+        x, y = self.advance()
+        outputs = server.infer(name, {"x": x}, parameters=parameters)
+        assert list(outputs) == ["y"]
+        np.testing.assert_allclose(outputs["y"], y, atol=1e-5)
+
+    def refused(self, server, name, status=400, inputs=None, **parameters):
+        inputs = inputs or self.model.inputs(0, 1)
+        return refusal(server.post(name, inputs, parameters={"sequence_id": self.id, **parameters}), status)
+
+
+@pytest.fixture
+def name(server, request):
+    name = request.node.originalname.replace("_", "-")[:60]
+    server.upload(name, MODELS[0].onnx, OPTIONS)
+    yield name
+    server.http.delete(f"/api/models/{name}")
+
+
+def tensors(module, x):
+    return [module.InferInput("x", list(x.shape), "FP32").set_data_from_numpy(x)]
+
+
+@pytest.mark.parametrize("module", [tritonclient.http, tritonclient.grpc], ids=["http", "grpc"])
+def test_interleaved_sequences_each_keep_their_own_state(server, name, module):
+    address = server.address if module is tritonclient.http else server.grpc_address
+    followers = [Follower(sequence_id) for sequence_id in (1, "1", 2**63 - 1, "naïve stream")]
+    for step in range(4):
+        for follower in followers:
+            x, y = follower.advance()
+            flags = {"sequence_id": follower.id, "sequence_start": step == 0, "sequence_end": step == 3}
+            with module.InferenceServerClient(address) as client:  # A new connection can reach either frontend.
+                np.testing.assert_allclose(client.infer(name, tensors(module, x), **flags).as_numpy("y"), y, atol=1e-5)
+    assert "start" in followers[0].refused(server, name)
+
+
+def test_a_stream_that_does_not_wait_keeps_each_sequences_order(server, name):
+    answers, expected, followers = queue.Queue(), [], [Follower(7), Follower(8)]
+    with tritonclient.grpc.InferenceServerClient(server.grpc_address) as client:
+        client.start_stream(lambda result, error: answers.put(error or result.as_numpy("y")))
+        for step in range(40):
+            for follower in followers:
+                x, y = follower.advance()
+                expected.append(y)
+                flags = {"sequence_id": follower.id, "sequence_start": step == 0, "priority": 40 - step}
+                client.async_stream_infer(name, tensors(tritonclient.grpc, x), **flags)
+        np.testing.assert_allclose([answers.get(timeout=60) for _ in expected], expected, atol=1e-5)
+
+
+def test_state_can_be_set_and_read_and_needs_no_sequence(server, name):
+    inputs = MODELS[0].inputs(0, 1) | {"h": np.ones((1, 4), np.float32)}
+    outputs = server.infer(name, inputs)
+    assert MODELS[0].is_right(inputs, outputs) and list(outputs) == ["y", "next"]
+    assert "'h' is missing" in refusal(server.post(name, {"x": inputs["x"]}), 400)
+    parameters = {"sequence_id": 1, "sequence_start": True}
+    follower = Follower(1)
+    follower.h, follower.steps = (
+        server.infer(name, inputs, parameters=parameters, outputs=[{"name": "next"}])["next"],
+        1,
+    )
+    np.testing.assert_array_equal(follower.h, outputs["next"])
+    follower.step(server, name)
+
+
+def test_a_refused_step_changes_nothing_and_full_slots_give_503(server, name):
+    followers = [Follower(number) for number in range(1, 6)]
+    for follower in followers[:4]:
+        follower.step(server, name)
+    assert "sequences" in followers[4].refused(server, name, 503, sequence_start=True)
+    assert "'x'" in followers[0].refused(server, name, inputs={"x": np.zeros((1, 5), np.float32)})
+    assert "row" in followers[0].refused(server, name, inputs={"x": np.zeros((2, 4), np.float32)})
+    followers[0].step(server, name, end=True)
+    followers[4].step(server, name)
+    assert f'fuseline_sequences{{model="{name}",version="1"}} 4.0' in server.http.get("/metrics").text
+
+
+def test_a_sequence_stays_on_its_version(server, name):
+    old, abandoned = Follower(1), Follower(2)
+    old.step(server, name)
+    abandoned.step(server, name)
+    server.upload(name, MODELS[1].onnx, OPTIONS)
+    new = Follower(2, MODELS[1])
+    for _ in range(2):
+        old.step(server, name)
+        new.step(server, name)
+    server.http.delete(f"/api/models/{name}/versions/2").raise_for_status()
+    assert "start" in new.refused(server, name), "it must not go on from the state that its id had in version 1"
+    old.step(server, name)
+
+
+def test_a_dead_workers_sequences_are_told_to_start_again(start):
+    server = start()
+    server.upload("m", MODELS[0].onnx, OPTIONS)
+    follower, pid = Follower("a"), server.worker()["pid"]
+    follower.step(server, "m")
+    psutil.Process(pid).kill()
+    eventually(lambda: (worker := server.worker())["pid"] != pid and worker["state"] == "ready")
+    assert "start" in follower.refused(server, "m")
+    Follower("a").step(server, "m")
+
+
+def test_a_configuration_with_implicit_state_comes_back_from_config(server):
+    sequences = {"max_sequence_idle_microseconds": 5_000_000, "state": [{"input_name": "h", "output_name": "next"}]}
+    with tritonclient.http.InferenceServerClient(server.address) as client:
+        config = json.dumps({"backend": "onnxruntime", "sequence_batching": sequences})
+        client.load_model("implicit", config=config, files={"file:1/model.onnx": MODELS[0].onnx})
+        assert client.get_model_config("implicit")["sequence_batching"] == sequences
+    with tritonclient.grpc.InferenceServerClient(server.grpc_address) as client:
+        assert client.get_model_config("implicit").config.sequence_batching.state[0].output_name == "next"
+    Follower(1).step(server, "implicit", end=True)
+    server.http.delete("/api/models/implicit")
+
+
+@pytest.mark.parametrize(
+    ("initial", "state", "ignored"),
+    [
+        ("dims: [0] zero_data: true", ("h:next",), []),
+        ("dims: [1] zero_data: true", (), ["sequence_batching"]),
+        ('dims: [0] data_file: "h.bin"', (), ["sequence_batching"]),
+    ],
+)
+def test_state_that_should_start_otherwise_is_not_kept(tmp_path, initial, state, ignored):
+    (tmp_path / "config.pbtxt").write_text(
+        """sequence_batching {
+          direct { }
+          control_input [ { name: "START" control [ { kind: CONTROL_SEQUENCE_START fp32_false_true: [ 0, 1 ] } ] } ]
+          state [ { input_name: "h" output_name: "next" data_type: TYPE_FP32 dims: [ -1 ] initial_state: { %s } } ]
+        }"""  # noqa: UP031
+        % initial
+    )
+    config = FolderConfig.read(tmp_path)
+    assert options_of(config.message).state == state
+    assert config.ignored == [*ignored, "the control input 'START'", *["an initial_state of 'h'"] * len(ignored)]
