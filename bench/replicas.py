@@ -17,12 +17,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
+import numpy as np
 
 from bench import tiny_models
 from bench.local_s3 import BUCKET, local_s3
 from bench.server import Server, binary_outputs, binary_request, free_ports
 
-MODEL = tiny_models.linear()
+MODEL, STATEFUL = tiny_models.linear(), tiny_models.remembering()
+SEQUENCES, STEPS = 32, 10
 CLIENTS = 8
 SECONDS = 5
 
@@ -62,8 +64,23 @@ def ask(url: str, stop: threading.Event) -> Counter[str]:
     return outcomes
 
 
+def follow(url: str, sequence: int) -> bool:
+    """Whether all steps of a sequence reach the replica that has its state."""
+    state = np.zeros((1, 4), np.float32)
+    for step in range(STEPS):
+        inputs = STATEFUL.inputs(step, 1)
+        body, headers = binary_request(inputs, parameters={"sequence_id": sequence, "sequence_start": step == 0})
+        headers["X-Sequence-Id"] = str(sequence)
+        answer = httpx.post(f"{url}/v2/models/stateful/infer", content=body, headers=headers, trust_env=False)
+        inputs["h"] = state
+        if answer.is_error or not STATEFUL.is_right(inputs, binary_outputs(answer.content, answer.headers)):
+            return False
+        state = STATEFUL.answer(inputs)["next"]
+    return True
+
+
 def answered(replica: Server) -> int:
-    versions = replica.get("/v2/models/stats")["model_stats"]
+    versions = replica.get("/v2/models/linear/stats")["model_stats"]
     return sum(version["inference_stats"]["success"]["count"] for version in versions)
 
 
@@ -89,6 +106,12 @@ def main() -> None:
         versions = sorted(threads.map(upload, [url, first.url, second.url] * 2))
         print(f"Six uploads at once, to both replicas, took the versions {versions}")
 
+        first.upload("stateful", STATEFUL.onnx, "state=h:next&precision=fp32")
+        second.get("/v2/models/stateful")
+        whole = sum(threads.map(lambda sequence: follow(url, sequence), range(1, SEQUENCES + 1)))
+        steps = [replica.stats("stateful")["inference_count"] for replica in replicas]
+        print(f"{whole} of {SEQUENCES} sequences kept their state, and the replicas ran {steps} of their steps")
+
         stop = threading.Event()
         stack.callback(stop.set)
         clients = [threads.submit(ask, url, stop) for _ in range(CLIENTS)]
@@ -106,6 +129,7 @@ def main() -> None:
         recovered = MODEL.is_right(inputs, start("third").infer("linear/versions/6", inputs))
         print(f"A new replica with an empty cache {'serves' if recovered else 'DOES NOT serve'} the newest version")
         sound = versions == [1, 2, 3, 4, 5, 6] and set(outcomes) == {"right"} and all(before) and after and recovered
+        sound = sound and whole == SEQUENCES and all(steps)
     raise SystemExit(not sound)
 
 
