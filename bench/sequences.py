@@ -64,12 +64,14 @@ def silero(server: Server, path: Path) -> float:
 def whisper(server: Server, path: Path) -> float:
     """The encoder's result is sent once. onnxruntime's greedy tokens follow, one at a time."""
     run, feed = reference(path), transcript(np.random.default_rng(0), 1, 0, 4)
+    names = {port["name"] for port in server.get("/v2/models/model")["inputs"]}  # Exports differ in their positions.
+    feed = {name: x for name, x in feed.items() if name in names}
     steps, expected = [{name: x for name, x in feed.items() if not name.startswith("past_")}], []
     for position in range(4, 4 + TOKENS):
         answer = run(feed)
         expected.append({"logits": answer.pop("logits")})
         step = {"input_ids": expected[-1]["logits"][:, -1:].argmax(-1), "cache_position": np.array([position])}
-        steps.append(step | {"use_cache_branch": np.array([True])})
+        steps.append({name: x for name, x in step.items() if name in names} | {"use_cache_branch": np.array([True])})
         feed |= steps[-1] | {name.replace("present", "past_key_values"): x for name, x in answer.items() if x.size}
     served = run_sequence(server, 1, steps[:-1])
     _report(steps[:-1], served)

@@ -80,11 +80,12 @@ function showLive(workers) {
 
   const total = (field) => workers.reduce((sum, worker) => sum + worker[field], 0);
   const [used, budget] = [total("allocated_bytes"), total("budget_bytes")];
-  const [weights, workspace] = [total("persistent_bytes"), total("workspace_bytes")];
+  const [weights, workspace, state] = ["persistent_bytes", "workspace_bytes", "state_bytes"].map(total);
   const classes = [
     ["persistent", "weights", weights],
     ["workspace", "workspace", workspace],
-    ["prepare", "loading", used - weights - workspace],
+    ["slots", "state", state],
+    ["prepare", "loading", used - weights - workspace - state],
   ].filter(([, , bytes]) => bytes > 0);
   const parts = classes.map(([colour, , bytes]) => element("i", { class: colour, style: `width: ${(100 * bytes) / budget}%` }));
   $("memory").replaceChildren(size(used), unit(`of ${size(budget)}`));

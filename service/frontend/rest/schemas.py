@@ -56,6 +56,7 @@ class ModelConfig(BaseModel):
     input: list[TensorConfig]
     output: list[TensorConfig]
     dynamic_batching: dict[str, Any] | None = None
+    sequence_batching: dict[str, Any] | None = None
     parameters: dict[str, dict[str, str]] | None = Field(None, description="`OUTPUT.labels`, for a ZipMap's output.")
 
 
@@ -129,6 +130,9 @@ class RequestParameters(BaseModel):
     timeout: int | None = Field(None, ge=0, description="In microseconds.")
     priority: int | None = Field(None, ge=0, description="1 is the most urgent; 0 comes after all others.")
     seed: int | None = Field(None, ge=0, description="Makes random operators repeat.")
+    sequence_id: int | str | None = Field(None, description="Makes the request a step of this sequence.")
+    sequence_start: bool | None = None
+    sequence_end: bool | None = None
 
 
 class InferenceRequest(BaseModel):
@@ -153,6 +157,7 @@ class InferenceResponse(BaseModel):
 class Memory(BaseModel):
     persistent: int = Field(description="Bytes of weights, once on each device.")
     workspace: int = Field(description="Bytes of the arena that all models on a lane share.")
+    state: int | None = Field(None, description="Bytes of the sequences' slots, on each device.")
 
 
 class Version(BaseModel):
