@@ -3,8 +3,9 @@
     python -m bench.soak [--minutes 10] [--cycles 100]
 
 Clients send mixed models and shapes, as binary and JSON; bursts of mixed lengths, for packed batches; and large
-tensors, some with timeouts too short to meet. Meanwhile versions are swapped, workers are killed and other clients hang
-up. After that one model is loaded and unloaded many times. The exit status is 1 if any check fails.
+tensors, some with timeouts too short to meet. Others run sequences and stream generated text. Meanwhile versions are
+swapped, workers are killed and clients hang up.
+After that one model is loaded and unloaded many times. The exit status is 1 if any check fails.
 """
 
 import argparse
@@ -17,11 +18,13 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import cast
 
@@ -29,8 +32,9 @@ import httpx
 import numpy as np
 import orjson
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
-from bench import tiny_models
+from bench import tiny_decoder, tiny_models
 from bench.load.generator import http_request
 from bench.load.workloads import mixed_lengths
 from bench.server import Server, binary_outputs, binary_request
@@ -51,6 +55,10 @@ STEADY = {
 }
 PACKED, LARGE = tiny_models.attending(), tiny_models.negated(1 << 15)
 BURST = 24
+REMEMBERING = [tiny_models.remembering(seed) for seed in range(2)]
+"""The versions of `remembering`, which alternate as those of `swapped` do. So do the decoder's seeds."""
+IDLE_SECONDS = 3
+PROMPTS, TOKENS = ["the", "the cat", "é", "a cat sat on the mat. " * 20], 40
 
 
 class Soak:
@@ -59,13 +67,17 @@ class Soak:
         self.counts: Counter[str] = Counter()
         self.memory: list[tuple[int, int]] = []
         self._counting = threading.Lock()
-        self._version = 0
+        self._versions: Counter[str] = Counter()
+        references = [tiny_decoder.Reference(seed) for seed in range(2)]
+        self._texts = {prompt: [reference.text(prompt, TOKENS) for reference in references] for prompt in PROMPTS}
         for name, (model, query) in STEADY.items():
             server.upload(name, model.onnx, query)
         server.upload("large", LARGE.onnx, "max=batch:8")
         if not server.upload("packed", PACKED.onnx, "precision=fp32")["packing"]:
             raise RuntimeError("the model that takes mixed lengths does not pack")
         self.swap()
+        for _ in range(2):
+            self.swap_stateful()
 
     @property
     def server(self) -> Server:
@@ -84,6 +96,7 @@ class Soak:
                 action()
 
         jobs = [(self.request, 0.0)] * 6 + [(self.large_request, 0.02)] * 2 + [(self.burst, 0.1), (self.hang_up, 0.05)]
+        jobs += [(self.sequence, 0.02)] * 3 + [(self.stream, 0.02)] * 3 + [(self.swap_stateful, 5)]
         jobs += [(self.swap, 2), (self.measure, 1), (self.kill_worker, min(30, seconds / 3))]
         with ThreadPoolExecutor(len(jobs)) as threads:
             for job in [threads.submit(repeat, *job) for job in jobs]:
@@ -124,47 +137,132 @@ class Soak:
                 except TimeoutError:
                     self._count("hung")
 
+    def sequence(self) -> None:
+        """A step that times out is sent again. If a step ran twice, or not at all, every later answer is wrong."""
+        sequence_id, state, version = uuid.uuid4().hex, np.zeros((1, 4), np.float32), None
+        steps, done = random.randint(1, 30), 0
+        while done < steps:
+            inputs = REMEMBERING[0].inputs(hash((sequence_id, done)) % 2**32, 1)
+            flags = {"sequence_id": sequence_id, "sequence_start": done == 0, "sequence_end": done == steps - 1}
+            if random.random() < 0.01:
+                return self._send_and_leave(http_request("remembering", inputs, parameters=flags))
+            timeout = random.randint(1, 3000) if random.random() < 0.1 else 0
+            body, headers = binary_request(inputs, parameters=flags | {"timeout": timeout})
+            if (response := self._send("remembering", body, headers)) is None:
+                return None
+            if timeout and response.status_code == 504:
+                self._count("timeouts that were asked for")
+                continue
+            if done and response.status_code == 400 and "start again" in response.text:
+                return self._count("sequences told to start again")
+            split = response.headers.get(HEADER_LENGTH)
+            version = version or (split and _version_of(response))
+            model, inputs = REMEMBERING[(version or 0) % 2], {**inputs, "h": state}
+            state = model.answer(inputs)["next"]
+            self._judge(model, inputs, response.status_code, response.content, split)
+            if response.status_code != 200:
+                return None
+            done += 1
+        return self._count("whole sequences")
+
+    def stream(self) -> None:
+        """A third of these clients hang up. Whatever arrives must begin the answer of one of the two seeds."""
+        prompt, patience = random.choice(PROMPTS), random.choice([random.randint(1, 5), None, None])
+        call = {"model": "decoder", "prompt": prompt, "max_tokens": TOKENS, "temperature": 0, "stream": True}
+        try:
+            with self.server.http.stream("POST", "/v1/completions", json=call, timeout=HUNG_SECONDS) as response:
+                if response.status_code != 200:
+                    return self._refused(response.status_code, response.read())
+                lines = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+                events = list(islice(lines, patience))
+        except httpx.TimeoutException:
+            return self._count("hung")
+        whole = events[-1] == "[DONE]"
+        chunks = [orjson.loads(event) for event in events if event != "[DONE]"]
+        text = "".join(choice["text"] for chunk in chunks for choice in chunk.get("choices", ()))
+        if not any(text == right if whole else right.startswith(text) for right in self._texts[prompt]):
+            return self._count("wrong")
+        if whole:
+            return self._count("whole streams")
+        if "error" in chunks[-1]:
+            return self._count("streams that ended with an error event")
+        return self._count("clients that hung up" if len(events) == patience else "failed")
+
+    def _send(self, name: str, body: bytes, headers: dict[str, str]) -> httpx.Response | None:
+        try:
+            url = f"/v2/models/{name}/infer"
+            return self.server.http.post(url, content=body, headers=headers, timeout=HUNG_SECONDS)
+        except httpx.TimeoutException:
+            self._count("hung")
+            return None
+
     def _post(
         self, name: str, model: Tiny, inputs: Tensors, body: bytes, headers: dict[str, str], hurried: bool = False
     ) -> None:
-        try:
-            url = f"/v2/models/{name}/infer"
-            response = self.server.http.post(url, content=body, headers=headers, timeout=HUNG_SECONDS)
-        except httpx.TimeoutException:
-            return self._count("hung")
+        if (response := self._send(name, body, headers)) is None:
+            return None
         if hurried and response.status_code == 504:
             return self._count("timeouts that were asked for")
         split = response.headers.get(HEADER_LENGTH)
         if name == "swapped" and split:
-            model = SWAPPED[int(orjson.loads(response.content[: int(split)])["model_version"]) % 2]
-        self._judge(model, inputs, response.status_code, response.content, split)
+            model = SWAPPED[_version_of(response) % 2]
+        return self._judge(model, inputs, response.status_code, response.content, split)
 
     def _judge(self, model: Tiny, inputs: Tensors, status: int, body: bytes, split: str | None) -> None:
+        if status != 200 or split is None:
+            self._refused(status, body)
+        else:
+            self._count("right" if model.is_right(inputs, binary_outputs(body, {HEADER_LENGTH: split})) else "wrong")
+
+    def _refused(self, status: int, body: bytes) -> None:
         if status == 503:
             time.sleep(0.1)
             self._count("503")
-        elif status != 200 or split is None:
+        else:
             print(status, body[:1000])
             self._count("failed")
-        else:
-            self._count("right" if model.is_right(inputs, binary_outputs(body, {HEADER_LENGTH: split})) else "wrong")
 
     def hang_up(self) -> None:
         name, inputs = random.choice([("wide", SWAPPED[0].inputs(rows=40)), ("large", LARGE.inputs(rows=2))])
         request = http_request(name, inputs)
+        self._send_and_leave(request[: random.choice([20, len(request) // 2, len(request)])])
+
+    def _send_and_leave(self, request: bytes) -> None:
         with socket.create_connection(("127.0.0.1", self.server.port)) as connection:
-            connection.sendall(request[: random.choice([20, len(request) // 2, len(request)])])
+            connection.sendall(request)
             time.sleep(random.random() / 1000)
         self._count("clients that hung up")
 
     def swap(self) -> None:
-        response = self.server.put("swapped", SWAPPED[(self._version + 1) % 2].onnx, "max=batch:8")
-        if response.status_code != 201:
-            return self._count("503" if response.status_code == 503 else "failed")
-        if self._version:
-            self.server.http.delete(f"/api/models/swapped/versions/{self._version}").raise_for_status()
+        self._add_version("swapped", 1, lambda seed: self.server.put("swapped", SWAPPED[seed].onnx, "max=batch:8"))
+
+    def swap_stateful(self) -> None:
+        """The version before stays, for the sequences and streams that began on it."""
+        query = f"state=h:next&sequences=64&sequence_idle={IDLE_SECONDS}&max=batch:8"
+        self._add_version("remembering", 2, lambda seed: self.server.put("remembering", REMEMBERING[seed].onnx, query))
+
+        def put_decoder(seed: int) -> httpx.Response:
+            files = tiny_decoder.files(seed)
+            parts = [("model" if name == "model.onnx" else "file", (name, data)) for name, data in files.items()]
+            return self.server.http.put("/api/models/decoder?task=generate&sequences=8", files=parts)
+
+        self._add_version("decoder", 2, put_decoder)
+
+    def _add_version(self, name: str, kept: int, put: Callable[[int], httpx.Response]) -> None:
+        """`put` uploads the model of a seed. Only the newest `kept` versions stay."""
+        version = self._versions[name] + 1
+        if (response := put(version % 2)).status_code != 201:
+            return self._refused(response.status_code, response.content)
+        self._versions[name] = version
+        if version > kept:
+            self.server.http.delete(f"/api/models/{name}/versions/{version - kept}").raise_for_status()
             self._count("swaps")
-        self._version += 1
+        return None
+
+    def live_sequences(self) -> int:
+        families = text_string_to_metric_families(self.server.http.get("/metrics").text)
+        (gauge,) = (family for family in families if family.name == "fuseline_sequences")
+        return int(sum(sample.value for sample in gauge.samples))
 
     def kill_worker(self) -> None:
         if (worker := self.server.worker())["state"] == "ready":
@@ -205,6 +303,10 @@ class Soak:
             self.counts[what] += 1
 
 
+def _version_of(response: httpx.Response) -> int:
+    return int(orjson.loads(response.content[: int(response.headers[HEADER_LENGTH])])["model_version"])
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=10)
@@ -214,13 +316,17 @@ def main() -> int:
         soak = Soak(server)
         device_bytes = server.worker()["allocated_bytes"]
         soak.run(60 * arguments.minutes)
-        sound = soak.report(f"{arguments.minutes:g} minutes")
+        sound = all(soak.counts[what] for what in ("whole sequences", "whole streams"))
+        sound &= soak.report(f"{arguments.minutes:g} minutes")
         packed = server.stats("packed")
         rows, batches = packed["inference_count"], packed["execution_count"]
         print(f"  {rows:,} rows of mixed lengths ran in {batches:,} batches")
         sound &= rows > batches
         while server.worker()["state"] != "ready":
             time.sleep(0.1)
+        time.sleep(IDLE_SECONDS + 1)
+        print(f"  {(live := soak.live_sequences())} slots are still taken")
+        sound &= not live
         for _ in range(arguments.cycles):
             soak.cycle()
         sound &= soak.report(f"{arguments.cycles} cycles of unload and load")

@@ -20,7 +20,7 @@ import onnxruntime
 
 import planner
 from bench.cpu import SETTLE_SECONDS
-from bench.zoo.__main__ import obtain
+from bench.zoo.__main__ import FOLDER, obtain
 from bench.zoo.compare import error_of
 from bench.zoo.models import MODELS
 from gpu_runtime import Session, host, open_device
@@ -46,7 +46,7 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 1000])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache" / "fuseline-zoo", help="for the files")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="for the files")
     parser.add_argument("--export-python", default=sys.executable, help="one with the exporters' packages")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)

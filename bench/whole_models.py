@@ -13,6 +13,7 @@ import onnx
 import onnxruntime
 
 import planner
+from bench.zoo.__main__ import FOLDER
 from bench.zoo.compare import error_of
 from bench.zoo.models import MODELS, Feed, phonemes
 from gpu_runtime import Device, Session, open_device
@@ -108,7 +109,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.whole_models", description=__doc__)
     parser.add_argument("bench", choices=benches)
     parser.add_argument("--device", help="as in `fuseline devices`")
-    parser.add_argument("--folder", type=Path, default=Path.home() / ".cache" / "fuseline-zoo", help="the zoo's")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="the zoo's")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     return not benches[arguments.bench](open_device(arguments.device), arguments.folder)

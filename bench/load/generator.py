@@ -73,8 +73,8 @@ class Load:
         return f"{self.rate:,.0f} requests/s, p50 {self.percentile_ms(50):.3f} ms, p99 {self.percentile_ms(99):.3f} ms"
 
 
-def http_request(model: str, inputs: Tensors) -> bytes:
-    return post_request(f"/v2/models/{model}/infer", *binary_request(inputs))
+def http_request(model: str, inputs: Tensors, **fields: object) -> bytes:
+    return post_request(f"/v2/models/{model}/infer", *binary_request(inputs, **fields))
 
 
 def post_request(path: str, body: bytes, headers: Mapping[str, str] | None = None) -> bytes:

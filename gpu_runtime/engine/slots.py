@@ -41,13 +41,14 @@ def bind_step(model: ModelPlan, sent: Mapping[str, Shape], slot: Slot) -> StepSh
     for port in model.inputs:
         sizes = zip(port.shape, shapes.get(port.name, ()), strict=False)
         known.update((name, size) for name, size in sizes if isinstance(name, str))
+        if len(shapes.get(port.name, ())) == len(port.shape):
+            _check_one_row(model.state.rows, known)
     ports = {port.name: port for port in model.inputs}
     for carried in model.state.carried:
         if carried.input not in shapes:
             shapes[carried.input] = tuple([evaluate(size, known) for size in ports[carried.input].shape])
     dims = model.bind(shapes)
-    if model.state.rows and (rows := dims.get(model.state.rows, 1)) != 1:
-        raise InvalidInput(f"a step of a sequence has one row, but {model.state.rows} is {rows}; give each row an id")
+    _check_one_row(model.state.rows, dims)
     plan = model.plans[model.select(dims)]
     for carried in model.state.carried:
         shape = shapes[carried.input]
@@ -59,6 +60,11 @@ def bind_step(model: ModelPlan, sent: Mapping[str, Shape], slot: Slot) -> StepSh
     ports = {} if plan.steps else {port.name: port for port in plan.outputs}
     outputs = {name: tuple([evaluate(size, dims) for size in port.shape]) for name, port in ports.items()}
     return StepShapes(dims, shapes, outputs)
+
+
+def _check_one_row(symbol: str | None, dims: Mapping[str, int]) -> None:
+    if symbol and (rows := dims.get(symbol, 1)) != 1:
+        raise InvalidInput(f"a step of a sequence has one row, but {symbol} is {rows}; give each row an id")
 
 
 def _symbols(shape: tuple[Formula, ...]) -> set[str]:

@@ -115,6 +115,8 @@ class Operations:
                     timeout=deadline and max(deadline - time.monotonic(), 1e-6),
                 )
                 record.answered_ns = time.perf_counter_ns()
+                if step and not step.end:
+                    record.advanced = entry.key, step.id
                 break
             except DamagedPlan:
                 if last_try:
@@ -152,9 +154,16 @@ class Operations:
             except (UnknownSequence, NotFound) as refusal:
                 absent.append((entry.version, str(refusal)))
             except (InvalidInput, BadRequest) as refusal:
+                if record.answer:
+                    raise
                 invalid.append((entry.version, str(refusal)))
         record.version, message = (invalid or absent)[0]
         raise BadRequest(message)
+
+    async def lose_answer(self, record: RequestRecord) -> None:
+        """For a request that fails. If it was a step that ran, end its sequence, or a retry would run it twice."""
+        if record.advanced:
+            await self._client.end_sequence(*record.advanced)
 
     async def _find_by(self, deadline: float | None, name: str, version: str) -> Entry:
         async with _until(deadline, name):

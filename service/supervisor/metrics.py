@@ -19,7 +19,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
-from gpu_runtime import WorkerStatus
+from gpu_runtime import ModelStatus, WorkerStatus
 from gpu_runtime.drivers.nvidia import Readings
 from service.catalog import Entry, State, is_isolated
 from service.protocol.metadata import SERVER
@@ -66,7 +66,6 @@ class Metrics:
     def __init__(self, planning: Histogram) -> None:
         self._planning = planning
         self._series: dict[Key, Series] = {}
-        self._queued: dict[Key, int] = {}
         self._entries: list[Entry] = []
         self._workers: Sequence[WorkerStatus] = ()
         self._cards: Sequence[Readings] = ()
@@ -93,11 +92,6 @@ class Metrics:
                 if key in known or key == _UNKNOWN:
                     self._series.setdefault(key, Series())
                     self._series[key] += series
-        self._queued = {
-            key: sum(worker.models[own].queued for worker in workers for own in entry.keys if own in worker.models)
-            for key, entry in known.items()
-            if entry.state == "ready"
-        }
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
@@ -105,6 +99,7 @@ class Metrics:
             GaugeMetricFamily, "fuseline_build_info", "Always 1.", ["version"], {(str(SERVER["version"]),): 1}
         )
         yield from self._requests()
+        yield from self._sequences()
         yield from self._generation()
         yield from self._models()
         yield from self._devices()
@@ -115,6 +110,20 @@ class Metrics:
     @property
     def _versions(self) -> dict[tuple[str, ...], Series]:
         return {key: series for key, series in self._series.items() if key != _UNKNOWN}
+
+    def _on_all_devices(self, count: Callable[[ModelStatus], int]) -> dict[Key, int]:
+        """For each version that is ready."""
+        return {
+            (entry.name, entry.version): sum(
+                count(worker.models[key]) for worker in self._workers for key in entry.keys if key in worker.models
+            )
+            for entry in self._entries
+            if entry.state == "ready"
+        }
+
+    @property
+    def _queued(self) -> dict[Key, int]:
+        return self._on_all_devices(lambda model: model.queued)
 
     def _requests(self) -> Iterator[Metric]:
         counts = {(*key, name): series.outcomes[name] for key, series in self._series.items() for name in OUTCOMES}
@@ -129,6 +138,14 @@ class Metrics:
         text = "Time that requests spend in each step, from their headers until their answers are sent."
         yield _family(CounterMetricFamily, "fuseline_request_step_seconds", text, [*_VERSION, "step"], seconds)
         yield _family(GaugeMetricFamily, "fuseline_queue_depth", "Requests waiting for a lane.", _VERSION, self._queued)
+
+    def _sequences(self) -> Iterator[Metric]:
+        slots = {key: count for key, count in self._on_all_devices(lambda model: model.slots).items() if count}
+        live = {
+            key: count for key, count in self._on_all_devices(lambda model: model.sequences).items() if key in slots
+        }
+        yield _family(GaugeMetricFamily, "fuseline_sequences", "Live sequences and streams of tokens.", _VERSION, live)
+        yield _family(GaugeMetricFamily, "fuseline_sequence_slots", "How many of them fit.", _VERSION, slots)
 
     def _generation(self) -> Iterator[Metric]:
         decoders = {(entry.name, entry.version) for entry in self._entries if entry.task and entry.task.task.generation}
@@ -151,11 +168,13 @@ class Metrics:
     def _devices(self) -> Iterator[Metric]:
         memory = {}
         for worker in self._workers:
-            memory[worker.spec, "persistent"] = worker.persistent_bytes
-            memory[worker.spec, "workspace"] = worker.workspace_bytes
-            memory[worker.spec, "prepare"] = max(
-                worker.allocated_bytes - worker.persistent_bytes - worker.workspace_bytes, 0
-            )
+            held = {
+                "persistent": worker.persistent_bytes,
+                "workspace": worker.workspace_bytes,
+                "state": worker.state_bytes,
+            }
+            held["prepare"] = max(worker.allocated_bytes - sum(held.values()), 0)
+            memory |= {(worker.spec, name): size for name, size in held.items()}
         yield _family(
             GaugeMetricFamily, "fuseline_device_memory_bytes", "Bytes allocated.", ["device", "class"], memory
         )

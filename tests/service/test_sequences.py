@@ -8,9 +8,11 @@ import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
+from tritonclient.utils import InferenceServerException
 
 from bench import tiny_models
 from service.model_files.triton_config import FolderConfig, options_of
+from service.protocol.classification import MAX_CLASSES
 from tests.service.support import eventually, refusal
 
 MODELS = [tiny_models.remembering(seed) for seed in range(2)]
@@ -105,6 +107,23 @@ def test_a_refused_step_changes_nothing_and_full_slots_give_503(server, name):
     followers[0].step(server, name, end=True)
     followers[4].step(server, name)
     assert f'fuseline_sequences{{model="{name}",version="1"}} 4.0' in server.http.get("/metrics").text
+
+
+@pytest.mark.parametrize("module", [tritonclient.http, tritonclient.grpc], ids=["http", "grpc"])
+def test_a_step_whose_answer_cannot_be_made_ends_its_sequence(server, module):
+    """Its state has moved on, so to send it again would be to run it twice."""
+    model = tiny_models.negated(MAX_CLASSES + 1)
+    server.upload("wide-step", model.onnx, "state=x&sequences=1&max=batch:1")
+    inputs = tensors(module, model.inputs(0, 1)["x"])
+    address = server.address if module is tritonclient.http else server.grpc_address
+    with module.InferenceServerClient(address) as client:
+        client.infer("wide-step", inputs, sequence_id=1, sequence_start=True)
+        too_many = [module.InferRequestedOutput("y", class_count=MAX_CLASSES + 1)]
+        with pytest.raises(InferenceServerException, match="ask for fewer"):
+            client.infer("wide-step", inputs, sequence_id=1, outputs=too_many)
+        with pytest.raises(InferenceServerException, match="start again"):
+            client.infer("wide-step", inputs, sequence_id=1)
+    server.http.delete("/api/models/wide-step")
 
 
 def test_a_sequence_stays_on_its_version(server, name):

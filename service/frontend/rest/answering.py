@@ -31,6 +31,7 @@ async def answer(operations: Operations, exchange: Exchange, record: RequestReco
     exchange.work = None
     recorder.stamp(record)
     if record.error:
+        await operations.lose_answer(record)
         recorder.count(record)
         await send_error(exchange.send, record.error, record.reply_headers, exchange.path)
         record.error = None  # Its traceback leads back here. The cycle would keep the body's memory from reuse.

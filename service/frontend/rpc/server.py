@@ -191,6 +191,8 @@ class _Service:
         finally:
             self._requests.release(taken)
             operations.recorder.finish(record)
+            if record.error:
+                await operations.lose_answer(record)
 
     def _turn(self, message: Any) -> AbstractAsyncContextManager[None]:
         """A stream's requests run side by side, but the steps of one sequence must not overtake each other."""
