@@ -26,7 +26,7 @@ from planner.ir.interpreter import Space
 from planner.ir.primitives import Input
 from planner.ir.rewrite import substitute
 from planner.ir.tensor import Tensor
-from planner.options import Options
+from planner.options import Options, written
 from planner.packed_batch import Caches, NotPackable, PackedGraph, pack_rows
 from planner.plan import Plan
 from planner.plan.model_plan import Batching
@@ -35,6 +35,7 @@ from planner.simplify.masks import fold_masks
 from planner.target import Target
 
 DEFAULT_POSITIONS = 2048
+MOST_POSITIONS = 1 << 20
 DEFAULT_CHUNK = 256
 """New tokens of one sequence in one step. A longer prompt takes several steps."""
 DEFAULT_SLOTS = 64
@@ -98,7 +99,8 @@ def plan_in_place(
         slot_bytes = row.positions.high * sum(stored for stored, _ in by_position)
         fitting = target.max_buffer_bytes // (row.positions.high * max(widest for _, widest in by_position))
         wanted = options.sequences or 1
-        if (fitting < wanted or (slot_bytes > region and not options.sequences)) and row.halve_positions():
+        is_large = wanted * slot_bytes > region and (target.workspace_limit or not options.sequences)
+        if (fitting < wanted or is_large) and row.halve_positions():
             continue
         if fitting < wanted:
             advice = f"sequences={fitting} or fewer, or " * bool(fitting) + f"a lower max on {row.past_place}"
@@ -112,7 +114,9 @@ def plan_in_place(
         ports = _ports(graph, pairs, batch)
         most_rows = batch.high if row.rows.given else min(slots, batch.high * length.high)
         run = plan_run(graph, partial(pack_rows, length=length, batch=batch, most_rows=most_rows, caches=caches))
-        if run.workspace() > (budget := workspace_budget(target)) or over_limit(run, target):
+        limit = target.workspace_limit
+        room = replace(target, workspace_limit=limit and max(limit - slots * slot_bytes, limit // 2))
+        if run.workspace() > (budget := workspace_budget(room)) or over_limit(run, room):
             fewer_slots, most_slots = slots > 1 and not options.sequences, max(slots // 2, 1)
             if row.halve_chunk(why_lowered(budget)) or fewer_slots:
                 continue
@@ -154,6 +158,9 @@ class _Row:
         self.chunk = replace(bounds[length] if bounds[length].given else Bounds(0, DEFAULT_CHUNK), low=1)
         asked = bounds[past].reason.startswith("set by max")
         self.positions = replace(bounds[past], given=True) if asked else Bounds(0, DEFAULT_POSITIONS)
+        if self.positions.high > MOST_POSITIONS:
+            advice = written("max", {self.past_place: MOST_POSITIONS}, {})
+            raise InvalidOptions(f"a cache cannot hold {self.positions.high} positions; use {advice} or less")
         bounds[self.batch] = Bounds(1, 1, True)
         marked = {past: PastName(past), length: NewName(length)}
         self.dimensions.synonyms = {name: marked.get(own, own) for name, own in self.dimensions.synonyms.items()}
@@ -234,23 +241,20 @@ class _Row:
         return step
 
 
-def _longest_sequence(requirements: Mapping[Expr, str], past: Expr, length: Expr) -> Bounds | None:
+def _longest_sequence(conditions: Mapping[Expr, str], past: Expr, length: Expr) -> Bounds | None:
     """The limit that the graph's conditions set, as a table of positions does, or None if they hold throughout."""
-    most, limit = past.high + 1, None
-    axes = variable("past", most), variable("new", length.high)
-    space, at = Space(axes, {}, {}), {past: axes[0], length: axes[1] + 1}
-    for condition, message in requirements.items():
-        totals = space.full(axes[0] + axes[1] + 1)
-        holds = space.full(substitute(condition, at))[totals <= most]
-        totals = totals[totals <= most]
-        if holds.all():
-            continue
-        longest = int(totals[~holds].min()) - 1
-        if not longest or np.any(holds & (totals > longest)):
-            raise NotPackable(f"it cannot take every past with every number of new tokens: {message}")
-        if limit is None or longest < limit.high:
-            limit = Bounds(0, longest, reason=f"limited by the graph: {message}")
-    return limit
+    last = variable("last", past.high + 1)
+    limits, unproved = [], []
+    for condition, message in conditions.items():
+        on_total = substitute(condition, {past: last + 1 - length})
+        holds = np.zeros(1, bool) if on_total.symbols else Space([last], {}, {}).full(on_total)
+        if not (longest := int(holds.sum())) or not holds[:longest].all():
+            unproved.append(message)
+        elif longest < holds.size:
+            limits.append(Bounds(0, longest, reason=f"limited by the graph: {message}"))
+    if unproved and not limits:  # Within a limit, they may well hold.
+        raise NotPackable(f"it may not take every past with every number of new tokens: {unproved[0]}")
+    return min(limits, key=lambda limit: limit.high, default=None)
 
 
 def _lookups(graph: Graph, total: Expr) -> dict[Expr, str]:

@@ -103,7 +103,13 @@ def test_slots_and_positions_give_way_to_the_devices_buffers():
 
 def test_a_memory_budget_lowers_the_defaults():
     model = for_sequences(llama(), Target(workspace_limit=300_000)).plan
-    assert model.state.caches and model.state.bytes <= 150_000 and model.workspace_bytes <= 300_000
+    assert model.state.caches and model.state.bytes + model.workspace_bytes <= 300_000
+
+
+def test_the_longest_sequence_has_a_limit():
+    with pytest.raises(InvalidOptions, match=r"use max=past_key_values.0.key.2:1048576 or less"):
+        for_sequences(gpt2(), max={"past": 2**20 + 1})
+    assert for_sequences(gpt2(), max={"past_key_values.0.key.2": 2**20}).plan.state.most_positions == POSITIONS
 
 
 def spoiled(kind):
@@ -123,6 +129,8 @@ def spoiled(kind):
     value = d.append(values, value)
     if kind == "read apart":
         query = g.Add(query, g.ReduceSum(keys, [1, 2], name="apart"))
+    elif kind == "in pairs":
+        query = g.Add(query, g.ReduceMax(g.Reshape(g.Cast(d.ones(), to=1), [0, -1, 2], name="pairs"), keepdims=0))
     elif kind == "scanned":
         value = g.CumSum(value, 2, name="scan")
     mask = g.Unsqueeze(g.input("mask", "batch", "past + length"), [1, 2]) if kind == "masked" else 0.0
@@ -136,6 +144,7 @@ def spoiled(kind):
         ("windowed", f"node '{KEYS}' (Slice) does not give"),
         ("read apart", "node 'apart' (ReduceSum) reads 'past_key_values.0.key' itself"),
         ("scanned", "node 'scan' (CumSum) has a result of"),
+        ("in pairs", "at node 'pairs'"),
         ("masked", "input 'mask' is not one value for each token"),
     ],
 )
