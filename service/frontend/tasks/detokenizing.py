@@ -15,6 +15,9 @@ from tokenizers.models import WordLevel
 from service.frontend.tasks.tokenizing import KEPT_TOKENIZERS, TokenizerFile
 
 _LONGEST_LEAD_IN = 8
+_MOST_WAITING = 16
+_KEPT = range(4, 8)
+"""How many of those may go on waiting. A character takes at most four tokens, so one of these cuts spares all."""
 _BROKEN = "\ufffd"
 
 
@@ -70,7 +73,7 @@ class TextStream:
         except Exception:  # Stray bytes can change the text before them, and the library raises nothing more specific.
             text, self._stream = self._spelling.decode(self._waiting), DecodeStream(self._waiting)
         if text is None:
-            return ""
+            return self._skip_ahead() if len(self._waiting) > _MOST_WAITING else ""
         self._shown, self._waiting = self._waiting, []
         return self._release(text)
 
@@ -78,9 +81,21 @@ class TextStream:
         """All that is left. A character that was cut short becomes U+FFFD."""
         if self.stopped:
             return ""
-        before, whole = self._spelling.decode(self._shown), self._spelling.decode(self._shown + self._waiting)
-        rest = whole.removeprefix(before) if whole.startswith(before) else self._spelling.decode(self._waiting)
-        return self._release(rest) + self._held
+        return self._release(self._text_of(self._waiting)) + self._held
+
+    def _text_of(self, tokens: list[int]) -> str:
+        """As they read after the text so far."""
+        before, whole = self._spelling.decode(self._shown), self._spelling.decode(self._shown + tokens)
+        return whole.removeprefix(before) if whole.startswith(before) else self._spelling.decode(tokens)
+
+    def _skip_ahead(self) -> str:
+        """The library waits for as long as the text ends in U+FFFD, and reads all of it again for each token."""
+        waiting = self._waiting
+        # A cut inside a character would turn it into several.
+        kept = min(_KEPT, key=lambda n: len(self._text_of(waiting[:-n]) + self._spelling.decode(waiting[-n:])))
+        text = self._text_of(waiting[:-kept])
+        self._shown, self._waiting, self._stream = [], waiting[-kept:], DecodeStream(waiting[-kept:])
+        return self._release(text)
 
     def _lead_in(self, tokens: Sequence[int]) -> list[int]:
         """The fewest of the last tokens that are whole characters."""

@@ -55,3 +55,12 @@ def test_no_part_of_a_stop_string_is_let_out():
         text, stop = ("".join(random.choice(["a", "the", "猫"], count)) for count in (12, 3))
         assert "".join(pieces(tokenizer, tokenizer.encode(text).ids, [stop[1:], "never"])) == text.split(stop[1:])[0]
     assert pieces(tokenizer, tokenizer.encode("xabxa").ids, ["abc"]) == ["x", "", "", "abx", "", "a"]
+
+
+@pytest.mark.parametrize("tokenizer", [tiny_decoder.tokenizer(), llamas()])
+def test_a_run_of_replacement_characters_is_not_held_back(tokenizer):
+    for count in range(30, 40):
+        text = "a" + "\ufffd" * count + "🐕 at"
+        made = pieces(tokenizer, tokenizer.encode(text).ids)
+        assert "".join(made) == text
+        assert max(map(len, made)) < 10
