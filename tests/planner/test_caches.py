@@ -121,7 +121,9 @@ def spoiled(kind):
     elif kind == "decayed":
         d.presents.append(key := g.Concat(g.Mul(keys, 0.5), key, axis=2, name=KEYS))
     elif kind == "reversed":
-        d.presents.append(key := g.Concat(g.Slice(keys, [-1], [-END], [2], [-1]), key, axis=2, name=KEYS))
+        past = g.Gather(g.Shape(keys), 2)
+        backwards = g.Gather(keys, g.Sub(g.Sub(past, 1), g.Range(0, past, 1)), axis=2)
+        d.presents.append(key := g.Concat(backwards, key, axis=2, name=KEYS))
     elif kind == "windowed":
         d.presents.append(g.Slice(key := g.Concat(keys, key, axis=2), [-8], [END], [2], name=KEYS))
     else:

@@ -7,8 +7,8 @@ import signal
 import numpy as np
 import pytest
 
-from gpu_runtime import Answer, Client, Overloaded, SequenceStep, Unavailable
-from planner import InvalidInput
+from gpu_runtime import Answer, Client, Overloaded, SequenceStep, Session, Unavailable
+from planner import InvalidInput, Target
 from tests.kernels.compare import reference
 from tests.runtime.decoders import POSITIONS, VOCABULARY, compiled_decoder, decoder, greedy, settings
 from tests.runtime.rig import until
@@ -26,6 +26,7 @@ def rig(shared_rig, runner):
     rig = shared_rig(hang_seconds=3)
     for key in KEYS:
         runner.run(rig.load_compiled(key, compiled_decoder(rig.target, key == "in place", SLOTS)))
+        assert bool(rig.plans[key].state.caches) == (key == "in place")
     return rig
 
 
@@ -152,6 +153,18 @@ async def test_streams_and_sequences_share_the_slots_and_one_that_leaves_frees_i
     await live(rig, key, SLOTS - 2)
     seconds = await asyncio.gather(*(step(n, [first], end=True) for n, first in enumerate(firsts)))
     assert [list(pair) for pair in zip(firsts, seconds, strict=True)] == [greedy(ALONE, p, 2) for p in prompts]
+
+
+def test_tuning_a_plan_with_caches_drops_no_variant_and_leaves_the_answers(staged_cpu):
+    built, prompt = compiled_decoder(Target(kind="gpu"), True, SLOTS), prompt_of(9)
+    with Session(built, staged_cpu, tune=True) as session:
+        assert session.trials and not [trial for trial in session.trials if trial.failure]
+        first = session.run({"input_ids": np.int64([prompt]), **settings()}, slots=[3])["token"]
+        second = session.run({"input_ids": first[None], **settings()}, slots=[3], pasts=[9])["token"]
+        assert [first.item(), second.item()] == greedy(ALONE, prompt, 2)
+        for slot, past in ((SLOTS, 0), (0, POSITIONS)):
+            with pytest.raises(InvalidInput, match="past"):
+                session.run({"input_ids": first[None], **settings()}, slots=[slot], pasts=[past])
 
 
 async def test_a_stream_never_just_stops_when_its_model_or_its_worker_goes(rig):

@@ -154,7 +154,7 @@ async def test_a_step_that_fails_changes_nothing_for_it_or_its_batch(rig):
     results = await asyncio.gather(rig.ask("lookup"), *steps, return_exceptions=True)
     assert [type(result) for result in results if isinstance(result, Exception)] == [InvalidInput]
     for sent, message in [
-        ({"bias": TABLE[:2]}, "must equal"),
+        ({"bias": TABLE[:2]}, "one row"),
         ({"bias": TABLE[0]}, "has shape"),
         ({"bias": np.zeros((1, 4))}, "float64"),
         ({"other": TABLE}, "no input"),
@@ -259,6 +259,27 @@ async def test_state_grows_up_to_its_bound(rig):
     with pytest.raises(InvalidInput, match=r"length is 10, over its bound of 6.*max"):
         await rig.client.infer("growing", plan, {"x": np.ones((1, 2, 1), np.float32)}, sequence=SequenceStep(1))
     await grow(1, [2, 2])
+
+
+async def test_steps_of_different_lengths_share_a_packed_batch(rig):
+    g = Graph()
+    x = g.Gather(TABLE, g.input("ids", "batch", "length", dtype=np.int64))
+    after = g.Add(g.input("before", "batch", 4), g.ReduceSum(x, [1], keepdims=0), name="after")
+    model = g.model(g.Add(x, g.Unsqueeze(after, [1]), name="y"), after)
+    plan = await rig.load_compiled("packed", compiled(model, rig.target, state=("before:after",), max={"length": 9}))
+
+    async def follow(name, lengths):
+        total, rows = 0, []
+        for n, length in enumerate(lengths):
+            ids = np.arange(length)[None]
+            answer = await rig.client.infer("packed", plan, {"ids": ids}, sequence=SequenceStep(name, start=n == 0))
+            total += TABLE[:length].sum(0)
+            np.testing.assert_array_equal(answer.outputs["y"], TABLE[ids] + total)
+            rows.append(answer.batch_rows)
+        return rows
+
+    _, *rows = await asyncio.gather(rig.ask("lookup"), follow(1, [3, 1, 9]), follow(2, [5, 2, 4]), follow(3, [1, 7]))
+    assert rows[0][0] == 3
 
 
 def merged_decoder():
