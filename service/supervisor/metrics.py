@@ -166,7 +166,7 @@ class Metrics:
         yield _histograms("fuseline_planning_duration_seconds", "Time to plan a model.", (), {(): self._planning})
 
     def _devices(self) -> Iterator[Metric]:
-        memory = {}
+        memory: dict[tuple[str, str], int] = {}
         for worker in self._workers:
             held = {
                 "persistent": worker.persistent_bytes,

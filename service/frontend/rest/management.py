@@ -121,8 +121,10 @@ def _describe(entry: Entry, workers: list[WorkerStatus]) -> schemas.Version:
         version.hot = [hot.bound for hot in plan.hot]
         version.batching = plan.batching.symbol if plan.batching else None
         version.packing = plan.packing.length if plan.packing else None
-        version.memory = schemas.Memory(persistent=plan.persistent_bytes, workspace=plan.workspace_bytes)
-        version.memory.state = plan.state_bytes + (entry.task.plan.state_bytes if entry.task else 0) or None
+        state = plan.state_bytes + (entry.task.plan.state_bytes if entry.task else 0)
+        version.memory = schemas.Memory(
+            persistent=plan.persistent_bytes, workspace=plan.workspace_bytes, state=state or None
+        )
         version.inputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.inputs]
         version.outputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.outputs]
         version.notes = list(plan.notes)
