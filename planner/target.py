@@ -43,6 +43,14 @@ class Target:
         return self.capability >= 80
 
     @property
+    def few_bits(self) -> bool:
+        """Whether quantised products run as integers, and weights of under 8 bits share bytes.
+
+        NVIDIA's cards widen both to floats, since their bodies have no integer forms.
+        """
+        return not self.capability
+
+    @property
     def chains(self) -> bool:
         """Whether short kernels share launches. Their blocks wait for each other by NVIDIA's memory model."""
         return self.slow_launches and self.capability >= 70

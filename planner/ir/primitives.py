@@ -113,7 +113,8 @@ class Reduce(Computed):
 class Contract(Computed):
     """The float32 sum of `left * right` over `over`: matrix products, and convolution as an implicit one.
 
-    Put the axis that is contiguous in memory last in `over`.
+    Put the axis that is contiguous in memory last in `over`. In an int32 tensor the sum is exact, and both operands
+    lie within 255 of zero. Only `simplify/integers.py` makes those.
     """
 
     over: tuple[Expr, ...]

@@ -2,6 +2,7 @@
 
 from planner.ir.graph import Graph
 from planner.layout.half_range import mark_full_range
+from planner.layout.integers import dequantise_late
 from planner.layout.operands import arrange_operands, put_weights_right
 from planner.layout.order import choose_orders
 from planner.layout.outputs import settle_outputs
@@ -17,4 +18,6 @@ def choose_layout(graph: Graph, target: Target, precision: str, winograd_tiles: 
     choose_orders(graph)
     settle_outputs(graph)
     arrange_operands(graph, target, precision, winograd_tiles)
+    if target.few_bits:
+        dequantise_late(graph)
     choose_stored_types(graph, target, precision)

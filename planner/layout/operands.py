@@ -5,6 +5,7 @@ Where that load would be slow, a Copy is put in front. The fuser usually turns i
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from planner.ir import index
 from planner.ir.dtypes import DType
@@ -13,9 +14,10 @@ from planner.ir.graph import Graph, expand, is_view, static_tensors
 from planner.ir.polynomial import content
 from planner.ir.primitives import Appended, Attention, Contract, Copy, Input, Reduce, Sequential
 from planner.ir.rewrite import binding, branch, substitute
-from planner.ir.scalar import less
+from planner.ir.scalar import cast, less
 from planner.ir.shaping import stored_copy
 from planner.ir.tensor import Tensor, axes_for, extents
+from planner.layout.integers import from_bytes, pack_integers
 from planner.layout.order import in_memory_order, sorted_by_stride
 from planner.layout.packing import VECTOR_BYTES, pack_weights, pack_window, uses_tensor_cores
 from planner.layout.precision import operand_type
@@ -46,7 +48,9 @@ def arrange_operands(graph: Graph, target: Target, precision: str, winograd_tile
         op = tensor.op
         if tensor in arranger.static:
             continue
-        if isinstance(op, Contract):
+        if isinstance(op, Contract) and tensor.dtype is DType.I32:
+            arranger.integer_contract(tensor, op)
+        elif isinstance(op, Contract):
             arranger.contract(tensor, op, operand_type(tensor, target, precision))
         elif isinstance(op, Attention):
             arranger.attention(tensor, op, operand_type(tensor, target, precision))
@@ -100,6 +104,22 @@ class _Arranger:
         else:
             along = op.over if tensor_cores else op.columns
             right = self._operand(tensor, op.right, along, width, wanted, large, contiguous=True)
+        tensor.op = replace(op, right=right)
+
+    def integer_contract(self, tensor: Tensor, op: Contract) -> None:
+        on_cpu, weighted = self.target.kind == "cpu", is_static(op.right, self.static)
+        large = index.product(extents((*op.over, *op.columns))).high >= _WORTH_A_KERNEL
+        width, has_taps = 1 if on_cpu else 4, len(op.over) > 1
+
+        def arranged(operand: Expr, along: Sequence[Expr]) -> Expr:
+            reader = partial(self._operand, tensor, along=along, width=width, wanted=DType.F32, large=large or has_taps)
+            return from_bytes(operand, partial(reader, contiguous=True))
+
+        few_channels = on_cpu and weighted and has_taps and op.over[-1].extent.high < _FEW_CHANNELS
+        left = _padded_load(op.left, {}, op.over[-1], f"{tensor.name}#padded", DType.I16) if few_channels else None
+        left = arranged(op.left, op.over[-1:] if on_cpu else op.over) if left is None else cast(left, DType.I32)
+        tensor.op = op = replace(op, left=left)
+        right = pack_integers(tensor, self.target, weighted) if weighted or on_cpu else arranged(op.right, op.columns)
         tensor.op = replace(op, right=right)
 
     def attention(self, tensor: Tensor, op: Attention, wanted: DType) -> None:
@@ -177,7 +197,9 @@ def _padded(op: Contract, width: int, name: str) -> Contract | None:
     return None
 
 
-def _padded_load(load: Expr, moved: dict[Expr, Expr], channel: Expr, name: str) -> Expr | None:
+def _padded_load(
+    load: Expr, moved: dict[Expr, Expr], channel: Expr, name: str, dtype: DType = DType.F32
+) -> Expr | None:
     if load.op != "load" or len(load.loads) > 1:
         return None
     source = load.value
@@ -194,5 +216,5 @@ def _padded_load(load: Expr, moved: dict[Expr, Expr], channel: Expr, name: str) 
         shape[order[-2]] = index.ceil_div(shape[order[-2]], 2) * 2
     axes = axes_for(shape)
     body = source.padded([axis + start for axis, start in zip(axes, starts, strict=True)])
-    copy = Tensor(extents(axes), DType.F32, Copy(axes, body), name, order=tuple(order))
+    copy = Tensor(extents(axes), dtype, Copy(axes, cast(body, dtype)), name, order=tuple(order))
     return copy[[position - start for position, start in zip(at, starts, strict=True)]]

@@ -16,9 +16,9 @@ VECTOR_BYTES = 16
 """What one GPU thread moves at once."""
 
 
-def panel_width(target: Target) -> int:
-    """Columns in a CPU's register tile."""
-    return 2 * target.vector_width
+def panel_width(target: Target, operand: DType = DType.F32) -> int:
+    """Columns in a CPU's register tile. Integers are multiplied in registers of 256 bits at the most."""
+    return 2 * (min(target.vector_width, 8) if operand.is_integer else target.vector_width)
 
 
 def tile_rows(target: Target) -> int:
@@ -27,23 +27,38 @@ def tile_rows(target: Target) -> int:
 
 
 def uses_tensor_cores(target: Target, operand: DType) -> bool:
-    return target.tensor_cores and operand is not DType.F32
+    return target.tensor_cores and operand in (DType.F16, DType.TF32)
 
 
 def pack_weights(product: Tensor, batch: Sequence[Expr], target: Target, stored_as: DType) -> Expr:
-    """The right operand of a Contract, as a load from packed weights whose padding is zero.
-
-    CPU: panels of [depth][a register tile's columns]. Tensor cores: [column][depth]. Other GPUs: [depth][column].
-    """
+    """The right operand of a Contract, in terms of packed weights."""
     op = product.op
     assert isinstance(op, Contract)
     over = op.right_depth
     weights, stored_as = _part_to_pack(op.right, {*over, *op.columns}, stored_as)
     whole = expand(op.right, _is_elementwise) if stored_as.is_integer else op.right
+    return replace(whole, {weights: as_matrix(product, weights, batch, over, target, stored_as)})
+
+
+def as_matrix(
+    product: Tensor, weights: Expr, batch: Sequence[Expr], over: Sequence[Expr], target: Target, stored_as: DType
+) -> Expr:
+    """A load that equals `weights`, from a packed tensor whose padding is zero.
+
+    CPU: panels of [depth][a register tile's columns], where an integer product has pairs along the depth side by side.
+    Tensor cores: [column][depth]. Other GPUs: [depth][column].
+    """
+    op = product.op
+    assert isinstance(op, Contract)
     depth, width = index.product(extents(over)), index.product(extents(op.columns))
     k, n = index.flatten(over, extents(over)), index.flatten(op.columns, extents(op.columns))
     outer = extents(batch)
-    if target.kind == "cpu":
+    if target.kind == "cpu" and product.dtype is DType.I32:
+        panel = panel_width(target, DType.I8)
+        axes = axes_for((*outer, index.ceil_div(width, panel), index.ceil_div(depth, 2), panel, 2))
+        at = [n // panel, k // 2, n % panel, k % 2]
+        k_packed, n_packed = axes[-3] * 2 + axes[-1], axes[-4] * panel + axes[-2]
+    elif target.kind == "cpu":
         panel = panel_width(target)
         axes = axes_for((*outer, index.ceil_div(width, panel), depth, panel))
         at, k_packed, n_packed = [n // panel, k, n % panel], axes[-2], axes[-3] * panel + axes[-1]
@@ -60,7 +75,7 @@ def pack_weights(product: Tensor, batch: Sequence[Expr], target: Target, stored_
     )
     element = substitute(weights, binding((*batch, *over, *op.columns), original))
     body = branch(less(k_packed, depth) & less(n_packed, width), element, 0)
-    return replace(whole, {weights: _packed(product, weights, axes, body, stored_as)[(*batch, *at)]})
+    return _packed(product, weights, axes, body, stored_as)[(*batch, *at)]
 
 
 def pack_window(owner: Tensor, weights: Expr, order: Sequence[Expr]) -> Expr:

@@ -16,6 +16,8 @@ def resolve_precision(requested: str, target: Target) -> str:
 
 def operand_type(product: Tensor, target: Target, precision: str) -> DType:
     """The type in which a Contract or an Attention wants its operands."""
+    if product.dtype is DType.I32 and isinstance(product.op, Contract):
+        return DType.I8
     if product.full_range:
         return DType.TF32 if target.tensor_cores else DType.F32
     # A file's own halves multiply exactly on tensor cores, but attention would round its softmax to halves there.
@@ -64,7 +66,9 @@ def _activations(tensors: list[Tensor], operands: set[Tensor]) -> set[Tensor]:
     wide: set[Tensor] = set()
     for tensor in tensors:
         op = tensor.op
-        if isinstance(op, Contract | Attention) or tensor in operands:
+        if isinstance(op, Contract) and tensor.dtype is DType.I32:
+            wide.add(tensor)
+        elif isinstance(op, Contract | Attention) or tensor in operands:
             narrow.add(tensor)
         elif (
             tensor.dtype is DType.F8_E8M0

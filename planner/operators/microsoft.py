@@ -207,6 +207,30 @@ def matmul_n_bits(
     return added(node, matmul(node, x, compute((K, N), weight, x.dtype)), bias)
 
 
+@operator("com.microsoft.QGemm")
+def quantized_gemm(
+    node: Node,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    zero: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    """The bias is in the integer sum's units. Without a scale of its own, the result is float32."""
+    total = integer_product(node, transposed(a) if transA else a, transposed(b) if transB else b, a_zero, b_zero)
+    total = added(node, converted(total, DType.I32), bias)
+    y = pointwise(node, lambda t, p, q: cast(t, DType.F32) * (p * q * alpha), total, a_scale, b_scale, dtype=DType.F32)
+    return quantize(node, y, scale, zero) if scale else y
+
+
 @operator("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
 def quantized_arithmetic(
     node: Node,

@@ -1,20 +1,25 @@
-"""Rewrites of the graph that hold on every device."""
+"""Rewrites of the graph that come before any choice of layout."""
 
 from planner.ir.graph import Graph
 from planner.simplify.attention import find_attention
 from planner.simplify.concats import flatten_concats
 from planner.simplify.constants import fold_constants
 from planner.simplify.duplicates import Canonical
+from planner.simplify.integers import multiply_integers
 from planner.simplify.last_position import keep_last_positions
 from planner.simplify.scales import fold_scales
 from planner.simplify.siblings import merge_siblings
+from planner.target import Target
 
 
-def simplify(graph: Graph) -> None:
+def simplify(graph: Graph, target: Target | None = None) -> None:
+    """Without a target, only the rewrites that suit every device are made."""
     fold_constants(graph)
     Canonical().merge(graph)
     flatten_concats(graph)
     find_attention(graph)
     keep_last_positions(graph)
+    if target and target.few_bits:
+        multiply_integers(graph)
     fold_scales(graph)
     merge_siblings(graph)

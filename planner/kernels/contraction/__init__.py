@@ -1,7 +1,7 @@
 """Contractions: matrix products and convolutions, with the elementwise work that follows them."""
 
 from planner.kernels.common.candidate import Candidate
-from planner.kernels.contraction import cpu, direct, local, pipelined, tensor, winograd
+from planner.kernels.contraction import cpu, direct, integer, local, pipelined, tensor, winograd
 from planner.kernels.spec import Spec
 from planner.layout.packing import uses_tensor_cores
 from planner.target import Target
@@ -12,6 +12,8 @@ def candidates(spec: Spec, target: Target) -> list[Candidate]:
         return [*tensor.candidates(spec, target), *pipelined.candidates(spec, target)]
     if target.kind == "gpu":
         return list(local.candidates(spec, target))
+    if spec.operand_type.is_integer:
+        return [Candidate(integer.write)]
     if spec.winograd:
         return [Candidate(winograd.write)]
     return list(direct.candidates(spec, target)) or [Candidate(cpu.write)]

@@ -1,16 +1,16 @@
 """The contraction body for CPUs that takes any operands: it packs blocks of them for a register tile."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 from planner.ir import index
 from planner.ir.dtypes import DType
-from planner.ir.expr import TRUE, ZERO, Expr, const
+from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.polynomial import content
 from planner.ir.scalar import less
 from planner.kernels.common.operands import fetch_tile, finish_elements, operand_at
 from planner.kernels.common.partition import even_part, place_block, run_of
+from planner.kernels.contraction.register_tile import short_run
 from planner.kernels.spec import Spec
 from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.holes import BodyHoles
@@ -127,7 +127,4 @@ def _right_panel(block: Lanes, batch: Expr, panel: int) -> _Panel:
 
 def _left_lanes(spec: Spec, lanes: int) -> int:
     """How many elements of the left operand to pack at once: a vector, or else a short run such as an image's 7 x 3."""
-    runs = list(accumulate(reversed(spec.depth_shape), index.multiply, initial=const(1)))
-    if content(runs[1]) % lanes == 0:
-        return lanes
-    return max(int(run) for run in runs if not run.symbols and 0 < run.high <= 32)
+    return lanes if content(spec.depth_shape[-1]) % lanes == 0 else short_run(spec)

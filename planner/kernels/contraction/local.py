@@ -6,13 +6,13 @@ from functools import partial
 from math import ceil
 
 from planner.ir import index
-from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr
 from planner.ir.index import value_at
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
 from planner.kernels.common.partition import place_block, run_of
 from planner.kernels.spec import Dims, Spec
+from planner.kernels.writer.block import c_type
 from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
@@ -73,6 +73,8 @@ class _Holes(BodyHoles):
     name = "contraction_local"
 
     t: LocalTiling
+    kind: str
+    """The C type of operands and sums: float, or int."""
     depth: str
     setup: Lanes
     fetch: Lanes
@@ -84,7 +86,7 @@ class _Holes(BodyHoles):
 
 def write(source: Source, tiling: LocalTiling) -> WrittenVariant:
     spec, t, four = source.spec, tiling, lane_of(4)
-    (depth,) = spec.over
+    (depth,), kind = spec.over, c_type(spec.operands[0])
     setup = Lanes(source)
     groups, batch, _ = place_block(setup, t.rows, t.columns)
     depth_text = setup.value(depth.extent)
@@ -117,11 +119,11 @@ def write(source: Source, tiling: LocalTiling) -> WrittenVariant:
         stash.each_lane(four, f"if ({piece} < ROWS) left[(ITEM % {per_row} * 4 + l) * PITCH + {piece}] = {{0}};", value)
     for piece, value in zip(right_pieces, tiles[len(lefts) :], strict=True):
         name = source.fresh("piece")
-        stash.tile(name, DType.F32, four)
+        stash.tile(name, value.dtype, four)
         stash.assign(name, value, four)
-        stash.add(f"const float4 {name}_four = {{{', '.join(f'{name}[{i}]' for i in range(4))}}};")
+        stash.add(f"const {kind}4 {name}_four = {{{', '.join(f'{name}[{i}]' for i in range(4))}}};")
         to = f"right + ({piece}) * COLUMNS + ITEM % {per_depth} * 4"
-        stash.add(f"if ({piece} < SLAB) *(LOCAL float4 *)({to}) = {name}_four;")
+        stash.add(f"if ({piece} < SLAB) *(LOCAL {kind}4 *)({to}) = {name}_four;")
 
     epilogue = setup.inner()
     row, row_live = run_of(epilogue, "row", "first_row + r", spec.row.extent, ZERO)
@@ -139,6 +141,7 @@ def write(source: Source, tiling: LocalTiling) -> WrittenVariant:
         registers=t.thread_rows * t.thread_columns + 80,
         shared_bytes=t.local_bytes,
         t=t,
+        kind=kind,
         depth=depth_text,
         setup=setup,
         fetch=fetch,
@@ -155,6 +158,6 @@ def _fetched(block: Lanes, value: Expr) -> Expr:
     if all(read in block.elements or four not in read.variables for read in value.loads if read.op == "read"):
         return value
     name = block.source.fresh("piece")
-    block.tile(name, DType.F32, four)
+    block.tile(name, value.dtype, four)
     block.assign(name, value, four)
-    return block.register(name, DType.F32, four)
+    return block.register(name, value.dtype, four)

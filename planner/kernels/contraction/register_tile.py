@@ -1,6 +1,7 @@
 """What the CPU bodies that sweep a register tile down packed weights have in common. See `register_tile.jinja`."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from planner.ir import index
@@ -10,6 +11,7 @@ from planner.ir.polynomial import content
 from planner.ir.rewrite import substitute
 from planner.kernels.common.operands import finish_elements
 from planner.kernels.common.partition import run_of
+from planner.kernels.spec import Spec
 from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.layout.packing import panel_width
@@ -24,6 +26,12 @@ def typical(rows: Expr) -> int:
     if not rows.symbols or content(rows) > 8:
         return value_at(rows, {symbol.value: max(symbol.low, 1) for symbol in rows.symbols})
     return min(rows.high, 128)
+
+
+def short_run(spec: Spec) -> int:
+    """The most elements, up to 32, that the depth's innermost axes make together, such as an image's 7 x 3."""
+    runs = accumulate(reversed(spec.depth_shape), index.multiply, initial=ONE)
+    return max(int(run) for run in runs if not run.symbols and 0 < run.high <= 32)
 
 
 def prefetch_rows(block: Lanes, places: Sequence[Elements], ahead: int) -> None:
@@ -58,7 +66,7 @@ class RowEpilogue(NamedTuple):
 def row_epilogue(outer: Lanes, batch: Expr, row: Expr, sums: str, ahead: int = 0) -> RowEpilogue:
     """`sums` is the array of the row's results in the panel at `c`."""
     spec, target = outer.source.spec, outer.source.target
-    columns, panel = spec.column.extent, panel_width(target)
+    columns, panel = spec.column.extent, panel_width(target, spec.operand_type)
 
     def epilogue(lanes: int) -> Lanes:
         block, lane = outer.inner(), lane_of(lanes)
@@ -69,7 +77,7 @@ def row_epilogue(outer: Lanes, batch: Expr, row: Expr, sums: str, ahead: int = 0
         finish_elements(block, elements, f"{sums}[j + l]")
         return block
 
-    lanes = panel if panel <= 16 and content(columns) % panel == 0 else target.vector_width
+    lanes = panel if panel <= 16 and content(columns) % panel == 0 else panel // 2
     return RowEpilogue(
         lanes, content(columns) % panel == 0, epilogue(lanes), epilogue(1) if content(columns) % lanes else None
     )

@@ -41,6 +41,13 @@ def bare(text: str) -> str:
     return text
 
 
+def _is_whole(e: Expr) -> bool:
+    """Whether a float has no fraction, like a rounded quotient plus a zero point."""
+    if e.op == "add":
+        return all(map(_is_whole, e.args))
+    return e.op == "round" or (e.op == "cast" and e.args[0].dtype.is_integer) or (e.op == "const" and e.value % 1 == 0)
+
+
 class Block:
     """A variable is printed as its name, so the skeleton must declare it. A named value is never recomputed."""
 
@@ -201,7 +208,9 @@ class Block:
             return f"{self.source.helper(f'fast_{e.op}')}({', '.join(map(bare, args))})"
         if e.op in INFIX:
             return f"({a} {INFIX[e.op]} {b})"
-        if target.kind == "cpu" and e.dtype is DType.F32 and e.op in ("exp", "erf", "tanh"):
+        if target.kind == "cpu" and e.op == "round" and _is_whole(e.args[0]):
+            return a
+        if target.kind == "cpu" and e.dtype is DType.F32 and e.op in ("exp", "erf", "tanh", "round"):
             return f"{self.source.helper(f'inline_{e.op}', kind)}({bare(a)})"
         if target.kind == "cpu" and e.dtype is DType.F32 and e.op in ("sin", "cos", "tan"):
             return f"{self.source.helper('inline_circular', e.op, kind)}({bare(a)})"

@@ -19,6 +19,8 @@ C_TYPES = {
 }
 STORED_TYPES = C_TYPES | {DType.BOOL: "uchar", DType.F16: "ushort", DType.BF16: "ushort", DType.TF32: "float"}
 STORED_TYPES |= {dtype: "uchar" for dtype in DType if dtype.is_small}
+VECTOR_ELEMENTS = {DType.F32: "float", DType.I32: "int", DType.I16: "short", DType.I8: "char", DType.U8: "uchar"}
+"""The types that a CPU computes in whole vectors, by the names that OpenCL's vector types start with."""
 
 CONVERSIONS: dict[DType, tuple[tuple[str, ...], tuple[str, ...]]] = {
     DType.F16: (("from_half",), ("to_half",)),

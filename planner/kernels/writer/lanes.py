@@ -12,11 +12,13 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr, node, variable, walk
 from planner.ir.polynomial import content
 from planner.kernels.writer.block import Block, bare, c_type
-from planner.kernels.writer.dialect import C_TYPES, INFIX
+from planner.kernels.writer.dialect import C_TYPES, INFIX, VECTOR_ELEMENTS
 from planner.kernels.writer.source import Source
 
 _PACKED = (DType.F32, DType.TF32, DType.F16, DType.I8, DType.U8)
 """Stored types that move as vectors."""
+_INTEGERS = (DType.I8, DType.U8, DType.I16, DType.I32)
+"""On a CPU these do too."""
 _NOT_ARITHMETIC = {"read", "register", "cast", "narrow", "reinterpret", "select"}
 
 Fetched = Literal["all", "weights", "inputs"]
@@ -67,13 +69,16 @@ class Lanes(Block):
             self.add(f"{name} = {bare(self.value(expr))};")
         elif self.on_cpu and expr.dtype is DType.F32 and expr.op not in ("cast", "narrow"):
             self.add(f"VECTOR({lane.extent}, {name}) = {bare(self.vector(expr, lane))};")
+        elif self.on_cpu and expr.dtype is not DType.BOOL and _is_native(expr, lane):
+            self.add(f"*({_vector_type(expr, lane)} *){name} = {bare(self.vector(expr, lane))};")
         else:
             self.each_lane(lane, f"{name}[l] = {{0}};", expr)
 
     def store(self, parameter: int, address: Expr, guard: Expr, tile: Expr, lane: Expr) -> None:
         """Write a register to memory."""
         pointer, stored = self.source.pointer(parameter), self.source.spec.parameters[parameter].dtype
-        start = self.vector_start(address, guard, stored, lane) if stored.is_float and tile.args else None
+        integers = self.on_cpu and stored in _INTEGERS
+        start = self.vector_start(address, guard, stored, lane) if (stored.is_float or integers) and tile.args else None
         if (report := self.source.spec.overflow) and parameter in report.results:
             self.check_range(tile, guard, lane)
         condition = "" if guard is TRUE else "if ({2}) "
@@ -141,10 +146,12 @@ class Lanes(Block):
     def vector_start(self, address: Expr, guard: Expr, stored: DType, lane: Expr) -> Expr | None:
         """Lane 0's address, if the lanes can move as one."""
         start = address - lane
-        if lane is ZERO or lane in start.variables or lane in guard.variables or stored not in _PACKED:
+        if lane is ZERO or lane in start.variables or lane in guard.variables:
             return None
         if self.on_cpu:
-            return start if int(lane.extent) in (2, 4, 8, 16) else None
+            return start if int(lane.extent) in (2, 4, 8, 16) and stored in (*_PACKED, *_INTEGERS) else None
+        if stored not in _PACKED:
+            return None
         size = int(lane.extent) * stored.size
         return start if size % 4 == 0 and content(start) * stored.size % min(size, 16) == 0 else None
 
@@ -156,9 +163,11 @@ class Lanes(Block):
         pointer, condition = f"{self.source.pointer(read.value)} + {self.value(start)}", bare(self.value(guard))
         name = self.source.fresh("v")
         if self.on_cpu:
-            load = f"{self.source.helper('load_vector', stored.value, count)}({pointer})"
-            self.add(f"const float{count} {name} = {load if guard is TRUE else f'({condition}) ? {load} : 0.0f'};")
-            self.vectors[read], self.elements[read] = name, f"(({c_type(read)})((const float *)&{name})[l])"
+            kind = _vector_type(read, lane)
+            reader = self.source.helper("load_vector", stored.value, count)
+            load = f"{reader}({pointer})" if guard is TRUE else f"({condition}) ? {reader}({pointer}) : ({kind})0"
+            self.add(f"const {kind} {name} = {load};")
+            self.vectors[read], self.elements[read] = name, f"((const {c_type(read)} *)&{name})[l]"
             return
         words = count * stored.size // 4
         self.add(f"uint {name}[{words}]; {self.source.helper('load_words', words)}({name}, {pointer}, {condition});")
@@ -170,51 +179,56 @@ class Lanes(Block):
             self.elements[read] = f"(({c_type(read)})({name}[l / 4] >> l % 4 * 8))"
 
     def vector(self, expr: Expr, lane: Expr) -> str:
-        """On a CPU, a float expression or a condition on floats as one vector. Other parts go lane by lane."""
-        kind = f"float{lane.extent}"
+        """On a CPU, an expression or a condition on floats as one vector. Other parts go lane by lane."""
         texts: dict[Expr, str] = {}
         nodes = list(walk([expr], lambda e: _is_native(e, lane)))
         uses = [arg for e in nodes if _is_native(e, lane) for arg in e.args * (1 + (e.op in ("min", "max")))]
         for e in nodes:
+            kind = _vector_type(e, lane)
             if lane not in e.variables:
-                texts[e] = (
-                    f"(({kind}){self.named(e)})"
-                    if e.dtype is DType.F32
-                    else f"((int{lane.extent})-(int){self.named(e)})"
-                )
+                texts[e] = f"(({kind}){'-(int)' * (e.dtype is DType.BOOL)}{self.named(e)})"
             elif not _is_native(e, lane):
                 texts[e] = self._gathered(e, lane)
             else:
-                texts[e] = self._native(e, [texts[arg] for arg in e.args], kind)
+                texts[e] = self._native(e, [texts[arg] for arg in e.args], lane)
                 if uses.count(e) > 1:
                     name = self.source.fresh("v")
-                    self.add(
-                        f"const {kind if e.dtype is DType.F32 else f'int{lane.extent}'} {name} = {bare(texts[e])};"
-                    )
+                    self.add(f"const {kind} {name} = {bare(texts[e])};")
                     texts[e] = name
         return texts[expr]
 
-    def _native(self, e: Expr, args: list[str], kind: str) -> str:
+    def _native(self, e: Expr, args: list[str], lane: Expr) -> str:
+        kind = _vector_type(e, lane)
         if e.op == "select":
             return f"({args[0]} ? {args[1]} : {args[2]})"
+        if e.op == "cast":
+            # Processors convert floats only to and from integers of their own size.
+            direct = DType.I32 in (e.dtype, e.args[0].dtype)
+            return f"CONVERT({kind}, {bare(args[0]) if direct else f'CONVERT(int{lane.extent}, {bare(args[0])})'})"
         if e.dtype is DType.BOOL:
             return f"(~{args[0]})" if e.op == "not" else f"({args[0]} {INFIX[e.op]} {args[1]})"
+        if e.dtype is DType.I32:
+            return f"as_{kind}(as_u{kind}({bare(args[0])}) {INFIX[e.op]} as_u{kind}({bare(args[1])}))"
         return self.float_operation(e, args, kind)
 
     def _gathered(self, e: Expr, lane: Expr) -> str:
-        count = lane.extent
-        if e.op == "register" and e.dtype is DType.F32:
-            return f"VECTOR({count}, {e.value[0]})"
-        read = e.args[0] if e.op == "cast" and e.dtype is DType.F32 else e
-        if read.op == "read":
-            self._fetch_vector(read, lane)
-        if read in self.vectors:
-            return self.vectors[read]
-        name = self.source.fresh("v")
         is_mask = e.dtype is DType.BOOL
-        self.tile(name, DType.I32 if is_mask else DType.F32, lane)
-        self.each_lane(lane, f"{name}[l] = -(int)({{0}});" if is_mask else f"{name}[l] = {{0}};", e)
-        return f"(*(int{count} *){name})" if is_mask else f"VECTOR({count}, {name})"
+        if e.op == "read":
+            self._fetch_vector(e, lane)
+        if e in self.vectors:
+            return self.vectors[e]
+        if e.op == "register" and not is_mask:
+            name = e.value[0]
+        else:
+            name = self.source.fresh("v")
+            self.tile(name, DType.I32 if is_mask else e.dtype, lane)
+            self.each_lane(lane, f"{name}[l] = -(int)({{0}});" if is_mask else f"{name}[l] = {{0}};", e)
+        return f"VECTOR({lane.extent}, {name})" if e.dtype is DType.F32 else f"(*({_vector_type(e, lane)} *){name})"
+
+
+def _vector_type(e: Expr, lane: Expr) -> str:
+    """A condition is a mask of integers."""
+    return f"{'int' if e.dtype is DType.BOOL else VECTOR_ELEMENTS[e.dtype]}{lane.extent}"
 
 
 def _is_native(e: Expr, lane: Expr) -> bool:
@@ -222,4 +236,8 @@ def _is_native(e: Expr, lane: Expr) -> bool:
         return False
     if e.dtype is DType.BOOL:
         return e.op in ("and", "or", "xor", "not") or (e.op in INFIX and e.args[0].dtype is DType.F32)
+    if e.op == "cast":
+        return e.dtype in VECTOR_ELEMENTS and e.args[0].dtype in VECTOR_ELEMENTS
+    if e.dtype is DType.I32:
+        return e.op in ("add", "sub", "select")
     return e.dtype is DType.F32 and (e.op == "select" or e.op not in _NOT_ARITHMETIC)

@@ -5,6 +5,7 @@ import re
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from planner.ir.dtypes import DType
+from planner.kernels.writer.dialect import VECTOR_ELEMENTS
 
 # Jinja's usual braces collide with C and PTX. A line that starts with % is a statement, and ${...} is a value.
 TEMPLATES = Environment(
@@ -19,7 +20,7 @@ TEMPLATES = Environment(
     comment_end_string="#>",
     auto_reload=False,
 )
-TEMPLATES.globals["DType"] = DType
+TEMPLATES.globals.update(DType=DType, VECTOR_ELEMENTS=VECTOR_ELEMENTS)
 _STRING = re.compile(r'"[^"]*"|//.*')
 
 

@@ -1,0 +1,152 @@
+"""The contraction body for CPUs that multiplies integers: pairs of 16 bits, summed exactly in 32.
+
+x86 can also multiply bytes, but that instruction saturates.
+"""
+
+from dataclasses import dataclass
+from math import ceil
+
+from planner.ir import index, scalar
+from planner.ir.dtypes import DType
+from planner.ir.expr import TRUE, ZERO, const, variable
+from planner.ir.polynomial import content
+from planner.ir.rewrite import replace
+from planner.ir.scalar import conjuncts
+from planner.kernels.common.operands import operand_at
+from planner.kernels.common.partition import even_part, name_bounds, place_group
+from planner.kernels.contraction.register_tile import GROUPS_PER_CORE, RowEpilogue, row_epilogue, short_run, typical
+from planner.kernels.spec import Spec
+from planner.kernels.writer.dialect import VECTOR_ELEMENTS
+from planner.kernels.writer.holes import BodyHoles
+from planner.kernels.writer.lanes import Lanes, lane_of
+from planner.kernels.writer.source import Source, WrittenVariant
+from planner.layout.packing import panel_width, tile_rows
+from planner.target import Target
+
+_BLOCK_BYTES = 256 * 1024
+"""A work-item's weights, which stay in L2. Each work-item widens its rows anew, so more are better."""
+
+
+def _blocks(spec: Spec, target: Target, tile: int, panel: int, panel_bytes: int) -> tuple[int, int]:
+    """A work-item's rows and columns. To occupy every core, the rows are divided first."""
+    rows, panels = spec.row.extent, ceil(spec.column.extent.high / panel)
+    wanted = GROUPS_PER_CORE * target.compute_units / max(spec.batch.extent.low, 1)
+    most_rows, most_panels = 32 * tile, max(_BLOCK_BYTES // panel_bytes, 2)
+    while ceil(typical(rows) / most_rows) * ceil(panels / most_panels) < wanted:
+        if most_rows > 2 * tile:
+            most_rows //= 2
+        elif most_panels > 4:
+            most_panels = min(most_panels, panels + 1) // 2
+        else:
+            break
+    return even_part(rows, most_rows, tile), even_part(spec.column.extent, most_panels * panel, panel)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Holes(BodyHoles):
+    name = "contraction_integer"
+
+    setup: Lanes
+    lanes: int
+    """Sums in one register."""
+    panel: int
+    heights: list[int]
+    """The rows that a register tile may have, from the most down."""
+    weight: str
+    """The C type of a packed weight."""
+    most_pairs: int
+    block_columns: int
+    depth: str
+    taps: str
+    run: str
+    """The depth is `taps` runs of this many elements."""
+    left_lanes: int
+    find_row: Lanes
+    inside: str | None
+    """Whether the run is not padding, if it can be."""
+    widen: Lanes
+    zero_points: Lanes | None
+    """Fills in those of one column of the right operand, unless all are 0."""
+    prefetches: bool
+    find_result: Lanes
+    finish: RowEpilogue
+
+
+def write(source: Source) -> WrittenVariant:
+    spec, target = source.spec, source.target
+    (depth,), (left, right) = spec.over, spec.operands
+    rows, columns, panel = spec.row.extent, spec.column.extent, panel_width(target, DType.I8)
+    widened, zero = right.args if right.op == "sub" else (right, None)
+    (weights,) = widened.args
+    stored, tile = spec.parameters[weights.value].dtype, min(tile_rows(target), max(rows.high, 1))
+    panel_bytes = stored.size * panel * max(depth.extent.high, 1)
+    block_rows, block_columns = _blocks(spec, target, tile, panel, panel_bytes)
+
+    setup = Lanes(source)
+    counts = (spec.batch.extent, index.ceil_div(columns, block_columns), index.ceil_div(rows, block_rows))
+    groups, (batch, column_block, row_block) = place_group(setup, ("batch", "column_block", "row_block"), counts)
+    first_row, first_column = row_block * block_rows, column_block * block_columns
+    name_bounds(setup, first_row=first_row, stop_row=scalar.minimum(first_row + block_rows, rows))
+    name_bounds(setup, first_column=first_column, stop_column=scalar.minimum(first_column + block_columns, columns))
+    start = operand_at(weights, (spec.batch, depth, spec.column), (batch, ZERO, first_column)).args[1]
+    pointer = f"{source.pointer(weights.value)} + {setup.value(start)}"
+    setup.add(f"GLOBAL const packed *const weights = (GLOBAL const packed *)({pointer});")
+
+    run = spec.depth_shape[-1]
+    lanes = next((count for count in (16, 8) if content(run) % count == 0), 0)
+    if not lanes:
+        lanes = short_run(spec)
+        run = const(lanes) if lanes > 1 else run
+    taps = depth.extent // run if run is not depth.extent else const(1)
+    depth_text, taps_text, run_text = (setup.value(size) for size in (depth.extent, taps, run))
+    find_row = setup.inner()
+    row = find_row.declare("row", "r + min(i, rows - 1)", rows)
+    lane = lane_of(lanes)
+    along = variable("step", run // lanes)
+    value = operand_at(
+        left, (spec.batch, spec.row, depth), (batch, row, variable("tap", taps) * run + along * lanes + lane)
+    )
+    inside = None
+    if value.op == "select" and value.args[2].constant == 0 and value.args[0].variables.isdisjoint((along, lane)):
+        inside = find_row.named(value.args[0])
+        value = replace(value, dict.fromkeys(conjuncts(value.args[0]), TRUE))
+    find_row.hoist(value, (along, lane))
+    widen = find_row.inner()
+    if lanes in (8, 16):
+        widen.add(f"*(short{lanes} *)to = CONVERT(short{lanes}, {widen.vector(value, lane)});")
+    else:
+        widen.each_lane(lane, f"to[{'l' if lanes > 1 else 0}] = {{0}};", value)
+
+    zero_points = None
+    if zero is not None:
+        zero_points = setup.inner()
+        column = zero_points.declare("column", "min(c + j, stop_column - 1)", columns)
+        point = zero_points.value(operand_at(zero, (spec.batch, spec.column), (batch, column)))
+        zero_points.add(f"zeros[2 * (c - first_column + j)] = zeros[2 * (c - first_column + j) + 1] = {point};")
+
+    find_result = setup.inner()
+    row = find_result.declare("row", "r + i", rows)
+    heights = [tile, *(height for height in (4, 2, 1) if height < tile)]
+    if not rows.symbols:
+        heights = sorted({tile, rows.high % tile or tile}, reverse=True)
+    holes = _Holes(
+        setup=setup,
+        lanes=panel // 2,
+        panel=panel,
+        heights=heights,
+        weight=VECTOR_ELEMENTS[stored],
+        most_pairs=max(ceil(depth.extent.high / 16) * 8, 8),
+        block_columns=block_columns,
+        depth=depth_text,
+        taps=taps_text,
+        run=run_text,
+        left_lanes=lanes,
+        find_row=find_row,
+        inside=inside,
+        widen=widen,
+        zero_points=zero_points,
+        prefetches=stored.size * depth.extent.high * columns.high > _BLOCK_BYTES,
+        find_result=find_result,
+        finish=row_epilogue(find_result, batch, row, "sums[i]"),
+    )
+    return source.finish(f"{block_rows}x{block_columns}/{tile}x{panel}", groups, holes)

@@ -1,0 +1,84 @@
+"""Lays out the operands of integer products, and keeps quantised activations in bytes between kernels.
+
+The bodies multiply 16-bit integers, which hold any level less any zero point. So an operand is a load of bytes and a
+subtraction, which a kernel makes as it widens them.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from planner.ir.dtypes import DType
+from planner.ir.expr import ZERO, Expr
+from planner.ir.graph import Graph, expand, is_view, static_tensors
+from planner.ir.primitives import Contract, Map, Reduce
+from planner.ir.rewrite import binding, branch, substitute, under
+from planner.ir.scalar import cast, select
+from planner.ir.tensor import Tensor
+from planner.layout.packing import as_matrix
+from planner.simplify.integers import Dequantised, as_dequantised, outside_sum
+from planner.target import Target
+
+
+def from_bytes(operand: Expr, arrange: Callable[[Expr], Expr]) -> Expr:
+    """An operand in terms of its bytes. `arrange` gives a load that equals one, and is fast for the kernel to read."""
+    load = expand(operand, is_view)
+    if (found := _centred(load)) is None:
+        return cast(arrange(operand), DType.I32)
+    guard, at = load.args[0], binding(load.value.op.axes, load.args[1:])
+    levels = cast(arrange(under(guard, substitute(found.levels, at))), DType.I32)
+    zero = substitute(found.zero, at)
+    return select(guard, levels - (under(guard, zero) if zero.variables else zero), 0)
+
+
+def pack_integers(product: Tensor, target: Target, is_weight: bool) -> Expr:
+    """The right operand, packed. Weights become signed bytes, less a zero point. Anything else takes 16 bits."""
+    op = product.op
+    assert isinstance(op, Contract)
+    zero = _signed_zero(op) if is_weight else None
+    if zero is None:
+        return cast(as_matrix(product, cast(op.right, DType.I16), op.batch, op.over, target, DType.I16), DType.I32)
+    levels = as_matrix(product, cast(op.right + zero, DType.I8), op.batch, op.over, target, DType.I8)
+    return cast(levels, DType.I32) - zero
+
+
+def _centred(load: Expr) -> Dequantised | None:
+    plain = load.op == "load" and type(load.value.op) is Map and load.dtype is DType.I32
+    return as_dequantised(load.value.op.body) if plain else None
+
+
+def _signed_zero(op: Contract) -> Expr | None:
+    """The right operand's zero point, were its levels signed. Merged siblings choose among theirs by the column."""
+
+    def zero_of(e: Expr) -> Expr | None:
+        if e.op == "select":
+            test, then, otherwise = e.args[0], zero_of(e.args[1]), zero_of(e.args[2])
+            if then is None or otherwise is None or not test.variables.isdisjoint(op.over):
+                return None
+            return branch(test, then, otherwise)
+        if (found := _centred(e)) is None or (zero := outside_sum(found.zero, e, op.over)) is None:
+            return None
+        return zero - 128 * (found.levels.dtype is DType.U8)
+
+    return zero_of(expand(op.right, is_view))
+
+
+def dequantise_late(graph: Graph) -> None:
+    """Let elementwise work and windows dequantise what they read. Otherwise the producer would store the floats."""
+    consumers = graph.consumers()
+    static = static_tensors(consumers)
+    for tensor, readers in consumers.items():
+        op = tensor.op
+        if tensor in static or type(op) is not Map or tensor.dtype is not DType.F32 or not as_dequantised(op.body):
+            continue
+        if tensor not in readers and all(map(_takes_expressions, readers)):
+            for reader in readers:
+                reader.op = reader.op.with_expressions(partial(expand, wanted={tensor}.__contains__))
+                reader.origins = tuple(dict.fromkeys((*tensor.origins, *reader.origins)))
+
+
+def _takes_expressions(reader: Tensor) -> bool:
+    """Views and reductions along whole axes are known by being plain loads."""
+    op = reader.op
+    if isinstance(op, Reduce):
+        return op.body.op != "load" or not all(i is ZERO or i.op == "variable" for i in op.body.args[1:])
+    return type(op) is Map and not is_view(reader)

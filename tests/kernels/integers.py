@@ -1,0 +1,121 @@
+"""Quantised products with exact answers from NumPy. onnxruntime's own can saturate on x86.
+
+python -m tests.kernels.integers TARGET [NAME ...]
+"""
+
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from numpy.lib.stride_tricks import sliding_window_view
+
+from gpu_runtime import Session, open_device
+from tests.kernels.compare import target_like
+from tests.operators.support import integers, model_of
+from tests.planner.graphs import compiled
+
+U8, I8 = np.uint8, np.int8
+
+
+class Product(NamedTuple):
+    model: onnx.ModelProto
+    inputs: dict
+    expected: dict
+    """The first input's first axis is the symbol `n`."""
+
+
+def levels(dtype, *shape):
+    """Random, but for a first row at the top of the range and a second at the bottom."""
+    array = integers(dtype, *shape)
+    array[0], array[1] = np.iinfo(dtype).max, np.iinfo(dtype).min
+    return array
+
+
+def less(array, zero):
+    return array.astype(np.int64) - zero
+
+
+def convolved(x, w, pad=0, stride=1, groups=1):
+    windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), (pad, pad), (pad, pad)]), w.shape[2:], (2, 3))
+    parts = zip(np.split(windows[:, :, ::stride, ::stride], groups, 1), np.split(w, groups), strict=True)
+    return np.concatenate([np.einsum("nchwyx,fcyx->nfhw", a, b) for a, b in parts], 1)
+
+
+def matrix_product(rows, depth, width, kind, zero, weight_kind, weight_zero):
+    x, w = levels(kind, rows, depth), levels(weight_kind, width, depth).T
+    text = f"({kind.__name__}[n,{depth}] x) => (y) {{ y = MatMulInteger(x, w, a, b) }}"
+    model = model_of(text, w=w, a=kind(zero), b=np.asarray(weight_zero, weight_kind))
+    return Product(model, {"x": x}, {"y": (less(x, zero) @ less(w, weight_zero)).astype(np.int32)})
+
+
+def convolution(channels, filters, size, zero, weight_zero, pad, stride=1, groups=1):
+    x, w = levels(U8, 2, channels, 5, 6), levels(I8, filters, channels // groups, size, size)
+    call = f"ConvInteger<pads = {[pad] * 4}, strides = {[stride] * 2}, group = {groups}>(x, w, a, b)"
+    model = model_of(f"(uint8[n,{channels},5,6] x) => (y) {{ y = {call} }}", w=w, a=U8(zero), b=I8(weight_zero))
+    y = convolved(less(x, zero), less(w, weight_zero), pad, stride, groups)
+    return Product(model, {"x": x}, {"y": y.astype(np.int32)})
+
+
+def two_inputs():
+    """Both factors and their zero points come with the request, and there is a batch axis."""
+    inputs = {"x": levels(I8, 2, 7, 19), "w": levels(U8, 2, 19, 21), "a": np.array(127, I8), "b": np.array(0, U8)}
+    text = "(int8[n,7,19] x, uint8[n,19,21] w, int8 a, uint8 b) => (y) { y = MatMulInteger(x, w, a, b) }"
+    return Product(model_of(text), inputs, {"y": (less(inputs["x"], 127) @ less(inputs["w"], 0)).astype(np.int32)})
+
+
+def siblings():
+    """Two products become one, though their weights differ in sign and zero point."""
+    x, v, w, c = levels(U8, 5, 40), levels(U8, 40, 32), levels(I8, 40, 16), levels(I8, 16)
+    text = "(uint8[n,40] x) => (y, z) { y = MatMulInteger(x, v, a, b) z = MatMulInteger(x, w, a, c) }"
+    sums = {"y": less(x, 9) @ less(v, 255), "z": less(x, 9) @ less(w, c)}
+    model = model_of(text, v=v, w=w, a=U8(9), b=U8(255), c=c)
+    return Product(model, {"x": x}, {name: total.astype(np.int32) for name, total in sums.items()})
+
+
+def qdq_block():
+    """Two convolutions and a residual. Scales are powers of two, so that floats are exact too and ties are common."""
+    x, v, w = levels(U8, 2, 16, 5, 6), levels(I8, 32, 16, 3, 3), levels(I8, 16, 32, 1, 1)
+    scales, bias = 2.0 ** -(9 + np.arange(32) % 3), np.arange(32) - 9.0
+    text = """(uint8[n,16,5,6] x) => (y) {
+        a = DequantizeLinear(x, half, zero)  b = DequantizeLinear<axis = 0>(v, scales)
+        c = Conv<pads = [1, 1, 1, 1]>(a, b, bias)  d = QuantizeLinear(c, two, signed)
+        e = DequantizeLinear(d, two, signed)  f = DequantizeLinear(w, small)
+        g = Conv(e, f)  h = Add(g, a)  y = QuantizeLinear(h, two, zero) }"""
+    floats = {"half": 0.5, "two": 2, "small": 2**-8, "scales": scales, "bias": bias}
+    model = model_of(text, v=v, w=w, zero=U8(131), signed=I8(-7), **{k: np.float32(n) for k, n in floats.items()})
+    a = less(x, 131) * 0.5
+    d = np.clip(np.rint((convolved(a, v * scales[:, None, None, None], 1) + bias[:, None, None]) / 2) - 7, -128, 127)
+    y = np.clip(np.rint((convolved((d + 7) * 2, w / 256) + a) / 2) + 131, 0, 255)
+    return Product(model, {"x": x}, {"y": y.astype(U8)})
+
+
+PRODUCTS = {
+    "odd_product": lambda: matrix_product(9, 37, 21, U8, 0, I8, levels(I8, 21)[::-1]),
+    "deep_product": lambda: matrix_product(13, 1040, 272, I8, -128, U8, 255),
+    "padded_convolution": lambda: convolution(16, 19, 3, 255, -128, pad=1),
+    "deep_convolution": lambda: convolution(72, 16, 3, 255, 127, pad=1, stride=2),
+    "few_channels": lambda: convolution(3, 17, 3, 200, 0, pad=2, stride=2),
+    "grouped_convolution": lambda: convolution(34, 18, 2, 1, 5, pad=1, groups=2),
+    "two_inputs": two_inputs,
+    "siblings": siblings,
+    "qdq_block": qdq_block,
+}
+
+
+def check(device, target, name, **options):
+    """Runs all of the product's rows, and then its first alone."""
+    model, inputs, expected = PRODUCTS[name]()
+    built = compiled(model, target_like(device, target), max={"n": len(inputs["x"])}, **options)
+    with Session(built, device) as session:
+        for rows in (None, 1):
+            session.poison()
+            outputs = session.run({key: array[:rows] if array.ndim else array for key, array in inputs.items()})
+            for key, wanted in expected.items():
+                np.testing.assert_array_equal(outputs[key], wanted[:rows], key, strict=True)
+    return built.plan
+
+
+if __name__ == "__main__":
+    for product in sys.argv[2:] or PRODUCTS:
+        check(open_device(None), sys.argv[1], product)

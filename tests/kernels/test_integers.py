@@ -1,0 +1,48 @@
+"""Integer products are exact under every body, and stay integers from one kernel to the next."""
+
+import pytest
+
+from tests.kernels.integers import PRODUCTS, check
+from tests.kernels.nvidia import AMPERE
+from tests.planner.graphs import compiled, run_kernels, stored
+
+EVERYWHERE = ["odd_product", "padded_convolution"]
+
+
+def products_of(plan):
+    return [kernel for kernel in run_kernels(plan.general) if "contraction" in body_of(plan, kernel)]
+
+
+def body_of(plan, kernel):
+    return plan.programs[kernel.variants[0].program].entry
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_on_the_cpu(cpu, name):
+    plan = check(cpu, "native", name)
+    bodies = [body_of(plan, kernel) for kernel in products_of(plan)]
+    assert bodies == ["fuseline_contraction_integer"] * (2 if name == "qdq_block" else 1)
+
+
+@pytest.mark.parametrize("name", EVERYWHERE)
+@pytest.mark.parametrize("target", ["sse", "avx512"])
+def test_at_other_vector_widths(cpu, target, name):
+    check(cpu, target, name)
+
+
+@pytest.mark.parametrize("name", [*EVERYWHERE, "two_inputs"])
+def test_in_local_memory(cpu, name):
+    plan = check(cpu, "gpu", name)
+    (product,) = products_of(plan)
+    assert "mad24" in plan.programs[product.variants[0].program].source
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_activations_stay_bytes(precision):
+    plan = compiled(PRODUCTS["qdq_block"]().model, precision=precision).plan
+    assert {tensor.dtype for tensor in stored(plan.general, "aux")} == {"uint8", "int8"}
+
+
+def test_tensor_cores_are_never_handed_integers():
+    plan = compiled(PRODUCTS["qdq_block"]().model, AMPERE).plan
+    assert "tfloat32" in {tensor.dtype for tensor in stored(plan.general, "aux")}
