@@ -19,7 +19,7 @@ _LARGEST_ANSWER = 2 << 30
 
 def is_needed(plan: ModelPlan, dims: Mapping[str, int], inputs: Mapping[str, NDArray[np.generic]]) -> bool:
     """Empty inputs are not split, as they can claim any number of rows at no cost."""
-    if plan.batching is None or not 0 < plan.most_rows(dims) < dims[plan.batching.symbol]:
+    if plan.batching is None or plan.whole_requests or not 0 < plan.most_rows(dims) < dims[plan.batching.symbol]:
         return False
     return any(array.size for array in inputs.values())
 

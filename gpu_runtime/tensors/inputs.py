@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from gpu_runtime.tensors.dtypes import dtype_of
 from planner import InvalidInput, ModelPlan
 from planner.plan.formula import TOKENS
-from planner.plan.seeds import SEEDS, seeds_for
+from planner.plan.seeds import ROW, SEEDS, seeds_for
 
 Inputs = Mapping[str, NDArray[np.generic]]
 
@@ -65,12 +65,15 @@ def with_seeds(
     first_row: int = 0,
     lengths: Sequence[int] | None = None,
 ) -> Inputs:
-    """Inputs that have been checked, and the seeds if the model has random operators."""
-    if not model.is_random:
+    """Inputs that have been checked, and the seeds if the model takes them."""
+    if not model.takes_seeds:
         return inputs
     shape: tuple[int, ...] = ()
     if model.inputs and (first := model.inputs[0]).name in inputs:
         shape = inputs[first.name].shape
     elif model.inputs:  # It is state that a step has left out.
         shape = tuple(size if isinstance(size, int) else 1 for size in first.shape)
-    return {**inputs, SEEDS: seeds_for(shape if lengths is None else (len(lengths), *shape), seed, first_row)}
+    seeds = seeds_for(shape if lengths is None else (len(lengths), *shape), seed, first_row)
+    if model.whole_requests and lengths is not None:
+        seeds[:, ROW] = 0  # Rows of different lengths make no tensor together, so each is a request of its own.
+    return {**inputs, SEEDS: seeds}

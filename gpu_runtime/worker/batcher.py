@@ -147,7 +147,10 @@ def _run_for(lane: Lane, model: Model, batch: Sequence[Member], rows: int, steps
         dims = {packing.rows: rows, packing.length: max(lengths, default=0)}
         if len(set(lengths)) != 1 or not within(plan.symbols, dims):
             return lane.packed_run(model, lengths)
-    return lane.run_for(model, plan.select(dims), dims)
+    index = plan.select(dims)
+    if plan.whole_requests and (len(batch) > 1 or batch[0].request.lengths):
+        index = 0  # A hot plan would take all the rows for one request.
+    return lane.run_for(model, index, dims)
 
 
 def _finish_in_steps(

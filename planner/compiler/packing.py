@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from planner.compiler.bounds import over_limit, workspace_budget
+from planner.compiler.request_ranges import add_seeds, join_rows_ranges
 from planner.compiler.stages import RunStage
 from planner.errors import PlannerError
 from planner.importer.dimensions import Dimensions
@@ -54,7 +54,16 @@ def one_row(
         raise NotPackable("the graph treats a batch of one apart")
     graph.requirements |= whole.requirements
     most_rows = batch.high if dimensions.bounds[batching.symbol].given else MOST_ROWS
-    return graph, partial(pack_rows, length=length, batch=batch, most_rows=most_rows)
+    if batching.whole_requests:
+        add_seeds(graph)
+
+    def pack(simplified: Graph) -> PackedGraph:
+        packed = pack_rows(simplified, length, batch, most_rows)
+        if batching.whole_requests:
+            join_rows_ranges(packed)
+        return packed
+
+    return graph, pack
 
 
 def check_room(packed: RunStage, plain: Callable[[], RunStage], target: Target) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.compiler.assembly import Assembler, port
-from planner.compiler.batching import prove_batching
+from planner.compiler.batching import Proof, find_proof
 from planner.compiler.bounds import shrink_defaults, typical_shapes
 from planner.compiler.caches import InPlace, plan_in_place
 from planner.compiler.extra import Extra, ExtraPlanner
@@ -19,6 +19,7 @@ from planner.compiler.interpretation import interpret_graph
 from planner.compiler.joining import plan_steps
 from planner.compiler.measured_bounds import check_names, describe_bounds, lowered_defaults
 from planner.compiler.packing import check_room, one_row, packing_notes, with_packing
+from planner.compiler.request_ranges import add_seeds, give_rows_ranges
 from planner.compiler.stages import RunStage, Shared, plan_prepare, plan_run
 from planner.compiler.state import with_state
 from planner.errors import InvalidOptions, PlannerError, UnsupportedModel
@@ -203,7 +204,7 @@ class _Model:
                     raise
                 self.notes.append(f"only the hot shapes are served, because at symbolic sizes {error.reasons}")
                 return []
-            self.batching = prove_batching(graph)
+            self.batching = proof.batching if (proof := self._proved(graph)) else None
             run, hot = self._packed_run(graph) or self._plan_run(graph), self._hot_sizes()
             if lowered := lowered_defaults(run, self.dimensions, self.batch, self.asked, self.target):
                 self.options = replace(self.options, max=self.options.max | lowered)
@@ -219,11 +220,14 @@ class _Model:
             bound = {symbol.name: sizes[symbol.name] for symbol in self._symbols() if symbol.name in sizes}
             if bound and all(bound != draft.bound for draft in drafts):
                 graph = import_graph(self.file, self.options, dimensions)
+                if self.batching and self.batching.whole_requests:
+                    add_seeds(graph)  # Its requests can then also join a batch of the general plan.
                 drafts.append(_Draft(self._plan_run(graph), dimensions, bound, graph))
         return drafts
 
     def extra_drafts(self, general: RunStage) -> list[_Draft]:
-        extras = ExtraPlanner(self.file, self.options, self.target, self.dimensions, self.batching, self._plan_run)
+        batching = None if self.batching and self.batching.whole_requests else self.batching
+        extras = ExtraPlanner(self.file, self.options, self.target, self.dimensions, batching, self._plan_run)
         self.conditions = extras.conditions
         plans = (*extras.plans(general), *extras.overriding(self.overrides))
         return [_Draft(extra.run, extra.dimensions, {}, extra.graph, extra) for extra in plans]
@@ -327,6 +331,17 @@ class _Model:
                 found.append(Requirement(within, f"{name} must be {bounds.low} to {bounds.high}"))
         return found
 
+    def _proved(self, graph: Graph) -> Proof | None:
+        """Where requests merge only if each keeps its quantisers' ranges, the graph is rewritten to see to that."""
+        proof = find_proof(graph, with_ranges=self.target.few_bits and not self.sequences_only)
+        if proof and proof.batching.whole_requests:
+            give_rows_ranges(graph, proof)
+        return proof
+
+    def _unpacked_run(self) -> RunStage:
+        self._proved(graph := import_graph(self.file, self.options, self.dimensions))
+        return self._plan_run(graph)
+
     def _packed_run(self, graph: Graph) -> RunStage | None:
         """The general plan's, if rows of different lengths are proved to share a batch."""
         self.not_packed = ""
@@ -335,7 +350,7 @@ class _Model:
         try:
             run = self._plan_run(*one_row(self.file, self.options, self.dimensions, graph, self.batching))
             # Planning changes a graph, and this one must still give the ports their shapes.
-            check_room(run, lambda: self._plan_run(import_graph(self.file, self.options, self.dimensions)), self.target)
+            check_room(run, self._unpacked_run, self.target)
         except NotPackable as reason:
             self.not_packed = str(reason)
             return None

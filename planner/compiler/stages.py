@@ -123,7 +123,7 @@ def plan_run(
     shared.weights.merge(graph, static.__contains__)
     log.debug("laid out:\n%s", graph)
     weights, faults = dict.fromkeys(weights_read_by(graph)), whole[0] if whole else Faults()
-    groups = fuse(list(graph.outputs.values()), {*given, *weights}, _most_arguments(target), fused)
+    groups = fuse(list(graph.outputs.values()), {*given, *weights}, _most_arguments(target), fused, target.few_bits)
     log.debug(
         "fused:\n%s",
         "\n".join(f"{group.kind} {group.tensors}" for group in groups) if log.isEnabledFor(logging.DEBUG) else "",

@@ -10,9 +10,10 @@ from dataclasses import replace
 from planner.fusion import rules
 from planner.fusion.group import Component, Group, Kind, Output, Refused
 from planner.fusion.placement import Place, follow, spread
-from planner.ir.expr import TRUE, ZERO, Expr
+from planner.ir.expr import ONE, TRUE, ZERO, Expr
 from planner.ir.graph import axes_of, expand, in_order, is_view, operands_of
-from planner.ir.primitives import Appended, Attention, Computed, Concat, Contract, Copy, Map, Reduce
+from planner.ir.index import stride_along
+from planner.ir.primitives import Appended, Attention, Computed, Concat, Contract, Copy, Map, Reduce, Reduction
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
 from planner.ir.scalar import conjuncts, select
 from planner.ir.shaping import replaced
@@ -21,20 +22,21 @@ from planner.layout.order import in_memory_order, sorted_by_stride
 
 
 def fuse(
-    results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool = True
+    results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool = True, pairs: bool = False
 ) -> list[Group]:
     """Groups that store `results`, starting from the `given` tensors, in an order in which they can run.
 
-    With `fused` off, every component but an index map is a kernel of its own.
+    With `fused` off, every component but an index map is a kernel of its own. With `pairs`, a maximum shares the
+    kernel of a minimum over the same axes, though it does not depend on it.
     """
-    return _Fuser(results, given, most_arguments, fused).run()
+    return _Fuser(results, given, most_arguments, fused, pairs and fused).run()
 
 
 class _Fuser:
     def __init__(
-        self, results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool
+        self, results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool, pairs: bool
     ) -> None:
-        self.results, self.most_arguments, self.fused = results, most_arguments, fused
+        self.results, self.most_arguments, self.fused, self.pairs = results, most_arguments, fused, pairs
         self.tensors = [t for t in in_order(results, lambda t: t not in given) if t not in given]
         self.readers: dict[Tensor, list[Tensor]] = {}
         self.needs_memory = set(results)
@@ -113,12 +115,30 @@ class _Fuser:
         if self._join(tensor, body):
             return
         whole_axes = op.body.op == "load" and all(i is ZERO or i.op == "variable" for i in op.body.args[1:])
-        over = op.over
+        over, pairs = op.over, self.pairs and bool(self.groups)
         if whole_axes:
-            over = tuple(over[p] for p in sorted_by_stride(op.body.value.address(op.body.args[1:]), over))
+            address = op.body.value.address(op.body.args[1:])
+            over = tuple(over[p] for p in sorted_by_stride(address, over))
+            pairs &= stride_along(address, over[-1]) is ONE  # Across memory, a lone reduction has a faster form.
         kind: Kind = "rows" if whole_axes or any(axis.extent.symbols for axis in over) else "window"
-        group = self._opened(Group(kind, in_memory_order(tensor, op.axes), over))
+        group = Group(kind, in_memory_order(tensor, op.axes), over)
+        if pairs and self._is_other_end(self.groups[-1], group, op.kind, body):
+            group = self.groups[-1]
+        else:
+            self._opened(group)
         self._add(group, replace(self._component(group, tensor, op.axes, op.body), reduction=op.kind, per_row=True))
+
+    def _is_other_end(self, last: Group, new: Group, reduction: Reduction, body: Expr) -> bool:
+        """Whether the group that was opened last finds one end of a range, and could find this end too."""
+        first = last.components[0].reduction
+        same_rows = (last.kind, new.kind, last.axes, last.over) == ("rows", "rows", new.axes, new.over)
+        return (
+            same_rows
+            and {first, reduction} == {"min", "max"}
+            and all(component.per_row for component in last.components)
+            and all(producer.rank < last.rank for producer in self._producers(body))
+            and self._arguments(last) + len(body.loads) + 1 < self.most_arguments
+        )
 
     def _complex(self, tensor: Tensor) -> None:
         op = tensor.op

@@ -71,6 +71,13 @@ class Reshape(Map):
 
 
 @dataclass(frozen=True, eq=False)
+class Extreme(Reshape):
+    """One end of DynamicQuantizeLinear's range: a scalar, from a reduction over all rows of a request."""
+
+    kind: Reduction
+
+
+@dataclass(frozen=True, eq=False)
 class Copy(Map):
     """A Map that must be stored, because a kernel needs its source in another layout or type."""
 

@@ -1,4 +1,7 @@
-"""Quantised operators. Integer products run as float32 matrix products, in pieces short enough to stay exact."""
+"""Quantised operators. Integer products are written as float32 products, in pieces short enough to stay exact.
+
+Where the device has integer bodies, `simplify/integers.py` makes them sums of integers.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,7 +16,7 @@ from planner.importer.node import Node, operator
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, ZERO, Expr
-from planner.ir.primitives import Constant, Reduction
+from planner.ir.primitives import Constant, Extreme, Reduction
 from planner.ir.scalar import cast, equal, maximum, minimum, select
 from planner.ir.shaping import narrow, replaced, reshape
 from planner.ir.tensor import Indices, Tensor, compute
@@ -108,7 +111,8 @@ def quantize_dynamically(node: Node, x: Tensor) -> list[Tensor]:
 def _extreme(kind: Reduction, x: Tensor) -> Tensor:
     """Rows first, so that the work spreads over the device."""
     rows = reduce_axes(kind, x, range(max(min(x.rank - 1, 2), 0), x.rank))
-    return reshape(reduce_axes(kind, rows, range(x.rank)), ())
+    total = reduce_axes(kind, rows, range(x.rank))
+    return Tensor((), x.dtype, Extreme((), total[(0,) * x.rank], kind))
 
 
 def _centred(node: Node, x: Tensor, zero: Tensor | None) -> Tensor:

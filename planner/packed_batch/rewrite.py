@@ -336,7 +336,7 @@ def _stager(space: _Space, variables: Indices) -> Callable[[Expr, str], Expr]:
         if is_weight or not operand.loads or (operand.op == "load" and len(operand.loads) == 1):
             return operand
         used = [axis for axis in variables if axis in operand.variables]
-        copy = compute(extents(used), lambda i: substitute(operand, binding(used, i)), DType.F32)
+        copy = compute(extents(used), lambda i: substitute(operand, binding(used, i)))
         copy.name = f"{space.tensor.name}#{side}"
         return copy[used]
 

@@ -39,6 +39,8 @@ class Batching:
     symbol: str
     input_axes: dict[str, int]
     output_axes: dict[str, int]
+    whole_requests: bool = False
+    """Whether a request's rows share a quantiser's range. Then none is split, and only the general plan merges."""
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,16 @@ class ModelPlan:
 
     @cached_property
     def is_random(self) -> bool:
+        return self.takes_seeds and not self.whole_requests
+
+    @cached_property
+    def takes_seeds(self) -> bool:
         """Whether its plans take the input `SEEDS`, which `inputs` leaves out."""
         return any(port.name == SEEDS for plan in self.plans for port in plan.inputs)
+
+    @property
+    def whole_requests(self) -> bool:
+        return self.batching is not None and self.batching.whole_requests
 
     @property
     def packing(self) -> Packing | None:
@@ -207,7 +217,7 @@ class ModelPlan:
             if {s.name for s in symbols} == dims.keys()
             and all(s.low < s.high or dims[s.name] == s.low for s in symbols)
         ]
-        batch = self.batching.symbol if self.batching and choices[0][1] else None
+        batch = self.batching.symbol if self.batching and choices[0][1] and not self.whole_requests else None
         raise out_of_bounds(dims, [symbols for symbols, _ in choices], batch, self.conditions, places_of(self.inputs))
 
     def _select_usual(self, dims: Mapping[str, int]) -> int:

@@ -2,6 +2,8 @@
 
 It has a row for each row of the model's first input, with the seed and that row's number within its request. Requests
 are merged and split along it like along any other input, so each draws the numbers that it would draw alone.
+
+A dynamically quantised model takes it too, for the rows' numbers alone: they tell which rows share a range.
 """
 
 import secrets

@@ -59,6 +59,7 @@ async def run_rows(client: Client, served: ServedTask, rows: Rows, prompt_length
     else:
         # What keeps a model from packing, such as a convolution, would also let padding change its answers.
         most = next((s.high for s in plan.symbols if plan.batching and s.name == plan.batching.symbol), 1)
+        most = 1 if plan.whole_requests else most  # Texts that were sent together would share a quantiser's range.
         await a_few_at_a_time(run_rectangle, list(_equal_lengths(widths, most)), _BATCHES_IN_FLIGHT)
     return together(answers, {output: result})
 
