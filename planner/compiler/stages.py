@@ -104,7 +104,7 @@ def plan_run(
     log.debug("imported:\n%s", graph)
     results, values = dict(graph.outputs), _values(graph)
     if fused:
-        simplify(graph, target)
+        simplify(graph, target.few_bits)
     log.debug("simplified:\n%s", graph)
     packed = pack(graph) if pack else None
     if packed:

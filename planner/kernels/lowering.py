@@ -74,7 +74,7 @@ def lower(
     lowering = _Lowering(group, weights, faults)
     root = group.root
     if isinstance(root, Contract):
-        spec = lowering.contraction(root)
+        spec = lowering.contraction(root, target)
     elif isinstance(root, Attention):
         spec = lowering.attention(root)
     elif root is not None:
@@ -175,7 +175,7 @@ class _Lowering:
                 return spec
         return self.loop("window")
 
-    def contraction(self, op: Contract) -> Spec:
+    def contraction(self, op: Contract, target: Target) -> Spec:
         batch, rows, columns = ([a for a in self.group.axes if a in axes] for axes in (op.batch, op.rows, op.columns))
         depth, at = _flattened("k", op.over)
         if isinstance(op, Winograd):
@@ -183,7 +183,8 @@ class _Lowering:
             spec = self.spec("contraction", batch, rows, columns, at | by_point, (op.left, op.right))
             return replace(spec, over=(depth, point), depth_shape=extents(op.over), winograd=op.image)
         spec = self.spec("contraction", batch, rows, columns, at, (op.left, op.right))
-        packed = op.right.op == "load" and isinstance(op.right.value.op, Copy) and op.right.value in self.weights
+        parts = op.right.loads if target.few_bits and op.right.loads else (op.right,)
+        packed = all(e.op == "load" and isinstance(e.value.op, Copy) and e.value in self.weights for e in parts)
         return replace(spec, over=(depth,), depth_shape=extents(op.over), packed=packed)
 
     def attention(self, op: Attention) -> Spec:

@@ -21,6 +21,7 @@ from planner.layout.integers import from_bytes, pack_integers
 from planner.layout.order import in_memory_order, sorted_by_stride
 from planner.layout.packing import VECTOR_BYTES, pack_weights, pack_window, uses_tensor_cores
 from planner.layout.precision import operand_type
+from planner.layout.quantised_weights import pack_quantised, read_tables_quantised
 from planner.layout.tied import read_tables_packed
 from planner.layout.winograd import as_winograd
 from planner.simplify.constants import is_static
@@ -60,6 +61,8 @@ def arrange_operands(graph: Graph, target: Target, precision: str, winograd_tile
                 order = (*op.over, *in_memory_order(tensor, op.axes))
                 tensor.op = replace(op, body=data * pack_window(tensor, weights, order))
     read_tables_packed(tensors, products, arranger.static)
+    if target.few_bits:
+        read_tables_quantised(tensors, products, arranger.static)
 
 
 def is_vectorisable(load: Expr, axes: Sequence[Expr], width: int) -> bool:
@@ -99,7 +102,9 @@ class _Arranger:
         if on_cpu and weighted and wanted is DType.F32:
             op = as_winograd(tensor, op, self.target, self.winograd_tiles) or op
         tensor.op = op
-        if weighted and (op.right.loads or on_cpu):
+        if weighted and self.target.few_bits and (quantised := pack_quantised(tensor, self.target)) is not None:
+            right = quantised
+        elif weighted and (op.right.loads or on_cpu):
             right = pack_weights(tensor, op.batch, self.target, wanted)
         else:
             along = op.over if tensor_cores else op.columns

@@ -5,10 +5,11 @@ from typing import Any
 
 from planner.errors import UnsupportedModel
 from planner.importer.node import Node, operator
+from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, const
 from planner.ir.scalar import apply, cast, equal, maximum, minimum
-from planner.ir.shaping import reshape, transpose
+from planner.ir.shaping import broadcast_load, replaced, reshape, transpose
 from planner.ir.tensor import Indices, Tensor, compute, reduce
 from planner.operators.activation import ACTIVATIONS, gelu, sigmoid
 from planner.operators.convolution import conv
@@ -160,6 +161,51 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
+def _unpacked(x: Tensor, at: Indices, bits: int) -> Expr:
+    """An element. Bytes hold several along the last axis, lowest bits first."""
+    if x.dtype is not DType.U8:
+        return x[at]
+    per_byte, mask = 8 // bits, const((1 << bits) - 1, DType.U8)
+    return apply("shift_right", x[(*at[:-1], at[-1] // per_byte)], cast(at[-1] % per_byte * bits, DType.U8)) & mask
+
+
+@operator("com.microsoft.GatherBlockQuantized")
+def gather_block_quantized(
+    node: Node,
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """A Gather from a table in blocks, with one scale and zero point each. Small floats can also share their scales."""
+    axis, in_bytes, is_float = node.axis(quantize_axis, data.rank), data.dtype is DType.U8, data.dtype.is_float
+    node.only("bits", bits, 2, 4, 8)
+    per_byte = 8 // bits if in_bytes else 1
+    shape = replaced(data.shape, data.rank - 1, data.shape[-1] * per_byte)
+    block = int(shape[axis]) if is_float and not block_size else block_size
+    node.positive("block_size", block)
+    blocks = replaced(shape, axis, index.ceil_div(shape[axis], block))
+    if is_float and scales.rank == data.rank:
+        node.stretches(scales, blocks)
+    else:
+        node.same_shape(scales, *blocks)
+    if zeros:
+        node.same_shape(zeros, *blocks[:-1], index.ceil_div(blocks[-1], per_byte))
+    wide = scales.dtype.computed
+
+    def element(i: Indices) -> Expr:
+        at = replaced(i, axis, i[axis] // block)
+        zero = cast(_unpacked(zeros, at, bits), wide) if zeros else 1 << (bits - 1) if in_bytes else 0
+        return (cast(_unpacked(data, i, bits), wide) - zero) * broadcast_load(scales, at)
+
+    return gather(node, compute(shape, element, scales.dtype), indices, axis=gather_axis)
+
+
 @operator("com.microsoft.MatMulNBits")
 def matmul_n_bits(
     node: Node,
@@ -181,18 +227,13 @@ def matmul_n_bits(
     node.positive("each of K, N and block_size", K, N, block_size)
     if groups is not None or packed.dtype is not DType.U8:
         raise UnsupportedModel("only uint8 weights without g_idx are supported")
-    blocks, per_byte, wide = -(-K // block_size), 8 // bits, x.dtype.computed
+    blocks, wide = -(-K // block_size), x.dtype.computed
 
     def by_column(values: Tensor, count: int) -> Callable[[Expr, Expr], Expr]:
-        width = -(-count // per_byte) if values.dtype is DType.U8 else count
+        width = -(-count * bits // 8) if values.dtype is DType.U8 else count
         node.same(values.size, N * width)
         rows = reshape(values, (N, width))
-        if values.dtype is not DType.U8:
-            return lambda n, at: cast(rows[n, at], wide)
-        mask = const((1 << bits) - 1, DType.U8)
-        return lambda n, at: cast(
-            apply("shift_right", rows[n, at // per_byte], cast(at % per_byte * bits, DType.U8)) & mask, wide
-        )
+        return lambda n, at: cast(_unpacked(rows, (n, at), bits), wide)
 
     level, scale, zero = (
         by_column(packed, blocks * block_size),

@@ -9,17 +9,16 @@ from planner.simplify.integers import multiply_integers
 from planner.simplify.last_position import keep_last_positions
 from planner.simplify.scales import fold_scales
 from planner.simplify.siblings import merge_siblings
-from planner.target import Target
 
 
-def simplify(graph: Graph, target: Target | None = None) -> None:
-    """Without a target, only the rewrites that suit every device are made."""
+def simplify(graph: Graph, few_bits: bool = False) -> None:
+    """`few_bits` is the target's property."""
     fold_constants(graph)
     Canonical().merge(graph)
     flatten_concats(graph)
     find_attention(graph)
     keep_last_positions(graph)
-    if target and target.few_bits:
+    if few_bits:
         multiply_integers(graph)
     fold_scales(graph)
-    merge_siblings(graph)
+    merge_siblings(graph, few_bits)

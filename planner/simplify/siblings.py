@@ -11,6 +11,7 @@ from planner.ir.rewrite import branch, substitute
 from planner.ir.shaping import narrow, replaced
 from planner.ir.tensor import Tensor, axes_for
 from planner.simplify.constants import is_static, tabulated
+from planner.simplify.quantised_weights import as_quantised
 from planner.simplify.scales import with_constant
 
 _MOST_SIBLINGS = 4
@@ -19,7 +20,8 @@ _VECTOR = 16
 """Wide siblings merge only if no vector of columns would straddle two of them."""
 
 
-def merge_siblings(graph: Graph) -> None:
+def merge_siblings(graph: Graph, few_bits: bool) -> None:
+    """With `few_bits`, quantised weights stay so, and therefore join only others of their form."""
     consumers = graph.consumers()
     static = static_tensors(consumers)
     families: dict[Hashable, list[Tensor]] = {}
@@ -31,7 +33,8 @@ def merge_siblings(graph: Graph) -> None:
             axis, width = op.axes.index(op.columns[0]), int(op.columns[0].extent)
             if width % _VECTOR == 0 or width < 2 * _VECTOR:
                 key = (expand(op.left, is_view), op.over, axis, replaced(tensor.shape, axis), tensor.dtype)
-                families.setdefault(key, []).append(tensor)
+                quantised = as_quantised(op.right, op.over) if few_bits else None
+                families.setdefault((key, quantised and quantised.form(op.over)), []).append(tensor)
     for family in families.values():
         separate = _with_separate_epilogues(family, consumers) if len(family) > 1 else []
         for start in range(0, len(separate) - 1, _MOST_SIBLINGS):

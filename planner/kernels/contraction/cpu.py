@@ -1,11 +1,15 @@
-"""The contraction body for CPUs that takes any operands: it packs blocks of them for a register tile."""
+"""The contraction body for CPUs that takes any operands: it packs blocks of them for a register tile.
 
+A few rows would not repay the packing of weights, so there halves and quantised weights are widened in registers.
+"""
+
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from planner.ir import index
 from planner.ir.dtypes import DType
-from planner.ir.expr import TRUE, ZERO, Expr
+from planner.ir.expr import TRUE, ZERO, Expr, walk
 from planner.ir.polynomial import content
 from planner.ir.scalar import less
 from planner.kernels.common.operands import fetch_tile, finish_elements, operand_at
@@ -20,6 +24,9 @@ from planner.layout.packing import panel_width, tile_rows
 
 _SLAB_BYTES = 16 * 1024
 """A slab of one panel, which should take half of L1."""
+_THIN_HEIGHTS = (1, 2, 4)
+_DEEPEST_THIN = 1 << 15
+"""A thin product keeps its rows whole, on the stack."""
 
 
 class _Panel(NamedTuple):
@@ -29,6 +36,17 @@ class _Panel(NamedTuple):
     """Finds it, or packs one row of it."""
     pointer: str | None
     """Where it lies, if it needs no packing."""
+
+
+class _Thin(NamedTuple):
+    """The way of a few rows."""
+
+    heights: list[int]
+    step: int
+    """Weights along the depth that share a word."""
+    widen: Lanes
+    widen_tail: Lanes | None
+    """Each gives one vector of weights: within a whole step, and after the last."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +68,7 @@ class _Holes(BodyHoles):
     left_row: Lanes
     pack_left: Lanes
     right: _Panel
+    thin: _Thin | None
     epilogue: Lanes
     tail: Lanes | None
     """The epilogue for single columns, after the last whole vector."""
@@ -103,6 +122,7 @@ def write(source: Source) -> WrittenVariant:
         column_count=column_count,
         depth=depth_count,
         right=_right_panel(setup.inner(), batch, panel),
+        thin=_thin(setup, batch, lanes),
     )
     return source.finish(f"{block_rows}x{block_columns}x{slab}", groups, holes)
 
@@ -113,7 +133,7 @@ def _right_panel(block: Lanes, batch: Expr, panel: int) -> _Panel:
     (depth,), right = spec.over, spec.operands[1]
     axes = (spec.batch, depth, spec.column)
     first = block.declare("panel", f"(first_column + c) / {panel}", index.ceil_div(spec.column.extent, panel)) * panel
-    if spec.packed and spec.parameters[right.value].dtype is DType.F32:
+    if _is_used_in_place(spec):
         start = operand_at(right, axes, (batch, block.declare("k", "first_k", depth.extent), first)).args[1]
         return _Panel(block, f"{block.source.pointer(right.value)} + {block.value(start)}")
     k, lane = block.declare("k", "first_k + k", depth.extent), lane_of(panel // 2)
@@ -123,6 +143,38 @@ def _right_panel(block: Lanes, batch: Expr, panel: int) -> _Panel:
         tile = fetch_tile(block, operand_at(right, axes, (batch, k, column), live), lane)
         block.add(f"right[2 * k + {half}] = VECTOR({lane.extent}, {tile});")
     return _Panel(block, None)
+
+
+def _is_used_in_place(spec: Spec) -> bool:
+    right = spec.operands[1]
+    return spec.packed and right.op == "read" and spec.parameters[right.value].dtype is DType.F32
+
+
+def _thin(setup: Lanes, batch: Expr, lanes: int) -> _Thin | None:
+    spec, lane = setup.source.spec, lane_of(lanes)
+    (depth,), right, rows = spec.over, spec.operands[1], spec.row.extent
+    if not spec.packed or _is_used_in_place(spec) or rows.low > _THIN_HEIGHTS[-1]:
+        return None
+    if not 0 < depth.extent.high <= _DEEPEST_THIN:
+        return None
+    step = min((int(e.args[1]) for e in walk([right]) if e.op == "mod" and e.args[0] is depth), default=1)
+    step = min(step, 16, depth.extent.high) if step > 1 else math.gcd(depth.extent.high, 4)
+
+    def widen(whole: bool) -> Lanes:
+        block = setup.inner()
+        panel = block.declare("panel", "panels[v / 2]", index.ceil_div(spec.column.extent, 2 * lanes))
+        column = (panel * 2 + block.declare("side", "v % 2", 2)) * lanes + lane
+        if whole:
+            k = block.declare("step", "step", depth.extent // step) * step + block.declare("u", "u", step)
+        else:
+            k = block.declare("k", "k", depth.extent)
+        weights = operand_at(right, (spec.batch, depth, spec.column), (batch, k, column))
+        block.add(f"const floats weights = {block.vector(weights, lane)};")
+        return block
+
+    fewer = (0, *_THIN_HEIGHTS)
+    heights = [h for h, below in zip(_THIN_HEIGHTS, fewer, strict=False) if rows.low <= h and below < rows.high]
+    return _Thin(heights, step, widen(True), widen(False) if depth.extent.high % step else None) if heights else None
 
 
 def _left_lanes(spec: Spec, lanes: int) -> int:

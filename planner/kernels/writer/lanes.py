@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr, node, variable, walk
 from planner.ir.polynomial import content
+from planner.ir.scalar import as_index
 from planner.kernels.writer.block import Block, bare, c_type
 from planner.kernels.writer.dialect import C_TYPES, INFIX, VECTOR_ELEMENTS
 from planner.kernels.writer.source import Source
@@ -207,8 +208,11 @@ class Lanes(Block):
             return f"CONVERT({kind}, {bare(args[0]) if direct else f'CONVERT(int{lane.extent}, {bare(args[0])})'})"
         if e.dtype is DType.BOOL:
             return f"(~{args[0]})" if e.op == "not" else f"({args[0]} {INFIX[e.op]} {args[1]})"
+        if e.op == "shift_right":
+            return f"({args[0]} >> {args[1]})"
         if e.dtype is DType.I32:
-            return f"as_{kind}(as_u{kind}({bare(args[0])}) {INFIX[e.op]} as_u{kind}({bare(args[1])}))"
+            sign = "<<" if e.op == "shift_left" else INFIX[e.op]
+            return f"as_{kind}(as_u{kind}({bare(args[0])}) {sign} as_u{kind}({bare(args[1])}))"
         return self.float_operation(e, args, kind)
 
     def _gathered(self, e: Expr, lane: Expr) -> str:
@@ -238,6 +242,8 @@ def _is_native(e: Expr, lane: Expr) -> bool:
         return e.op in ("and", "or", "xor", "not") or (e.op in INFIX and e.args[0].dtype is DType.F32)
     if e.op == "cast":
         return e.dtype in VECTOR_ELEMENTS and e.args[0].dtype in VECTOR_ELEMENTS
+    if e.dtype is DType.I32 and e.op in ("shift_left", "shift_right"):
+        return (places := as_index(e.args[1])) is not None and places.low >= 0 and places.high < 32
     if e.dtype is DType.I32:
         return e.op in ("add", "sub", "select")
     return e.dtype is DType.F32 and (e.op == "select" or e.op not in _NOT_ARITHMETIC)
