@@ -159,7 +159,7 @@ def _peer(entry: Entry, judge: Connection) -> None:
         with _reported([case], judge):
             started = time.monotonic()
             module = torch.compile(network, dynamic=False) if case.engine == "compiled" else network
-            runs[case] = _recorded(module, inputs), time.monotonic() - started
+            runs[case] = recorded(module, inputs), time.monotonic() - started
     model = _exported(judge)
     _await_turn(judge)
 
@@ -171,7 +171,7 @@ def _peer(entry: Entry, judge: Connection) -> None:
             judge.send(Result(case, ms, model.error(outputs, batch), details=details))
 
 
-def _recorded(module: Any, inputs: list[Any]) -> Callable[[], Any]:
+def recorded(module: Any, inputs: list[Any]) -> Callable[[], Any]:
     """A function that runs the module and waits: as a CUDA graph, or directly where there is no GPU."""
     import torch
 

@@ -1,1 +1,1 @@
-"""Decoders through a real server and the `openai` client, beside onnxruntime."""
+"""Decoders through a real server and the `openai` client, beside onnxruntime and PyTorch."""
