@@ -60,7 +60,7 @@ def _appended(past: Tensor, name: str, output: Tensor, count: Expr, length: Expr
     old, new = axes_for(past.shape), axes_for(replaced(past.shape, axis, length))
     kept = expand(substitute(op.body, binding(op.axes, old)), _is_view_or_rounding)
     # A file in halves may have float32 ports. Its past has been rounded before, so that changes nothing.
-    if kept is not scalar.cast(past[old], output.dtype):
+    if kept is not past[old] and kept is not scalar.cast(past[old], output.dtype):
         raise refusal
     position = count + new[axis]
     body = substitute(op.body, binding(op.axes, replaced(new, axis, position)))

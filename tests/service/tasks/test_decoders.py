@@ -9,6 +9,7 @@ from onnx import helper
 
 import planner
 from bench import tiny_decoder
+from bench.generation import llama
 from service.errors import BadRequest, Unsupported
 from service.model_files.files import companions
 from service.model_files.hub_layout import choose_model, read_companions
@@ -111,6 +112,14 @@ def test_the_plan_keeps_its_cache_in_place_and_makes_one_row_of_logits(given):
 
     trial = make_continuation(planned.decoder, plan)
     assert [best for best, *_ in trial.choices] == tiny_decoder.Reference().tokens(trial.prompt, 2)
+
+
+def test_a_file_in_halves_keeps_its_caches_in_place(tmp_path):
+    folder = llama.write(tmp_path / "llama", llama.SIZES["tiny"]._replace(layers=1), "fp16")
+    files = companions(read_companions(folder))
+    plan = plan_with_task(folder / "model.onnx", files, planner.Options(), planner.Target())[1].compiled.plan
+    assert {tensor.dtype for tensor in plan.general.tensors if tensor.memory == "state"} == {"float16"}
+    assert len(plan.state.caches) == 2
 
 
 def test_the_check_allows_a_near_tie_and_nothing_else():
