@@ -20,7 +20,7 @@ TASK_FOLDER = "task"
 """Within a plan's folder. It holds the task's plan, its record and its tokenizer."""
 TOKENIZER_FILE = "tokenizer.json"
 SPELLING_FILE = "spelling.json"
-"""What decoding needs of the tokenizer: `tokens`, with null for special ones, and `joiner`, a tokenizer with none."""
+"""What decoding needs: `tokens`, with null for the `special` ones, and `joiner`, a tokenizer that has no tokens."""
 _RECORD_FILE = "task.json"
 
 PICTURE = "picture"

@@ -159,7 +159,6 @@ class Client:
         most_tokens: int,
         stop_tokens: Collection[int] = (),
         seed: int | None = None,
-        priority: int = 0,
         totals: Answer | None = None,
     ) -> AsyncGenerator[list[int]]:
         """The tokens that follow a prompt, in lists of those that have come. Closing the iterator frees the slot.
@@ -168,21 +167,29 @@ class Client:
         or when the sequence has `plan.state.most_positions`. Each step's times are added to `totals`.
         Raises as `infer` does, also after some tokens.
         """
-        stream, count = TokenStream(totals, time.monotonic_ns()), min(most_tokens, room_after(plan, prompt, settings))
+        since, count = time.monotonic_ns(), min(most_tokens, room_after(plan, prompt, settings))
         seed = int(seeds_for((), seed)[0, SEED])
         if count < 1:
             return
-        if self._closed or (number := self._least_loaded()) is None:
-            raise Unavailable(_NO_WORKER)
         values = {str(name): array.tobytes() for name, array in settings.items()}
-        order = max(0, int(priority)), list(map(int, prompt)), values, int(count), frozenset(map(int, stop_tokens))
-        try:
-            connection = await self._connect(number)
-            async with contextlib.aclosing(connection.generate(str(key), (*order, seed), stream)) as made:
-                async for tokens in made:
-                    yield tokens
-        except WorkerLost:
-            raise Unavailable("the worker died while it generated; start again") from None
+        order = list(map(int, prompt)), values, int(count), frozenset(map(int, stop_tokens)), seed
+        refusal: Exception = Unavailable(_NO_WORKER)
+        full: list[int] = []
+        while not self._closed and (number := self._least_loaded(full)) is not None:
+            try:
+                connection = await self._connect(number)
+                async with contextlib.aclosing(
+                    connection.generate(str(key), order, TokenStream(totals, since))
+                ) as made:
+                    async for tokens in made:
+                        yield tokens
+                return
+            except Overloaded as error:  # It comes before any token, and another worker may have a slot.
+                refusal = error
+                full.append(number)
+            except WorkerLost:
+                raise Unavailable("the worker died while it generated; start again") from None
+        raise refusal
 
     async def end_sequence(self, key: str, sequence_id: int | str) -> None:
         """For a caller that could not pass a step's answer on. It returns once the sequence is gone, if it was live."""
@@ -253,11 +260,11 @@ class Client:
                     return number
         return self._least_loaded()
 
-    def _least_loaded(self) -> int | None:
+    def _least_loaded(self, excluded: Collection[int] = ()) -> int | None:
         """A worker's own count lags behind what has been sent to it, so this client's is added."""
         best, least = None, 0
         for number, entry in enumerate(self._table.entries):
-            if entry.ready:
+            if entry.ready and number not in excluded:
                 connection = self._connections[number]
                 load = entry.load + (len(connection.pending) + len(connection.streams) if connection else 0)
                 if best is None or load < least:

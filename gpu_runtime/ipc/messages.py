@@ -4,7 +4,7 @@ A client and a worker exchange tuples:
 
     (RUN, id, key, sizes, outputs, offset, places, bytes, priority, alone, lengths)     a worker's `Request`
     (STEP, id, key, shapes, outputs, offset, places, bytes, priority, rooms, sequence id, start, end, replaces)
-    (GENERATE, id, key, priority, prompt, settings, most tokens, stop tokens, seed)
+    (GENERATE, id, key, prompt, settings, most tokens, stop tokens, seed)
     (CANCEL, id)
     (LEAVE, id, key, sequence id)     nobody waits for this step's answer, or, with no sequence id, for more tokens
     (END, id, key, sequence id)     end a sequence now; the worker answers (END, id)

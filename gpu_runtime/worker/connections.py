@@ -203,8 +203,8 @@ class Connections:
             step = StepRequest(*fields, shapes=shapes, rooms=rooms, sequence_id=sequence_id, start=start, end=end)
             scheduler.admit([step])
         elif kind == GENERATE:
-            _, request, key, priority, prompt, settings, most, stops, seed = message
-            fields = client, request, key, (), (), 0, [], 8 * len(prompt), priority, False
+            _, request, key, prompt, settings, most, stops, seed = message
+            fields = client, request, key, (), (), 0, [], 8 * len(prompt), 0, False
             scheduler.admit(
                 [Generation(*fields, unread=prompt, settings=settings, tokens_left=most, stop_tokens=stops, seed=seed)]
             )

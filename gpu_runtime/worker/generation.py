@@ -14,7 +14,7 @@ from gpu_runtime.engine.lane import Lane, Run
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.slots import Slot, bind_step
 from gpu_runtime.ipc.messages import MADE, Message, failure
-from gpu_runtime.worker.requests import Request, Sender, urgency
+from gpu_runtime.worker.requests import Request, Sender
 from gpu_runtime.worker.sequences import Sequences
 from planner import InvalidInput, ModelPlan
 from planner.plan.seeds import ROW, SEED, SEEDS
@@ -97,8 +97,6 @@ class Generations:
         Without caches in place, only streams with the same past and length fit together.
         """
         packing, streams = self._packing, list(self.streams.values())
-        if any(stream.priority for stream in streams):
-            streams.sort(key=lambda stream: urgency(stream.priority))
         most_rows = self._most_rows if batching else 1
         room = packing.most_tokens if packing else most_rows * self._longest
         lengths = [len(stream.unread) for stream in streams]
@@ -193,6 +191,8 @@ def _run_together(
     tokens: list[int] = shaped.outputs[NEXT_TOKEN].array.reshape(-1).tolist()
     if len(tokens) != len(streams):
         raise InvalidInput(f"the model's output {NEXT_TOKEN!r} must hold one token for each row")
+    if min(tokens) < 0:
+        raise InvalidInput("the model's logits hold NaN or infinity, so no token can follow; check the export")
     if carrier:
         carrier.commit(lane.queue, shaped.outputs, rows)
     figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, len(streams)

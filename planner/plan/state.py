@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 TOKEN_IDS = "input_ids"
 NEXT_TOKEN = "token"
-"""With `TOKEN_IDS`, the output and the input through which a model that generates is fed its own choices."""
+"""With `TOKEN_IDS`, the output and the input through which a model that generates is fed its own choices.
+
+A negative token says that the model could choose none.
+"""
 
 
 @dataclass(frozen=True)

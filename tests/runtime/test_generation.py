@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import zlib
 
 import numpy as np
 import pytest
@@ -28,6 +29,11 @@ def rig(shared_rig, runner):
         runner.run(rig.load_compiled(key, compiled_decoder(rig.target, key == "in place", SLOTS)))
         assert bool(rig.plans[key].state.caches) == (key == "in place")
     return rig
+
+
+@pytest.fixture
+def shared_pair(shared_rig):
+    return shared_rig(devices=("cpu", "cpu"))
 
 
 def prompt_of(length, seed=0):
@@ -153,6 +159,23 @@ async def test_streams_and_sequences_share_the_slots_and_one_that_leaves_frees_i
     await live(rig, key, SLOTS - 2)
     seconds = await asyncio.gather(*(step(n, [first], end=True) for n, first in enumerate(firsts)))
     assert [list(pair) for pair in zip(firsts, seconds, strict=True)] == [greedy(ALONE, p, 2) for p in prompts]
+
+
+async def test_a_stream_is_refused_only_if_no_worker_has_a_slot(shared_pair):
+    rig, key = shared_pair, KEYS[-1]
+    await rig.load_compiled(key, compiled_decoder(rig.target, True, SLOTS))
+
+    async def fill(worker):
+        """Idle sequences take slots, but add nothing to a worker's load."""
+        for name in [n for n in range(99) if zlib.crc32(repr(n).encode()) % 2 == worker][:SLOTS]:
+            inputs = {"input_ids": np.int64([[1]]), **settings()}
+            await rig.client.infer(key, rig.plans[key], inputs, sequence=SequenceStep(name, start=True))
+
+    await fill(0)
+    assert await generated(rig, key, [1], 4) == greedy(ALONE, [1], 4)
+    await fill(1)
+    with pytest.raises(Overloaded, match="slots"):
+        await generated(rig, key, [1], 4)
 
 
 def test_tuning_a_plan_with_caches_drops_no_variant_and_leaves_the_answers(staged_cpu):

@@ -27,6 +27,7 @@ class Spelling:
     def __init__(self, content: bytes) -> None:
         file = orjson.loads(content)
         self._tokens: tuple[str | None, ...] = tuple(file["tokens"])
+        self.special: dict[str, int] = file["special"]
         self._joiner = Tokenizer.from_str(file["joiner"])
 
     def has_text(self, token: int) -> bool:
@@ -55,6 +56,7 @@ class TextStream:
         """`continued` has the tokens that the text goes on from. They decide whether it starts with a space."""
         self.stopped = False
         self._spelling, self._stops = spelling, stops
+        self._special_stops = {spelling.special[stop] for stop in stops if stop in spelling.special}
         self._shown = self._lead_in(continued)
         """The tokens of the last text that was decoded, which the library still reads."""
         self._waiting: list[int] = []
@@ -64,6 +66,9 @@ class TextStream:
 
     def add(self, token: int) -> str:
         """The text that this token settles."""
+        if token in self._special_stops:
+            rest, self.stopped = self.finish(), True
+            return rest
         if not self._spelling.has_text(token):
             return ""
         self._waiting.append(token)

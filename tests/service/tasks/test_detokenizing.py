@@ -64,3 +64,9 @@ def test_a_run_of_replacement_characters_is_not_held_back(tokenizer):
         made = pieces(tokenizer, tokenizer.encode(text).ids)
         assert "".join(made) == text
         assert max(map(len, made)) < 10
+
+
+def test_a_special_token_can_be_a_stop_string():
+    tokenizer = tiny_decoder.tokenizer()
+    ids = tokenizer.encode(f"a{tiny_decoder.END}b<{tiny_decoder.START}c").ids
+    assert "".join(pieces(tokenizer, ids, [tiny_decoder.START])) == "ab<"

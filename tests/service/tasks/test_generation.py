@@ -1,7 +1,9 @@
 """Generation through OpenAI's own client, against a real server and onnxruntime's tokens."""
 
 import json
+import math
 import re
+import struct
 from functools import partial
 
 import openai
@@ -245,16 +247,22 @@ def test_a_proxy_that_speaks_http_1_0_gets_no_chunks(server):
     assert re.fullmatch(rb"(data: \{.*\}\n\n)+data: \[DONE\]\n\n", eventually(answered).partition(b"\r\n\r\n")[2])
 
 
-def test_a_model_with_no_template_points_to_completions(server, tmp_path, monkeypatch):
+def test_a_model_with_no_template_a_short_context_and_a_broken_weight(server, tmp_path, monkeypatch):
     plain = tiny_decoder.write(tmp_path / "plain")
     (plain / "tokenizer_config.json").write_text("{}")
     (plain / "config.json").write_text('{"n_positions": 20}')
+    broken = tiny_decoder.model()
+    table = next(tensor for tensor in broken.graph.initializer if tensor.name == "word_table")
+    table.raw_data = table.raw_data[:-4] + struct.pack("f", math.nan)  # In the last token's row.
+    (plain / "model.onnx").write_bytes(broken.SerializeToString())
     monkeypatch.setenv("FUSELINE_ADMIN_KEY", ADMIN_KEY)
     assert main(["upload", str(plain), "--url", server.url]) == 0
     with client_of(server) as client:
         with pytest.raises(openai.BadRequestError, match="no chat template; send a prompt to /v1/completions"):
             client.chat.completions.create(model="plain", messages=MESSAGES)
-        answer = client.completions.create(model="plain", **ENDLESS)
+        with pytest.raises(openai.BadRequestError, match="logits hold NaN"):
+            client.completions.create(model="plain", prompt=f"a{tiny_decoder.END}")
+        answer = client.completions.create(model="plain", temperature=0, **ENDLESS)
     assert (answer.choices[0].finish_reason, answer.usage.total_tokens) == ("length", 20)
     assert server.http.delete("/api/models/plain").is_success
 

@@ -99,6 +99,13 @@ def test_greedy_is_the_first_maximum(choose):
     assert choose(logits, [Sampling(0, 5, 0.5)] * 6).tolist() == logits.argmax(1).tolist()
 
 
+def test_logits_that_give_no_probabilities_give_no_token(choose):
+    logits = np.zeros((4, WORDS))
+    logits[0, 7000], logits[1, 5], logits[2], logits[3, 9] = np.nan, np.inf, -np.inf, 99
+    for sampling in (Sampling(0), Sampling(), Sampling(1, 5, 0.5)):
+        assert choose(logits, [sampling] * 4).tolist() == [-1, -1, -1, 9]
+
+
 def test_a_row_depends_on_its_seed_and_not_on_other_rows(choose):
     logits, own = peaked(), Sampling(2, 500, 0.9)
     alone = [choose(logits, [own], seed)[0] for seed in range(20)]

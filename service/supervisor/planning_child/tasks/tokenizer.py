@@ -84,4 +84,5 @@ def spelling_of(tokenizer: Tokenizer) -> bytes:
     if count > _MOST_TOKENS:
         raise NoTask(f"the tokenizer has the id {count - 1}, and ids must be below {_MOST_TOKENS}; {_ADVICE}")
     tokens = [None if number in special else tokenizer.id_to_token(number) for number in range(count)]
-    return json.dumps({"tokens": tokens, "joiner": joiner.to_str()}, ensure_ascii=False).encode()
+    ids = {token: number for number, token in special.items()}
+    return json.dumps({"tokens": tokens, "special": ids, "joiner": joiner.to_str()}, ensure_ascii=False).encode()
