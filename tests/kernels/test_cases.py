@@ -1,5 +1,7 @@
 """Real kernels against onnxruntime. The CPU runs its own bodies, those for other vector widths, and a GPU's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -90,3 +92,8 @@ def test_an_id_outside_the_table_fails_only_its_own_request(cpu, bad):
         with pytest.raises(InvalidInput, match="50"):
             session.run(inputs | {"ids": np.where(np.arange(17) == 16, bad, inputs["ids"])})
         assert_close(session.run(inputs), expected, 1e-4)
+
+
+def test_every_number_of_rows_is_covered_by_a_launch_with_spare_work_groups(cpu):
+    case = replace(CASES["product_of_odd_sizes"](), shapes=[{"rows": n} for n in (*range(0, 620, 7), 204, 205, 1100)])
+    check(cpu, cpu.target, case.model, case.examples(), **case.options)

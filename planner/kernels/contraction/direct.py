@@ -123,9 +123,12 @@ def write(source: Source, run: int, step: Expr) -> WrittenVariant:
         setup.add(f"const bool thin = {setup.value(thin)};")
         if block_columns == panel:  # Every other work-item then takes its neighbour's panel too.
             stop_block += scalar.select(thin, 1 - 2 * (column_block % 2), 0)
+    first_row, stop_row = row_block * block_rows, (row_block + 1) * block_rows
+    if counts[1].symbols:  # The blocks share the tiles evenly, since a core may get all of one block and nothing else.
+        first_row, stop_row = (n * index.ceil_div(rows, tile) // counts[1] * tile for n in (row_block, row_block + 1))
     bounds = {
-        "first_row": row_block * block_rows,
-        "stop_row": scalar.minimum((row_block + 1) * block_rows, rows),
+        "first_row": first_row,
+        "stop_row": scalar.minimum(stop_row, rows),
         "first_column": column_block * block_columns,
         "stop_column": scalar.minimum(stop_block * block_columns, columns),
     }

@@ -102,7 +102,7 @@ class Source:
         block = Block(self)
         block.add(f"const int groups = {bare(block.value(groups))};")
         if groups.symbols:
-            block.add("if (GROUP >= groups) LEAVE();")
+            block.add("if (IS_SPARE) LEAVE();" if self.target.kind == "cpu" else "if (GROUP >= groups) LEAVE();")
         slots = [f"slot{n}" if n < MOST_SCALARS else self.spec.symbols.index(name) for name, n in self._symbols.items()]
         reads = (f"const int dim{n} = {self.pointer(self.spec.sizes)}[{slot}];" for n, slot in enumerate(slots))
         return "\n".join([*reads, *block.lines, ""])
