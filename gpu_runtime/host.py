@@ -19,6 +19,15 @@ def memory_bytes() -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_numbers("memory.max")])
 
 
+def processor_features() -> set[str]:
+    """As Linux lists them for the first core. None where it does not."""
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return next((set(line.split()[2:]) for line in lines if line.startswith(("flags", "Features"))), set())
+    except OSError:
+        return set()
+
+
 def _numbers(name: str) -> list[int]:
     """The fields of a cgroup limit; none if there is no such limit."""
     try:

@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+ByteProducts = Literal["", "avx512_vnni", "avx_vnni", "asimddp"]
+BYTE_PRODUCTS: dict[int, ByteProducts] = {16: "avx512_vnni", 8: "avx_vnni", 4: "asimddp"}
+"""The one that suits each vector width."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -16,6 +20,8 @@ class Target:
     """Floats in one vector register of a CPU: 4, 8 or 16."""
     vector_registers: int = 16
     """16 with SSE and AVX2, 32 with AVX-512 and NEON."""
+    byte_products: ByteProducts = ""
+    """The feature, by Linux's name, that sums four products of bytes in each lane of a CPU's widest vectors."""
     max_group_size: int = 256
     local_bytes: int = 32 * 1024
     """Local memory that one work-group can really use, which on NVIDIA is more than OpenCL reports."""
@@ -49,6 +55,10 @@ class Target:
         NVIDIA's cards widen both to floats, since their bodies have no integer forms.
         """
         return not self.capability
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        return self.kind == "cpu" and self.byte_products == BYTE_PRODUCTS.get(self.vector_width)
 
     @property
     def chains(self) -> bool:

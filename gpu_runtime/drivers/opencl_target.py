@@ -7,8 +7,10 @@ import platform
 import numpy as np
 import pyopencl as cl
 
+from gpu_runtime import host
 from gpu_runtime.drivers.base import pci_address
 from planner import Target
+from planner.target import BYTE_PRODUCTS
 
 _NVIDIA_LOCAL_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 """What one block can opt in to, by capability. The others from 8.6 on have 99 KiB."""
@@ -46,6 +48,7 @@ def describe(device: cl.Device) -> Target:
         compute_units=device.max_compute_units,
         vector_width=width,
         vector_registers=32 if is_cpu and (width == 16 or platform.machine() in ("aarch64", "arm64")) else 16,
+        byte_products=BYTE_PRODUCTS[width] if is_cpu and BYTE_PRODUCTS[width] in host.processor_features() else "",
         max_group_size=device.max_work_group_size,
         # NVIDIA's compiler takes a few bytes of what the device reports for itself.
         local_bytes=device.local_mem_size - (1024 if capability else 0),

@@ -147,6 +147,11 @@ class Contract(Computed):
 
 
 @dataclass(frozen=True, eq=False)
+class ByteContract(Contract):
+    """An integer product whose operands fit the bytes of a processor's dot product. Only the layout makes these."""
+
+
+@dataclass(frozen=True, eq=False)
 class Winograd(Contract):
     """A 3 x 3 convolution whose `right` holds the weights as transformed for Winograd's algorithm, over `points`.
 

@@ -1,19 +1,21 @@
 """Lays out the operands of integer products, and keeps quantised activations in bytes between kernels.
 
 The bodies multiply 16-bit integers, which hold any level less any zero point. So an operand is a load of bytes and a
-subtraction, which a kernel makes as it widens them.
+subtraction, which a kernel makes as it widens them. Where a processor multiplies bytes as they are, the zero points are
+instead taken from the finished sums.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from planner.ir.dtypes import DType
-from planner.ir.expr import ZERO, Expr
+from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.graph import Graph, expand, is_view, static_tensors
-from planner.ir.primitives import Contract, Map, Reduce
+from planner.ir.primitives import ByteContract, Contract, Map, Reduce
 from planner.ir.rewrite import binding, branch, substitute, under
 from planner.ir.scalar import cast, select
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Tensor, extents, reduce
 from planner.layout.packing import as_matrix
 from planner.simplify.integers import Dequantised, as_dequantised, outside_sum
 from planner.target import Target
@@ -34,11 +36,45 @@ def pack_integers(product: Tensor, target: Target, is_weight: bool) -> Expr:
     """The right operand, packed. Weights become signed bytes, less a zero point. Anything else takes 16 bits."""
     op = product.op
     assert isinstance(op, Contract)
-    zero = _signed_zero(op) if is_weight else None
+    zero = signed_zero(op.right, op.over) if is_weight else None
     if zero is None:
         return cast(as_matrix(product, cast(op.right, DType.I16), op.batch, op.over, target, DType.I16), DType.I32)
     levels = as_matrix(product, cast(op.right + zero, DType.I8), op.batch, op.over, target, DType.I8)
     return cast(levels, DType.I32) - zero
+
+
+def multiply_bytes(product: Tensor, left_zero: Expr, right_zero: Expr, target: Target) -> None:
+    """Write `sum(a * b)` as `sum((a + p) * (b + q)) - p * sum(b + q) - q * sum(a)`, with bytes in the first sum.
+
+    The zero points are those of signed levels. The left operand has been arranged, and the right one is weights.
+    """
+    op = product.op
+    assert isinstance(op, Contract)
+    offset = left_zero + 128 * (target.byte_products != "asimddp")  # x86 takes the left bytes as unsigned.
+    guard, centred, padding = op.left.args if op.left.op == "select" else (TRUE, op.left, op.left)
+    shifted = ByteContract(op.axes, op.over, select(guard, centred + offset, padding + offset), op.right + right_zero)
+    sums = replace(product, op=shifted, name=f"{product.name}#bytes")
+    weights = cast(as_matrix(sums, cast(shifted.right, DType.I8), op.batch, op.over, target, DType.I8), DType.I32)
+    sums.op = replace(shifted, right=weights)
+
+    def total(operand: Expr, name: str) -> Expr:
+        own = [axis for axis in op.axes if axis in operand.variables]
+        tensor = reduce(
+            "add",
+            extents(own),
+            extents(op.over),
+            lambda i, r: substitute(operand, binding((*own, *op.over), (*i, *r))),
+        )
+        tensor.name = f"{product.name}#{name}"
+        return tensor[own]
+
+    body = sums[op.axes]
+    for zero, other, name in ((offset, weights, "column_sums"), (right_zero, op.left, "row_sums")):
+        body = body if zero.constant == 0 else body - zero * total(other, name)
+    if body.op == "load":
+        product.op = sums.op
+    else:
+        product.op, product.origins = Map(op.axes, body), ()
 
 
 def _centred(load: Expr) -> Dequantised | None:
@@ -46,20 +82,20 @@ def _centred(load: Expr) -> Dequantised | None:
     return as_dequantised(load.value.op.body) if plain else None
 
 
-def _signed_zero(op: Contract) -> Expr | None:
-    """The right operand's zero point, were its levels signed. Merged siblings choose among theirs by the column."""
+def signed_zero(operand: Expr, over: Sequence[Expr]) -> Expr | None:
+    """An operand's zero point, were its levels signed. Merged siblings choose among theirs by the column."""
 
     def zero_of(e: Expr) -> Expr | None:
         if e.op == "select":
             test, then, otherwise = e.args[0], zero_of(e.args[1]), zero_of(e.args[2])
-            if then is None or otherwise is None or not test.variables.isdisjoint(op.over):
+            if then is None or otherwise is None or not test.variables.isdisjoint(over):
                 return None
             return branch(test, then, otherwise)
-        if (found := _centred(e)) is None or (zero := outside_sum(found.zero, e, op.over)) is None:
+        if (found := _centred(e)) is None or (zero := outside_sum(found.zero, e, over)) is None:
             return None
         return zero - 128 * (found.levels.dtype is DType.U8)
 
-    return zero_of(expand(op.right, is_view))
+    return zero_of(expand(operand, is_view))
 
 
 def dequantise_late(graph: Graph) -> None:

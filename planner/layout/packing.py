@@ -6,7 +6,7 @@ from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, Expr
 from planner.ir.graph import expand
-from planner.ir.primitives import Contract, Copy, Map
+from planner.ir.primitives import ByteContract, Contract, Copy, Map
 from planner.ir.rewrite import binding, branch, replace, substitute
 from planner.ir.scalar import less
 from planner.ir.tensor import Tensor, axes_for, extents
@@ -16,9 +16,9 @@ VECTOR_BYTES = 16
 """What one GPU thread moves at once."""
 
 
-def panel_width(target: Target, operand: DType = DType.F32) -> int:
-    """Columns in a CPU's register tile. Integers are multiplied in registers of 256 bits at the most."""
-    return 2 * (min(target.vector_width, 8) if operand.is_integer else target.vector_width)
+def panel_width(target: Target) -> int:
+    """Columns in a CPU's register tile."""
+    return 2 * target.vector_width
 
 
 def tile_rows(target: Target) -> int:
@@ -45,7 +45,7 @@ def as_matrix(
 ) -> Expr:
     """A load that equals `weights`, from a packed tensor whose padding is zero.
 
-    CPU: panels of [depth][a register tile's columns], where an integer product has pairs along the depth side by side.
+    CPU: panels of [depth][a register tile's columns], where an integer product has 2 or 4 depths side by side.
     Tensor cores: [column][depth]. Other GPUs: [depth][column].
     """
     op = product.op
@@ -54,10 +54,10 @@ def as_matrix(
     k, n = index.flatten(over, extents(over)), index.flatten(op.columns, extents(op.columns))
     outer = extents(batch)
     if target.kind == "cpu" and product.dtype is DType.I32:
-        panel = panel_width(target, DType.I8)
-        axes = axes_for((*outer, index.ceil_div(width, panel), index.ceil_div(depth, 2), panel, 2))
-        at = [n // panel, k // 2, n % panel, k % 2]
-        k_packed, n_packed = axes[-3] * 2 + axes[-1], axes[-4] * panel + axes[-2]
+        panel, group = panel_width(target), 4 if isinstance(op, ByteContract) else 2
+        axes = axes_for((*outer, index.ceil_div(width, panel), index.ceil_div(depth, group), panel, group))
+        at = [n // panel, k // group, n % panel, k % group]
+        k_packed, n_packed = axes[-3] * group + axes[-1], axes[-4] * panel + axes[-2]
     elif target.kind == "cpu":
         panel = panel_width(target)
         axes = axes_for((*outer, index.ceil_div(width, panel), depth, panel))

@@ -3,7 +3,7 @@
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
 from planner.ir.graph import Graph, in_order, operands_of, static_tensors
-from planner.ir.primitives import Attention, Contract, Map, Primitive, Reduce, RowTable, Sequential
+from planner.ir.primitives import Attention, ByteContract, Contract, Map, Primitive, Reduce, RowTable, Sequential
 from planner.ir.tensor import Tensor
 from planner.target import Target
 
@@ -17,7 +17,7 @@ def resolve_precision(requested: str, target: Target) -> str:
 def operand_type(product: Tensor, target: Target, precision: str) -> DType:
     """The type in which a Contract or an Attention wants its operands."""
     if product.dtype is DType.I32 and isinstance(product.op, Contract):
-        return DType.I8
+        return DType.I8 if isinstance(product.op, ByteContract) else DType.I16
     if product.full_range:
         return DType.TF32 if target.tensor_cores else DType.F32
     # A file's own halves multiply exactly on tensor cores, but attention would round its softmax to halves there.

@@ -1,9 +1,11 @@
 """Quantised products with exact answers from NumPy. onnxruntime's own can saturate on x86.
 
-python -m tests.kernels.integers TARGET [NAME ...]
+python -m tests.kernels.integers TARGET[+bytes] [NAME ...]
 """
 
+import re
 import sys
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ import onnx
 from numpy.lib.stride_tricks import sliding_window_view
 
 from gpu_runtime import Session, open_device
+from planner.target import BYTE_PRODUCTS
 from tests.kernels.compare import target_like
 from tests.operators.support import integers, model_of
 from tests.planner.graphs import compiled
@@ -103,10 +106,21 @@ PRODUCTS = {
 }
 
 
-def check(device, target, name, **options):
-    """Runs all of the product's rows, and then its first alone."""
+def with_byte_products(device, target):
+    like = target_like(device, target)
+    return replace(like, byte_products=BYTE_PRODUCTS[like.vector_width])
+
+
+def check(device, target, name, in_bytes=False):
+    """Runs all of the product's rows, and then its first alone.
+
+    With `in_bytes` the target has a dot product of bytes. The processor may lack it, so the helper's plain C runs.
+    """
     model, inputs, expected = PRODUCTS[name]()
-    built = compiled(model, target_like(device, target), max={"n": len(inputs["x"])}, **options)
+    like = with_byte_products(device, target) if in_bytes else target_like(device, target)
+    built = compiled(model, like, max={"n": len(inputs["x"])})
+    for key, program in built.plan.programs.items() if in_bytes else ():
+        built.plan.programs[key] = replace(program, source=re.sub("#ifdef __(AVX|ARM).*", "#if 0", program.source))
     with Session(built, device) as session:
         for rows in (None, 1):
             session.poison()
@@ -118,4 +132,4 @@ def check(device, target, name, **options):
 
 if __name__ == "__main__":
     for product in sys.argv[2:] or PRODUCTS:
-        check(open_device(None), sys.argv[1], product)
+        check(open_device(None), sys.argv[1].removesuffix("+bytes"), product, sys.argv[1].endswith("+bytes"))

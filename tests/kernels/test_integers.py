@@ -6,8 +6,6 @@ from tests.kernels.integers import PRODUCTS, check
 from tests.kernels.nvidia import AMPERE
 from tests.planner.graphs import compiled, run_kernels, stored
 
-EVERYWHERE = ["odd_product", "padded_convolution"]
-
 
 def products_of(plan):
     return [kernel for kernel in run_kernels(plan.general) if "contraction" in body_of(plan, kernel)]
@@ -24,13 +22,18 @@ def test_on_the_cpu(cpu, name):
     assert bodies == ["fuseline_contraction_integer"] * (2 if name == "qdq_block" else 1)
 
 
-@pytest.mark.parametrize("name", EVERYWHERE)
-@pytest.mark.parametrize("target", ["sse", "avx512"])
-def test_at_other_vector_widths(cpu, target, name):
-    check(cpu, target, name)
+def test_at_another_vector_width(cpu):
+    check(cpu, "sse", "odd_product")
 
 
-@pytest.mark.parametrize("name", [*EVERYWHERE, "two_inputs"])
+@pytest.mark.parametrize(("target", "name"), [("avx512", "padded_convolution"), ("neon", "odd_product")])
+def test_as_dot_products_of_bytes(cpu, target, name):
+    plan = check(cpu, target, name, in_bytes=True)
+    (product,) = products_of(plan)
+    assert "add_fours" in plan.programs[product.variants[0].program].source
+
+
+@pytest.mark.parametrize("name", ["odd_product", "padded_convolution"])
 def test_in_local_memory(cpu, name):
     plan = check(cpu, "gpu", name)
     (product,) = products_of(plan)

@@ -1,13 +1,14 @@
-"""The contraction body for CPUs that multiplies integers: pairs of 16 bits, summed exactly in 32.
+"""The contraction body for CPUs that multiplies integers, and sums them exactly in 32 bits.
 
-x86 can also multiply bytes, but that instruction saturates.
+One instruction multiplies the elements of a word: four bytes with VNNI or Arm's dot product, and otherwise two of 16
+bits. AVX2 can also multiply bytes, but that instruction saturates.
 """
 
 from dataclasses import dataclass
 from math import ceil
+from typing import NamedTuple
 
 from planner.ir import index, scalar
-from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, const, variable
 from planner.ir.polynomial import content
 from planner.ir.rewrite import replace
@@ -24,7 +25,7 @@ from planner.layout.packing import panel_width, tile_rows
 from planner.target import Target
 
 _BLOCK_BYTES = 256 * 1024
-"""A work-item's weights, which stay in L2. Each work-item widens its rows anew, so more are better."""
+"""A work-item's weights, which stay in L2. Each work-item copies its rows anew, so more are better."""
 
 
 def _blocks(spec: Spec, target: Target, tile: int, panel: int, panel_bytes: int) -> tuple[int, int]:
@@ -42,6 +43,13 @@ def _blocks(spec: Spec, target: Target, tile: int, panel: int, panel_bytes: int)
     return even_part(rows, most_rows, tile), even_part(spec.column.extent, most_panels * panel, panel)
 
 
+class _Padding(NamedTuple):
+    """A whole run of the left operand is `fill`, `unless` it lies inside."""
+
+    unless: str
+    fill: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Holes(BodyHoles):
     name = "contraction_integer"
@@ -52,9 +60,12 @@ class _Holes(BodyHoles):
     panel: int
     heights: list[int]
     """The rows that a register tile may have, from the most down."""
+    group: int
+    """Elements in a word."""
+    element: str
     weight: str
-    """The C type of a packed weight."""
-    most_pairs: int
+    """The C types of the left operand's copy, and of a packed weight."""
+    pitch: int
     block_columns: int
     depth: str
     taps: str
@@ -62,9 +73,8 @@ class _Holes(BodyHoles):
     """The depth is `taps` runs of this many elements."""
     left_lanes: int
     find_row: Lanes
-    inside: str | None
-    """Whether the run is not padding, if it can be."""
-    widen: Lanes
+    padding: _Padding | None
+    copy: Lanes
     zero_points: Lanes | None
     """Fills in those of one column of the right operand, unless all are 0."""
     prefetches: bool
@@ -75,7 +85,9 @@ class _Holes(BodyHoles):
 def write(source: Source) -> WrittenVariant:
     spec, target = source.spec, source.target
     (depth,), (left, right) = spec.over, spec.operands
-    rows, columns, panel = spec.row.extent, spec.column.extent, panel_width(target, DType.I8)
+    rows, columns, panel = spec.row.extent, spec.column.extent, panel_width(target)
+    group = 4 // spec.operand_type.size
+    element = "short" if group == 2 else "char" if target.byte_products == "asimddp" else "uchar"
     widened, zero = right.args if right.op == "sub" else (right, None)
     (weights,) = widened.args
     stored, tile = spec.parameters[weights.value].dtype, min(tile_rows(target), max(rows.high, 1))
@@ -106,16 +118,16 @@ def write(source: Source) -> WrittenVariant:
     value = operand_at(
         left, (spec.batch, spec.row, depth), (batch, row, variable("tap", taps) * run + along * lanes + lane)
     )
-    inside = None
-    if value.op == "select" and value.args[2].constant == 0 and value.args[0].variables.isdisjoint((along, lane)):
-        inside = find_row.named(value.args[0])
+    padding = None
+    if value.op == "select" and (value.args[0].variables | value.args[2].variables).isdisjoint((along, lane)):
+        padding = _Padding(find_row.named(value.args[0]), find_row.named(value.args[2]))
         value = replace(value, dict.fromkeys(conjuncts(value.args[0]), TRUE))
     find_row.hoist(value, (along, lane))
-    widen = find_row.inner()
+    copy = find_row.inner()
     if lanes in (8, 16):
-        widen.add(f"*(short{lanes} *)to = CONVERT(short{lanes}, {widen.vector(value, lane)});")
+        copy.add(f"*({element}{lanes} *)to = CONVERT({element}{lanes}, {copy.vector(value, lane)});")
     else:
-        widen.each_lane(lane, f"to[{'l' if lanes > 1 else 0}] = {{0}};", value)
+        copy.each_lane(lane, f"to[{'l' if lanes > 1 else 0}] = {{0}};", value)
 
     zero_points = None
     if zero is not None:
@@ -135,15 +147,17 @@ def write(source: Source) -> WrittenVariant:
         panel=panel,
         heights=heights,
         weight=VECTOR_ELEMENTS[stored],
-        most_pairs=max(ceil(depth.extent.high / 16) * 8, 8),
+        group=group,
+        element=element,
+        pitch=(ceil(depth.extent.high / 16 / group) + 1) * 16 * group,
         block_columns=block_columns,
         depth=depth_text,
         taps=taps_text,
         run=run_text,
         left_lanes=lanes,
         find_row=find_row,
-        inside=inside,
-        widen=widen,
+        padding=padding,
+        copy=copy,
         zero_points=zero_points,
         prefetches=stored.size * depth.extent.high * columns.high > _BLOCK_BYTES,
         find_result=find_result,

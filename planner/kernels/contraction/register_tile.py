@@ -66,7 +66,7 @@ class RowEpilogue(NamedTuple):
 def row_epilogue(outer: Lanes, batch: Expr, row: Expr, sums: str, ahead: int = 0) -> RowEpilogue:
     """`sums` is the array of the row's results in the panel at `c`."""
     spec, target = outer.source.spec, outer.source.target
-    columns, panel = spec.column.extent, panel_width(target, spec.operand_type)
+    columns, panel = spec.column.extent, panel_width(target)
 
     def epilogue(lanes: int) -> Lanes:
         block, lane = outer.inner(), lane_of(lanes)
@@ -77,7 +77,7 @@ def row_epilogue(outer: Lanes, batch: Expr, row: Expr, sums: str, ahead: int = 0
         finish_elements(block, elements, f"{sums}[j + l]")
         return block
 
-    lanes = panel if panel <= 16 and content(columns) % panel == 0 else panel // 2
+    lanes = panel if panel <= 16 and content(columns) % panel == 0 else target.vector_width
     return RowEpilogue(
         lanes, content(columns) % panel == 0, epilogue(lanes), epilogue(1) if content(columns) % lanes else None
     )

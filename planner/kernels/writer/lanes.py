@@ -245,5 +245,5 @@ def _is_native(e: Expr, lane: Expr) -> bool:
     if e.dtype is DType.I32 and e.op in ("shift_left", "shift_right"):
         return (places := as_index(e.args[1])) is not None and places.low >= 0 and places.high < 32
     if e.dtype is DType.I32:
-        return e.op in ("add", "sub", "select")
+        return e.op in ("add", "sub", "mul", "select")
     return e.dtype is DType.F32 and (e.op == "select" or e.op not in _NOT_ARITHMETIC)

@@ -15,7 +15,7 @@ from planner.plan import Parts, Pointer, Program
 from planner.target import Target
 
 MOST_SCALARS = 48
-_HELPERS = ("writer/helpers.jinja", "writer/tensor_helpers.jinja", "writer/small_types.jinja")
+_HELPERS = tuple(f"writer/{name}.jinja" for name in ("helpers", "tensor_helpers", "integer_helpers", "small_types"))
 
 
 @dataclass(frozen=True)
