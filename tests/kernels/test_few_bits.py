@@ -107,7 +107,7 @@ def test_weights_stay_as_small_as_in_the_file(name, target):
 @pytest.mark.parametrize(("name", "target"), [*((name, "native") for name in ODD), ("siblings", "gpu")])
 def test_answers(cpu, name, target):
     model = ODD[name]()
-    examples = [(inputs := inputs_for(model, rows), reference(model)(inputs)) for rows in (1, 2, 3, 13)]
+    examples = [(inputs := inputs_for(model, rows), reference(model)(inputs)) for rows in (1, 3, 6, 13)]
     check(cpu, target_like(cpu, target), model, examples, max={"n": 13})
 
 
@@ -116,6 +116,6 @@ def test_a_row_has_the_same_bits_alone_and_in_a_batch(cpu):
     x = normal(9, 72).astype(np.float16)
     with Session(compiled(model, cpu.target, max={"n": 9}), cpu) as session:
         together = session.run({"x": x})
-        for rows in (1, 2, 4):
+        for rows in (1, 2, 4, 7):
             np.testing.assert_array_equal(session.run({"x": x[:rows]})["y"], together["y"][:rows])
     assert_close(together, reference(model)({"x": x}), 1e-2)

@@ -24,7 +24,8 @@ from planner.layout.packing import panel_width, tile_rows
 
 _SLAB_BYTES = 16 * 1024
 """A slab of one panel, which should take half of L1."""
-_THIN_HEIGHTS = (1, 2, 4)
+_THIN_HEIGHTS, _MOST_THIN_ROWS = (1, 2, 4), 8
+"""The rows that take one pass over the weights, and those for which two such passes beat packing."""
 _DEEPEST_THIN = 1 << 15
 """A thin product keeps its rows whole, on the stack."""
 
@@ -41,6 +42,7 @@ class _Panel(NamedTuple):
 class _Thin(NamedTuple):
     """The way of a few rows."""
 
+    most_rows: int
     heights: list[int]
     step: int
     """Weights along the depth that share a word."""
@@ -93,9 +95,9 @@ def write(source: Source) -> WrittenVariant:
     k, _ = run_of(pack_left, "run", "first_k + k", depth.extent, lane, whole=True)
     left = operand_at(spec.operands[0], (spec.batch, spec.row, depth), (batch, row, k))
     if left_lanes == lanes:
-        pack_left.add(f"*(floats *)&left[r][k] = {pack_left.vector(left, lane)};")
+        pack_left.add(f"*(floats *)&to[k] = {pack_left.vector(left, lane)};")
     else:
-        pack_left.each_lane(lane, f"left[r][k{' + l' * (left_lanes > 1)}] = {{0}};", left)
+        pack_left.each_lane(lane, f"to[k{' + l' * (left_lanes > 1)}] = {{0}};", left)
 
     def epilogue(lane: Expr) -> Lanes:
         block = setup.inner()
@@ -153,7 +155,7 @@ def _is_used_in_place(spec: Spec) -> bool:
 def _thin(setup: Lanes, batch: Expr, lanes: int) -> _Thin | None:
     spec, lane = setup.source.spec, lane_of(lanes)
     (depth,), right, rows = spec.over, spec.operands[1], spec.row.extent
-    if not spec.packed or _is_used_in_place(spec) or rows.low > _THIN_HEIGHTS[-1]:
+    if not spec.packed or _is_used_in_place(spec) or rows.low > _MOST_THIN_ROWS:
         return None
     if not 0 < depth.extent.high <= _DEEPEST_THIN:
         return None
@@ -172,9 +174,11 @@ def _thin(setup: Lanes, batch: Expr, lanes: int) -> _Thin | None:
         block.add(f"const floats weights = {block.vector(weights, lane)};")
         return block
 
-    fewer = (0, *_THIN_HEIGHTS)
-    heights = [h for h, below in zip(_THIN_HEIGHTS, fewer, strict=False) if rows.low <= h and below < rows.high]
-    return _Thin(heights, step, widen(True), widen(False) if depth.extent.high % step else None) if heights else None
+    counts = range(max(rows.low, 1), min(rows.high, _MOST_THIN_ROWS) + 1)
+    passes = {min(count - top, _THIN_HEIGHTS[-1]) for count in counts for top in range(0, count, _THIN_HEIGHTS[-1])}
+    heights = sorted({min(height for height in _THIN_HEIGHTS if height >= count) for count in passes})
+    tail = widen(False) if depth.extent.high % step else None
+    return _Thin(_MOST_THIN_ROWS, heights, step, widen(True), tail) if heights else None
 
 
 def _left_lanes(spec: Spec, lanes: int) -> int:
