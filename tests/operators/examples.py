@@ -302,3 +302,25 @@ on_images(
     wz=np.full(4, 128, np.uint8),
     b=integers(np.int8, 4).astype(np.int32),
 )
+EXAMPLES["quantised_gemm"] = Example(
+    "(uint8[n,40] a) => (y, z) { y = com.microsoft.QGemm<transB = 1, alpha = 0.5>(a, s, p, w, t, q, b, o, p) "
+    "z = com.microsoft.QGemm<transB = 1>(a, s, p, w, t, q, b) }",
+    [(1,), (5,)],
+    weights={
+        **{"s": np.float32(0.1), "p": np.uint8(100), "o": np.float32(5), "b": np.arange(20, dtype=np.int32) * 99},
+        **{"w": integers(np.int8, 20, 40) // 2, "t": np.abs(normal(20, scale=0.1)), "q": np.zeros(20, np.int8)},
+    },
+    values={"a": between(0, 256)},
+)
+EXAMPLES["quantised_tables"] = Example(
+    """(int64[n,2] ids) => (two, four, eight) {
+    two = com.microsoft.GatherBlockQuantized<bits = 2, block_size = 32>(w, ids, s, z)
+    four = com.microsoft.GatherBlockQuantized<bits = 4, block_size = 16>(w, ids, s)
+    eight = com.microsoft.GatherBlockQuantized<bits = 8, block_size = 16>(w, ids, t, points) }""",
+    [(1,), (5,)],
+    weights={
+        **{"w": integers(np.uint8, 5, 24), "s": normal(5, 3), "t": normal(5, 2)},
+        **{"z": integers(np.uint8, 5, 1), "points": integers(np.uint8, 5, 2)},
+    },
+    values={"ids": between(-5, 5)},
+)
