@@ -76,6 +76,8 @@ class TaskRequest(BaseModel):
         key, *inner = problem["loc"]
         where = f"{key}{''.join(f'[{step}]' for step in inner if isinstance(step, int))}"
         where = str(inner[0]) if key == "parameters" and inner else where
+        if problem["type"] == "missing" and inner and key != "parameters":
+            where += f".{inner[-1]}"
         if problem["type"] == "too_long" and problem["ctx"]["max_length"] == MAX_INPUTS:
             raise TooLarge(f"{where} has over {MAX_INPUTS} items, which is the limit; send them in several calls")
         found = "missing" if problem["type"] == "missing" else quote(problem["input"])

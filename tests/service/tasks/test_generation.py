@@ -178,6 +178,21 @@ def test_full_slots_are_a_503_until_a_client_hangs_up(server, complete):
         stream.close()
 
 
+def test_a_client_that_waits_for_a_whole_answer_frees_its_slot_by_hanging_up(server):
+    def live():
+        return sum(model["sequences"] for model in server.worker()["models"].values())
+
+    body = json.dumps({"prompt": "a", "max_tokens": tiny_decoder.CONTEXT, "ignore_eos": True})
+    head = f"POST /v1/completions HTTP/1.0\r\nauthorization: Bearer {KEY}\r\ncontent-length: {len(body)}\r\n\r\n"
+    cancelled = partial(metric, server, "fuseline_requests_total", 'outcome="cancelled",')
+    eventually(lambda: live() == 0)
+    before = cancelled()
+    with connect(server) as connection:
+        connection.sendall((head + body).encode())
+        eventually(lambda: live() == 1)
+    eventually(lambda: cancelled() > before and live() == 0)
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "words"),
     [
@@ -198,6 +213,7 @@ def test_full_slots_are_a_503_until_a_client_hangs_up(server, complete):
         ({"prompt": "x" * 2_000_000}, 413, "characters"),
         ({"model": "other"}, 404, "['tiny']"),
         ({"messages": MESSAGES, "tools": [{"type": "function"}]}, 400, "'tools'"),
+        ({"messages": [{"role": "user"}]}, 400, "messages[0].content is missing"),
         ({"messages": [{"role": "tool", "content": "x"}]}, 400, "messages[0]"),
         ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, 400, "'tool_calls'"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
