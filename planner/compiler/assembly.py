@@ -161,8 +161,9 @@ class Assembler:
                     spec.kind,
                     tuple(origin.op for origin in origins) or ("Pack" if stage == "prepare" else "Copy",),
                     tuple(origin.name for origin in origins),
-                    len({statement.tile for statement in spec.statements}),
-                    group.refusal or ("run kernels read its result" if stage == "prepare" else "its results are final"),
+                    sum(len({s.tile for s in part.spec.statements}) for part in kernel.stages or [kernel]),
+                    group.ends_because
+                    or ("run kernels read its result" if stage == "prepare" else "its results are final"),
                     tuple(
                         Argument(names.of[t], parameter.writes)
                         for t, parameter in zip(kernel.tensors, spec.parameters, strict=True)
@@ -200,6 +201,9 @@ def _alias(name: str, view: Tensor, owner: str, offset: int, size: int) -> Place
 def _work(kernel: Lowered) -> tuple[Expr, Expr]:
     """Floating-point operations, and the fewest bytes moved."""
     spec = kernel.spec
+    if kernel.stages:
+        flops = sum((_work(stage)[0] for stage in kernel.stages), ZERO)
+        return flops, sum((tensor.size * tensor.stored_as.size for tensor in kernel.tensors), ZERO)
     rows = spec.batch.extent * spec.row_count
     elements = rows * spec.column.extent
     points = elements * spec.on_average(index.product(extents(spec.over)))

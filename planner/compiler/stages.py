@@ -9,12 +9,13 @@ from planner.ir.graph import Graph, in_order, static_tensors
 from planner.ir.index import value_at
 from planner.ir.primitives import Constant, Input
 from planner.ir.tensor import Tensor
+from planner.kernels.bands import kernels_of_bands
 from planner.kernels.lowering import Faults, Lowered, Sizes, lower
 from planner.kernels.overflow import with_overflow_check
 from planner.kernels.writer.source import MOST_SCALARS
 from planner.layout import choose_layout
 from planner.memory.lifetimes import Lifetimes
-from planner.memory.ordering import lowest_peak
+from planner.memory.ordering import lowest_peak_with
 from planner.memory.weights import PrepareStage, weights_read_by
 from planner.options import LARGEST_DIMENSION
 from planner.packed_batch import PackedGraph
@@ -142,7 +143,12 @@ def plan_run(
         sizes.tensor,
         *(packed.caches if packed else ()),
     }
-    kernels, lifetimes = lowest_peak(kernels, lambda tensor: tensor not in elsewhere)
+
+    def is_aux(tensor: Tensor) -> bool:
+        return tensor not in elsewhere
+
+    joined = kernels_of_bands(kernels, target, is_aux, _most_arguments(target)) if fused else []
+    kernels, lifetimes = lowest_peak_with(joined, kernels, is_aux)
     read = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.reads if tensor in weights)
     return RunStage(graph, results, values, kernels, lifetimes, list(read), faults, sizes, packed)
 

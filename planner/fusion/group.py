@@ -7,7 +7,7 @@ from planner.ir.expr import TRUE, Expr, node
 from planner.ir.primitives import Primitive, Reduction
 from planner.ir.tensor import Indices, Tensor
 
-Kind = Literal["loop", "window", "rows", "contraction", "attention", "unfusable"]
+Kind = Literal["loop", "window", "rows", "contraction", "attention", "unfusable", "bands"]
 
 
 @dataclass(eq=False)
@@ -58,13 +58,26 @@ class Group:
     """The tensors that it loads from memory, in order."""
     refusal: str = ""
     """Why the first component that could not join it was refused."""
+    not_in_bands: str = ""
+    """Why it shares no kernel of bands with the group that reads its result, if that was considered."""
     rank: int = 0
     """Its place in an order that respects dependencies."""
     has_dependents: bool = False
 
     @property
+    def ends_because(self) -> str:
+        return self.refusal + (self.not_in_bands and f"; the two do not run in bands, because {self.not_in_bands}")
+
+    @property
     def writes(self) -> list[Tensor]:
         return list(dict.fromkeys(output.destination for output in self.outputs))
+
+    @property
+    def expressions(self) -> list[Expr]:
+        """All that it evaluates."""
+        values = (component.value for component in self.components if component.value is not None)
+        places = (position for output in self.outputs for position in output.at)
+        return [*(self.root.expressions if self.root else ()), *values, *places]
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -113,9 +113,4 @@ def drop_unused(group: Group) -> None:
         if component.position in live and component.value is not None:
             live.update(use.value for use in component.value.loads if use.op == "result")
     group.components = [component for component in group.components if component.position in live]
-    values = [
-        *(group.root.expressions if group.root else ()),
-        *(c.value for c in group.components if c.value is not None),
-        *(position for output in group.outputs for position in output.at),
-    ]
-    group.reads = dict.fromkeys(load.value for value in values for load in value.loads if load.op == "load")
+    group.reads = dict.fromkeys(load.value for e in group.expressions for load in e.loads if load.op == "load")

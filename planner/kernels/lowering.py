@@ -48,6 +48,8 @@ class Lowered:
     spec: Spec
     tensors: list[Tensor]
     """One for each parameter."""
+    stages: tuple["Lowered", ...] = ()
+    """The kernels that a kernel of bands joins."""
 
     @property
     def reads(self) -> list[Tensor]:

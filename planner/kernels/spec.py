@@ -6,6 +6,7 @@ Repeated layers have equal specs, so their source is written and compiled once. 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from planner.fusion.bands import Lines
 from planner.fusion.group import Kind
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, const
@@ -79,6 +80,18 @@ class RowRanges:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """One of the kernels that a kernel of bands is made of."""
+
+    spec: "Spec"
+    arguments: tuple[int | None, ...]
+    """For each of its parameters, that of the whole kernel, or None for the result that it passes on or is passed."""
+    lines: Lines
+    held: int
+    """The most lines of its result that one pass needs."""
+
+
+@dataclass(frozen=True)
 class Spec:
     kind: Kind
     parameters: tuple[Parameter, ...]
@@ -112,6 +125,10 @@ class Spec:
     sizes: int = 0
     root: Primitive | None = None
     """An unfusable primitive, with its loads turned into reads."""
+    stages: tuple[Stage, ...] = ()
+    """A kernel of bands has these for statements. Its `batch` is the image, and its `row` the last stage's line."""
+    bands: int = 0
+    """In an image, if it is the only one."""
 
     @property
     def row_count(self) -> Expr:

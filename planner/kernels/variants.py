@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from planner.fusion.group import Kind
 from planner.ir.expr import Expr
 from planner.ir.index import value_at
-from planner.kernels import attention, contraction, loop, rows, sequential
+from planner.kernels import attention, bands, contraction, loop, rows, sequential
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.formulas import formula
 from planner.kernels.spec import Dims, Spec
@@ -26,6 +26,7 @@ _CANDIDATES: dict[Kind, Callable[[Spec, Target], Iterable[Candidate]]] = {
     "loop": loop.candidates,
     "window": loop.candidates,
     "unfusable": sequential.candidates,
+    "bands": bands.candidates,
 }
 
 

@@ -14,6 +14,10 @@ def safe_pairs(kernel: Lowered) -> list[tuple[Tensor, Tensor]]:
     """(result, input) pairs where each work-item reads an input's element only at the address, and before the moment,
     that it stores the result's. Whether the input is dead by then is for the caller to know."""
     spec = kernel.spec
+    if kernel.stages:
+        # An earlier stage reads lines of its neighbours' bands too.
+        *earlier, last = kernel.stages
+        return [pair for pair in safe_pairs(last) if not any(pair[1] in stage.tensors for stage in earlier)]
     if spec.kind == "unfusable":
         return []
     shared = [

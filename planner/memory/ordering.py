@@ -11,6 +11,34 @@ from planner.memory.lifetimes import Lifetimes
 _MOST_COMPARED = 32
 
 
+def lowest_peak_with(
+    joined: Sequence[Lowered], kernels: list[Lowered], managed: Callable[[Tensor], bool]
+) -> tuple[list[Lowered], Lifetimes]:
+    """With `joined` kernels in the place of their stages, but for those that would raise the peak.
+
+    One can, because it needs its first stage's inputs and its last stage's at the same time.
+    """
+
+    def ordered(chosen: Sequence[Lowered]) -> tuple[list[Lowered], Lifetimes]:
+        earlier = {stage for kernel in chosen for stage in kernel.stages[:-1]}
+        ends = {kernel.stages[-1]: kernel for kernel in chosen}
+        return lowest_peak([ends.get(kernel, kernel) for kernel in kernels if kernel not in earlier], managed)
+
+    best = ordered(())
+    if not joined:
+        return best
+    limit, kept = best[1].peak(bytes_of), list[Lowered]()
+    if (with_all := ordered(joined))[1].peak(bytes_of) <= limit:
+        return with_all
+    for kernel in joined:
+        if (trial := ordered([*kept, kernel]))[1].peak(bytes_of) <= limit:
+            best, kept = trial, [*kept, kernel]
+        else:
+            for stage in kernel.stages[:-1]:
+                stage.group.not_in_bands = "the arena would grow"
+    return best
+
+
 def lowest_peak(kernels: list[Lowered], managed: Callable[[Tensor], bool]) -> tuple[list[Lowered], Lifetimes]:
     """The best of a few orders. The given one wins ties."""
     pairs = {kernel: safe_pairs(kernel) for kernel in kernels}

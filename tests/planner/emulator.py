@@ -37,7 +37,7 @@ class Emulator:
         memory = self.weights | {port: inputs[port.name].ravel() for port in ports}
         memory[self.stage.sizes.tensor] = np.array([dims[name] for name in self.stage.sizes.symbols], np.int32)
         with np.errstate(all="ignore"):
-            for kernel in self.stage.kernels:
+            for kernel in (part for whole in self.stage.kernels for part in whole.stages or [whole]):
                 for tensor in kernel.writes:
                     blank = np.full(value_at(tensor.size, dims), np.nan).astype(tensor.stored_as.numpy)
                     memory.setdefault(tensor, blank)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from math import ceil
+from typing import NamedTuple
 
 from planner.ir import index, scalar
 from planner.ir.dtypes import DType
@@ -36,15 +37,28 @@ _THIN_ROWS = 3
 _SHORTEST_RUN, _LONGEST_GUARDED_RUN = 4, 8192
 
 
+class Runs(NamedTuple):
+    """The depth as runs of `length` elements, each `step` after the last in the left operand."""
+
+    length: int
+    step: Expr
+
+
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
+    if runs := runs_of_depth(spec):
+        yield Candidate(partial(write, runs))
+
+
+def runs_of_depth(spec: Spec) -> Runs | None:
+    """None if this body does not suit the contraction."""
     if not spec.packed or spec.over[0].extent.high < 1:
-        return
+        return None
     if any(e.op != "read" or spec.parameters[e.value].dtype is not DType.F32 for e in spec.operands):
-        return
+        return None
     for run in reversed(list(accumulate(reversed(spec.depth_shape), index.multiply))):
         if (run.high >= _SHORTEST_RUN or run is spec.over[0].extent) and (step := _step(spec, run)) is not None:
-            yield Candidate(partial(write, run=int(run), step=step))
-            return
+            return Runs(int(run), step)
+    return None
 
 
 def _step(spec: Spec, run: Expr) -> Expr | None:
@@ -103,20 +117,19 @@ class _Holes(BodyHoles):
     finish: RowEpilogue
 
 
-def write(source: Source, run: int, step: Expr) -> WrittenVariant:
+def write(runs: Runs, source: Source) -> WrittenVariant:
     spec, target = source.spec, source.target
-    (depth,), (left, right) = spec.over, spec.operands
     rows, columns = spec.row.extent, spec.column.extent
     panel = panel_width(target)
     tile = min(tile_rows(target), max(rows.high, 1))
     block_rows, block_columns = _blocks(spec, target, tile, panel)
-    uneven = rows.symbols or (-rows.high % tile) * 50 > rows.high
+    uneven = bool(rows.symbols) or (-rows.high % tile) * 50 > rows.high
 
     setup = Lanes(source)
     counts = (spec.batch.extent, index.ceil_div(rows, block_rows), index.ceil_div(columns, block_columns))
     groups, (batch, row_block, column_block) = place_group(setup, ("batch", "row_block", "column_block"), counts)
-    prefetches, taps = 4 * int(depth.extent) * columns.high > _BLOCK_BYTES, int(depth.extent) // run
-    thin_heights = range(max(rows.low, 1), min(rows.high, _THIN_ROWS) + 1) if prefetches and taps == 1 else range(0)
+    may_be_thin = _has_many_weights(spec) and int(spec.over[0].extent) == runs.length
+    thin_heights = range(max(rows.low, 1), min(rows.high, _THIN_ROWS) + 1) if may_be_thin else range(0)
     stop_block = column_block + 1
     if thin_heights:
         thin = scalar.less_equal(rows, _THIN_ROWS)
@@ -133,7 +146,45 @@ def write(source: Source, run: int, step: Expr) -> WrittenVariant:
         "stop_column": scalar.minimum(stop_block * block_columns, columns),
     }
     name_bounds(setup, **bounds)
-    weights = operand_at(right, (spec.batch, depth, spec.column), (batch, ZERO, bounds["first_column"]))
+    holes = _holes(setup, runs, _Block(batch, bounds["first_column"], block_columns, uneven, thin_heights))
+    return source.finish(f"{block_rows}x{block_columns}/{tile}x{panel}", groups, holes)
+
+
+def on_rows(runs: Runs, source: Source, first: Expr, stop: Expr) -> str:
+    """As one stage of a kernel of bands: all columns of some rows."""
+    spec, panel = source.spec, panel_width(source.target)
+    columns, most_panels = spec.column.extent, max(_BLOCK_BYTES // (4 * panel * int(spec.over[0].extent)), 1)
+    block_columns = even_part(columns, most_panels * panel, panel)
+    blocks = index.ceil_div(columns, block_columns)
+    setup, start = Lanes(source), variable("column_block", blocks) * block_columns
+    stop_column = scalar.minimum(start + block_columns, columns)
+    name_bounds(setup, first_row=first, stop_row=stop, first_column=start, stop_column=stop_column)
+    body = _holes(setup, runs, _Block(ZERO, start, block_columns)).render(source=source, target=source.target)
+    return f"#pragma nounroll\nfor (int column_block = 0; column_block < {blocks}; ++column_block) {{\n{body}\n}}"
+
+
+def _has_many_weights(spec: Spec) -> bool:
+    return 4 * int(spec.over[0].extent) * spec.column.extent.high > _BLOCK_BYTES
+
+
+class _Block(NamedTuple):
+    """A work-item's share of the results."""
+
+    batch: Expr
+    first_column: Expr
+    columns: int
+    uneven: bool = True
+    """Whether its rows may well end in a part of a tile."""
+    thin_heights: range = range(0)
+
+
+def _holes(setup: Lanes, runs: Runs, block: _Block) -> _Holes:
+    """`setup` has named the block's edges."""
+    source, spec, target = setup.source, setup.source.spec, setup.source.target
+    (depth,), (left, right), (run, step), batch = spec.over, spec.operands, runs, block.batch
+    rows, columns, panel = spec.row.extent, spec.column.extent, panel_width(target)
+    tile = min(tile_rows(target), max(rows.high, 1))
+    weights = operand_at(right, (spec.batch, depth, spec.column), (batch, ZERO, block.first_column))
     setup.add(f"GLOBAL const float *const weights = {source.pointer(right.value)} + {setup.value(weights.args[1])};")
     step_text = setup.value(step)
 
@@ -144,7 +195,7 @@ def write(source: Source, run: int, step: Expr) -> WrittenVariant:
     pointer = f"{source.pointer(left.value)} + {find_row.value(address)}"
     find_row.add(f"left[i] = {pointer if guard is TRUE else f'{find_row.value(guard)} ? {pointer} : padding'};")
 
-    next_rows, row_pace = None, 16 * tile / (block_columns // panel)
+    next_rows, row_pace = None, 16 * tile / (block.columns // panel)
     if guard is TRUE and step is ONE and index.stride_along(address, row) is const(run) and run <= _SHORT_ROWS:
         next_rows = setup.inner()
         start = operand_at(
@@ -156,18 +207,18 @@ def write(source: Source, run: int, step: Expr) -> WrittenVariant:
 
     find_result = setup.inner()
     row = find_result.declare("row", "r + i", rows)
-    holes = _Holes(
+    return _Holes(
         setup=setup,
         lanes=target.vector_width,
         panel=panel,
         tile=tile,
-        short=SHORT_TILE if uneven and tile > SHORT_TILE else 0,
+        short=SHORT_TILE if block.uneven and tile > SHORT_TILE else 0,
         run=run,
-        taps=taps,
+        taps=int(depth.extent) // run,
         step=step_text,
         guarded=guard is not TRUE,
-        prefetches=prefetches,
-        thin_heights=thin_heights,
+        prefetches=_has_many_weights(spec),
+        thin_heights=block.thin_heights,
         next_rows=next_rows,
         next_lines=ceil(row_pace / 64),
         next_pace=ceil(row_pace / ceil(row_pace / 64)),
@@ -176,4 +227,3 @@ def write(source: Source, run: int, step: Expr) -> WrittenVariant:
         unrolled_epilogue=depth.extent.high <= _SHALLOW and len(spec.statements) <= 4 and columns.high % panel == 0,
         finish=row_epilogue(find_result, batch, row, "sums[i]", ahead=tile if depth.extent.high <= _SHORT_ROWS else 0),
     )
-    return source.finish(f"{block_rows}x{block_columns}/{tile}x{panel}", groups, holes)

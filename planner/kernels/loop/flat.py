@@ -59,6 +59,11 @@ def _write_for_cpu(source: Source) -> WrittenVariant:
     return nested.write(source, _write_statements)
 
 
+def on_rows(source: Source, first: Expr, stop: Expr) -> str:
+    """As one stage of a kernel of bands."""
+    return nested.on_rows(source, _write_statements, first, stop)
+
+
 def _taps(spec: Spec) -> Expr:
     return index.product(extents(spec.over))
 

@@ -1,7 +1,9 @@
 """One kernel's source while it is being written: its parameters, the helpers that it needs, and its template."""
 
+import copy
 import hashlib
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from planner.ir.expr import Expr, as_expr, const
@@ -74,6 +76,23 @@ class Source:
             write = next(getattr(module, macro) for module in modules if hasattr(module, macro))
             self._helpers[name] = str(write(self, name, *args)).strip()
         return name
+
+    def call(
+        self, spec: Spec, write: Callable[["Source"], str], pointers: Sequence[str], indices: Mapping[str, str]
+    ) -> str:
+        """Include another spec's body as a function, and give the statement that calls it with these arguments.
+
+        It is never inlined: in one long function, compilers spill a product's sums from their registers.
+        """
+        own = copy.copy(self)  # It shares the names, the symbols and the helpers.
+        own.spec = spec
+        body, name = write(own), self.fresh("stage")
+        indices = {**indices, **{f"dim{number}": f"dim{number}" for number in self._symbols.values()}}
+        declared = map(own._declared, range(len(spec.parameters)))
+        parameters = [f"GLOBAL {p.type} *{'RESTRICT ' * (p.base == 'weights')}{p.name}" for p in declared]
+        head = ",\n".join([*parameters, ", ".join(f"int {index}" for index in indices)])
+        self._helpers[name] = f"static __attribute__((noinline)) void {name}(\n{head}) {{\n{body.strip()}\n}}"
+        return f"{name}({', '.join([*pointers, *indices.values()])});"
 
     def finish(self, label: str, groups: Expr | int, holes: BodyHoles) -> WrittenVariant:
         """Fill a skeleton's template, and frame it as a kernel of so many work-groups."""
