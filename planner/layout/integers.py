@@ -20,6 +20,8 @@ from planner.layout.packing import as_matrix
 from planner.simplify.integers import Dequantised, as_dequantised, outside_sum
 from planner.target import Target
 
+_LOW_ZERO, _PICTURE_CHANNELS = 32, 4
+
 
 def from_bytes(operand: Expr, arrange: Callable[[Expr], Expr]) -> Expr:
     """An operand in terms of its bytes. `arrange` gives a load that equals one, and is fast for the kernel to read."""
@@ -43,6 +45,21 @@ def pack_integers(product: Tensor, target: Target, is_weight: bool) -> Expr:
     return cast(levels, DType.I32) - zero
 
 
+def takes_signed_bytes(target: Target) -> bool:
+    """On the left of its dot product. Arm does, and x86 takes unsigned ones."""
+    return target.multiplies_bytes and target.byte_products == "asimddp"
+
+
+def suits_bytes(op: Contract, left_zero: Expr, target: Target) -> bool:
+    """AVX2 and AVX-512 multiply bytes even without VNNI, but quickly only small ones, such as most after a ReLU.
+
+    A picture's bytes start at zero too, but are not small. It is known by its few channels.
+    """
+    low_zero = left_zero.op == "const" and left_zero.value + 128 <= _LOW_ZERO
+    mostly_small = low_zero and op.over[-1].extent.high > _PICTURE_CHANNELS
+    return target.multiplies_bytes or (target.kind == "cpu" and target.vector_width >= 8 and mostly_small)
+
+
 def multiply_bytes(product: Tensor, left_zero: Expr, right_zero: Expr, target: Target) -> None:
     """Write `sum(a * b)` as `sum((a + p) * (b + q)) - p * sum(b + q) - q * sum(a)`, with bytes in the first sum.
 
@@ -50,7 +67,7 @@ def multiply_bytes(product: Tensor, left_zero: Expr, right_zero: Expr, target: T
     """
     op = product.op
     assert isinstance(op, Contract)
-    offset = left_zero + 128 * (target.byte_products != "asimddp")  # x86 takes the left bytes as unsigned.
+    offset = left_zero + 128 * (not takes_signed_bytes(target))
     guard, centred, padding = op.left.args if op.left.op == "select" else (TRUE, op.left, op.left)
     shifted = ByteContract(op.axes, op.over, select(guard, centred + offset, padding + offset), op.right + right_zero)
     sums = replace(product, op=shifted, name=f"{product.name}#bytes")

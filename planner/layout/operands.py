@@ -17,7 +17,7 @@ from planner.ir.rewrite import binding, branch, substitute
 from planner.ir.scalar import cast, less
 from planner.ir.shaping import stored_copy
 from planner.ir.tensor import Tensor, axes_for, extents
-from planner.layout.integers import from_bytes, multiply_bytes, pack_integers, signed_zero
+from planner.layout.integers import from_bytes, multiply_bytes, pack_integers, signed_zero, suits_bytes
 from planner.layout.order import in_memory_order, sorted_by_stride
 from planner.layout.packing import VECTOR_BYTES, pack_weights, pack_window, uses_tensor_cores
 from planner.layout.precision import operand_type
@@ -125,7 +125,7 @@ class _Arranger:
         left = arranged(op.left, op.over[-1:] if on_cpu else op.over) if left is None else cast(left, DType.I32)
         left_zero, right_zero = signed_zero(op.left, op.over), signed_zero(op.right, op.over)
         tensor.op = op = replace(op, left=left)
-        if self.target.multiplies_bytes and weighted and left_zero is not None and right_zero is not None:
+        if weighted and left_zero is not None and right_zero is not None and suits_bytes(op, left_zero, self.target):
             multiply_bytes(tensor, left_zero, right_zero, self.target)
             return
         right = pack_integers(tensor, self.target, weighted) if weighted or on_cpu else arranged(op.right, op.columns)

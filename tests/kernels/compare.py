@@ -13,7 +13,7 @@ TARGETS = {
     "native": {},
     "sse": {"kind": "cpu", "vector_width": 4, "vector_registers": 16},
     "neon": {"kind": "cpu", "vector_width": 4, "vector_registers": 32},
-    "avx2": {"kind": "cpu", "vector_width": 8, "vector_registers": 16},
+    "avx2": {"kind": "cpu", "vector_width": 8, "vector_registers": 16, "byte_products": ""},
     "avx512": {"kind": "cpu", "vector_width": 16, "vector_registers": 32},
     "gpu": {"kind": "gpu", "max_group_size": 256, "local_bytes": 32 * 1024, "capability": 0},
     "small_gpu": {

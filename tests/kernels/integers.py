@@ -60,6 +60,14 @@ def convolution(channels, filters, size, zero, weight_zero, pad, stride=1, group
     return Product(model, {"x": x}, {"y": y.astype(np.int32)})
 
 
+def after_a_relu():
+    """Most levels are small. A few pairs lie at and just over the sum of 256, from which AVX2's product saturates."""
+    x, w = levels(U8, 11, 70) // 8, levels(I8, 19, 70).T
+    x[2, 0:2], x[3, 34:36], x[7, 68:70], x[10, 4:8] = (128, 128), (128, 129), (255, 255), (255, 2, 3, 255)
+    model = model_of("(uint8[n,70] x) => (y) { y = MatMulInteger(x, w, a) }", w=w, a=U8(3))
+    return Product(model, {"x": x}, {"y": (less(x, 3) @ less(w, 0)).astype(np.int32)})
+
+
 def two_inputs():
     """Both factors and their zero points come with the request, and there is a batch axis."""
     inputs = {"x": levels(I8, 2, 7, 19), "w": levels(U8, 2, 19, 21), "a": np.array(127, I8), "b": np.array(0, U8)}
@@ -100,6 +108,7 @@ PRODUCTS = {
     "deep_convolution": lambda: convolution(72, 16, 3, 255, 127, pad=1, stride=2),
     "few_channels": lambda: convolution(3, 17, 3, 200, 0, pad=2, stride=2),
     "grouped_convolution": lambda: convolution(34, 18, 2, 1, 5, pad=1, groups=2),
+    "after_a_relu": after_a_relu,
     "two_inputs": two_inputs,
     "siblings": siblings,
     "qdq_block": qdq_block,

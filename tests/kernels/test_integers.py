@@ -22,8 +22,13 @@ def test_on_the_cpu(cpu, name):
     assert bodies == ["fuseline_contraction_integer"] * (2 if name == "qdq_block" else 1)
 
 
-def test_at_another_vector_width(cpu):
-    check(cpu, "sse", "odd_product")
+@pytest.mark.parametrize(
+    ("target", "name", "helper"), [("sse", "odd_product", "add_pairs"), ("avx2", "after_a_relu", "add_small_fours")]
+)
+def test_without_dot_products(cpu, target, name, helper):
+    plan = check(cpu, target, name)
+    (product,) = products_of(plan)
+    assert helper in plan.programs[product.variants[0].program].source
 
 
 @pytest.mark.parametrize(("target", "name"), [("avx512", "padded_convolution"), ("neon", "odd_product")])

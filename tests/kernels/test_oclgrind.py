@@ -32,7 +32,7 @@ def simulate(request, tmp_path, monkeypatch):
         "run_cases concat_written_in_parts windows_over_odd_channels --target small_gpu",
         "run_cases attention_across_two_sequences rms_norm --precision fp16 --target small_gpu",
         "integers small_gpu odd_product padded_convolution",
-        "integers neon odd_product",  # The simulator is no x86, so this is the form that other processors run.
+        "integers avx2 after_a_relu two_inputs",  # The simulator is no x86, so it runs the helpers' plain C.
         "run_cases attention_of_one_query attention_of_three_queries --target small_gpu",
     ],
 )

@@ -1,7 +1,7 @@
 """The contraction body for CPUs that multiplies integers, and sums them exactly in 32 bits.
 
-One instruction multiplies the elements of a word: four bytes with VNNI or Arm's dot product, and otherwise two of 16
-bits. AVX2 can also multiply bytes, but that instruction saturates.
+One instruction multiplies the elements of a word: two of 16 bits, or four bytes. Before VNNI, x86's product of bytes
+saturates, so there the few words that are large enough for that are multiplied in two parts.
 """
 
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from planner.kernels.writer.dialect import VECTOR_ELEMENTS
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.kernels.writer.source import Source, WrittenVariant
+from planner.layout.integers import takes_signed_bytes
 from planner.layout.packing import panel_width, tile_rows
 from planner.target import Target
 
@@ -62,6 +63,9 @@ class _Holes(BodyHoles):
     """The rows that a register tile may have, from the most down."""
     group: int
     """Elements in a word."""
+    add_products: str
+    saturates: bool
+    """The helper that multiplies words, and whether it needs them to be small."""
     element: str
     weight: str
     """The C types of the left operand's copy, and of a packed weight."""
@@ -87,10 +91,15 @@ def write(source: Source) -> WrittenVariant:
     (depth,), (left, right) = spec.over, spec.operands
     rows, columns, panel = spec.row.extent, spec.column.extent, panel_width(target)
     group = 4 // spec.operand_type.size
-    element = "short" if group == 2 else "char" if target.byte_products == "asimddp" else "uchar"
+    saturates = group == 4 and not target.multiplies_bytes
+    element = "short" if group == 2 else "char" if takes_signed_bytes(target) else "uchar"
+    helper = (
+        ("add_pairs",) if group == 2 else ("add_small_fours",) if saturates else ("add_fours", target.byte_products)
+    )
     widened, zero = right.args if right.op == "sub" else (right, None)
     (weights,) = widened.args
-    stored, tile = spec.parameters[weights.value].dtype, min(tile_rows(target), max(rows.high, 1))
+    most_rows = tile_rows(target) - (saturates and target.vector_registers == 16)  # Its helper needs one more register.
+    stored, tile = spec.parameters[weights.value].dtype, min(most_rows, max(rows.high, 1))
     panel_bytes = stored.size * panel * max(depth.extent.high, 1)
     block_rows, block_columns = _blocks(spec, target, tile, panel, panel_bytes)
 
@@ -148,6 +157,8 @@ def write(source: Source) -> WrittenVariant:
         heights=heights,
         weight=VECTOR_ELEMENTS[stored],
         group=group,
+        add_products=source.helper(*helper, panel // 2),
+        saturates=saturates,
         element=element,
         pitch=(ceil(depth.extent.high / 16 / group) + 1) * 16 * group,
         block_columns=block_columns,
