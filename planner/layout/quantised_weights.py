@@ -99,13 +99,6 @@ def read_tables_quantised(tensors: Sequence[Tensor], before: Mapping[Tensor, Con
 
     `before` has each product as it was before its weights were packed. A table that equals those is read there.
     """
-    tied = {}
-    for product, old in before.items():
-        new = product.op
-        plain = len(old.over) == len(old.columns) == 1 and not old.batch and product not in static
-        if plain and type(new) is Contract and new.over == old.over and _is_small(old.right, static):
-            axes = (*old.columns, *old.over)
-            tied[_spelled_out(substitute(old.right, binding(axes, axes_for(extents(axes)))), static)] = axes, new.right
     words: dict[Tensor, Tensor] = {}
 
     def looked_up(load: Expr) -> Expr:
@@ -113,8 +106,12 @@ def read_tables_quantised(tensors: Sequence[Tensor], before: Mapping[Tensor, Con
         if len(load.loads) == 1 or not _is_small(table[axes := axes_for(table.shape)], static):
             return load
         element = _spelled_out(table[axes], static)
-        if element in tied:
-            return inline(load, *tied[element])
+        for product, old in before.items():
+            own, new = (*old.columns, *old.over), product.op
+            if extents(own) == table.shape and type(new) is Contract and new.over == old.over and not old.batch:
+                is_packed = product not in static and _is_small(old.right, static)
+                if is_packed and _spelled_out(substitute(old.right, binding(own, axes)), static) is element:
+                    return inline(load, own, new.right)
         return inline(load, axes, map_loads(element, partial(_from_words, words)))
 
     for tensor in tensors:
