@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpu_runtime import Client, DamagedPlan, UnknownModel, UnknownSequence, WorkerStatus
+from gpu_runtime import Client, DamagedPlan, SequenceStep, UnknownModel, UnknownSequence, WorkerStatus
 from gpu_runtime.drivers.base import Bytes
 from gpu_runtime.ipc.control import ControlChannel
 from gpu_runtime.tensors.dtypes import dtype_of
@@ -86,10 +86,17 @@ class Operations:
         if entry:
             record.model, record.version = entry.name, entry.version
 
+    def note_step(self, record: RequestRecord, name: str, version: str, step: SequenceStep | None) -> None:
+        """A start that fails must end the sequence that had its id, or the steps behind it would continue that one."""
+        if step and step.start:
+            versions = (entry for entry in self.catalog.stateful(name) if version in ("", entry.version))
+            record.at_stake = [(entry.key, step.id) for entry in versions]
+
     async def infer(self, record: RequestRecord, name: str, version: str, request: InferRequest) -> dict[str, Array]:
         """Run a request, and note in `record` how it ran. The outputs are in the order that was asked for."""
         record.request_id, record.decoded_ns = request.id, time.perf_counter_ns()
-        if (step := request.sequence) and not version and (versions := self.catalog.stateful(name)):
+        self.note_step(record, name, version, step := request.sequence)
+        if step and not version and (versions := self.catalog.stateful(name)):
             if not step.start:
                 return await self._continue_sequence(record, versions, request)
             step = replace(step, replaces=tuple(entry.key for entry in versions))
@@ -116,7 +123,7 @@ class Operations:
                 )
                 record.answered_ns = time.perf_counter_ns()
                 if step and not step.end:
-                    record.advanced = entry.key, step.id
+                    record.at_stake = [(entry.key, step.id)]  # It has run, so a retry would run it twice.
                 break
             except DamagedPlan:
                 if last_try:
@@ -158,12 +165,14 @@ class Operations:
                     raise
                 invalid.append((entry.version, str(refusal)))
         record.version, message = (invalid or absent)[0]
+        if invalid and absent:  # Tensors are checked first, so that version may never have had the sequence.
+            message += f" (so says version {record.version}; if the sequence began on another, it is gone)"
         raise BadRequest(message)
 
     async def lose_answer(self, record: RequestRecord) -> None:
-        """For a request that fails. If it was a step that ran, end its sequence, or a retry would run it twice."""
-        if record.advanced:
-            await self._client.end_sequence(*record.advanced)
+        """For a request that fails, or whose answer will not be sent."""
+        for key, sequence_id in record.at_stake:
+            await self._client.end_sequence(key, sequence_id)
 
     async def _find_by(self, deadline: float | None, name: str, version: str) -> Entry:
         async with _until(deadline, name):

@@ -3,11 +3,13 @@
 import json
 import queue
 
+import grpc
 import numpy as np
 import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
+from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
 from bench import tiny_models
@@ -124,6 +126,62 @@ def test_a_step_whose_answer_cannot_be_made_ends_its_sequence(server, module):
         with pytest.raises(InferenceServerException, match="start again"):
             client.infer("wide-step", inputs, sequence_id=1)
     server.http.delete("/api/models/wide-step")
+
+
+@pytest.mark.parametrize("fault", ["datatype", "shape", "bytes"])
+def test_the_steps_behind_a_refused_start_do_not_continue_the_old_sequence(server, name, fault):
+    """Each fault is found at another place on the way to the worker."""
+    x, answers = MODELS[0].inputs(0, 1)["x"], queue.Queue()
+    good, (bad,) = tensors(tritonclient.grpc, x), tensors(tritonclient.grpc, x[0] if fault == "shape" else x)
+    if fault == "datatype":
+        bad = tritonclient.grpc.InferInput("x", [1, 4], "FP64").set_data_from_numpy(x.astype(np.float64))
+    elif fault == "bytes":
+        bad.set_shape([1, 5])
+    with tritonclient.grpc.InferenceServerClient(server.grpc_address) as client:
+        client.start_stream(lambda result, error: answers.put(error))
+        for inputs, start in [(good, True), (good, True), (good, False), ([bad], True), (good, False)]:
+            client.async_stream_infer(name, inputs, sequence_id=1, sequence_start=start)
+        *earlier, refused, behind = [answers.get(timeout=60) for _ in range(5)]
+    assert earlier == [None] * 3 and "'x'" in str(refused) and "start again" in str(behind)
+
+
+def test_a_refused_start_over_http_ends_the_old_sequence(server, name):
+    (follower := Follower(1)).step(server, name)
+    assert "FP64" in follower.refused(server, name, inputs={"x": np.zeros((1, 4))}, sequence_start=True)
+    assert "start again" in follower.refused(server, name)
+
+
+def test_a_step_whose_answer_a_broken_stream_still_held_ends_its_sequence(server, name):
+    """The client stops reading, so the step's answer waits behind a large one."""
+    server.upload("wide-answer", tiny_models.negated(1 << 20).onnx, "max=batch:1")
+
+    def request(model, x, **parameters):
+        message = service_pb2.ModelInferRequest(model_name=model, raw_input_contents=[x.tobytes()])
+        message.inputs.add(name="x", datatype="FP32", shape=x.shape)
+        for key, value in parameters.items():
+            setattr(message.parameters[key], "bool_param" if value is True else "int64_param", value)
+        return message.SerializeToString()
+
+    def live():
+        return float(server.http.get("/metrics").text.split(f'fuseline_sequences{{model="{name}"')[1].split()[1])
+
+    x, wide = MODELS[0].inputs(0, 1)["x"], request("wide-answer", np.zeros((1, 1 << 20), np.float32))
+    answered, held = (request(name, x, sequence_id=number, sequence_start=True) for number in (1, 2))
+    with grpc.insecure_channel(server.grpc_address, [("grpc.http2.bdp_probe", 0)]) as channel:
+        call = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")(iter([answered, wide, held]))
+        next(call)
+        eventually(lambda: live() == 2)
+        call.cancel()
+        eventually(lambda: live() < 2, seconds=30)  # Sooner than one would expire.
+    assert "start again" in Follower(2).refused(server, name)
+    server.infer(name, {"x": x}, parameters={"sequence_id": 1})
+    server.http.delete("/api/models/wide-answer")
+
+
+def test_a_refusal_from_a_version_that_may_not_have_the_sequence_says_so(server, name):
+    server.upload(name, tiny_models.negated(5).onnx, "state=x&sequences=1&max=batch:1")
+    message = Follower(1).refused(server, name, inputs=dict.fromkeys("xh", np.zeros((1, 4), np.float32)))
+    assert "'h'" in message and "version 2; if the sequence began on another, it is gone" in message
 
 
 def test_a_sequence_stays_on_its_version(server, name):

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -33,7 +33,6 @@ _LEFT_OUT = [
 _SLOW_LINK = 10
 """gRPC shows no progress within a message, so a whole one gets this many read timeouts."""
 _IDLE_SECONDS = 75
-_AT_ONCE = nullcontext()
 
 
 class GrpcServer:
@@ -168,20 +167,24 @@ class _Service:
 
     async def _infer(self, record: RequestRecord, data: bytes, in_stream: bool) -> EncodedAnswer:
         """The caller releases what the answer holds."""
-        operations, taken, record.received_ns = self._operations, 0, time.perf_counter_ns()
+        operations, taken, turn, record.received_ns = self._operations, 0, None, time.perf_counter_ns()
         try:
             message = codec.parse("ModelInferRequest", data)
             record.request_id = message.id[:MAX_ID_LENGTH]
             operations.label(record, message.model_name, message.model_version)
-            self._requests.take(len(data))
-            taken = len(data)
+            step = sequence_step(codec.read_parameters(message)) if "sequence_id" in message.parameters else None
+            operations.note_step(record, message.model_name, message.model_version, step)
+            try:
+                self._requests.take(len(data))
+                taken = len(data)
+            finally:  # A refusal waits its turn too, since it may end a sequence.
+                turn = await self._take_turn(message.model_name, step.id) if step and in_stream else None
             large = not message.raw_input_contents and codec.typed_values(message) > MANY_VALUES
-            async with self._turn(message) if in_stream else _AT_ONCE:
-                request = await operations.helpers.run(codec.parse_and_decode, data) if large else codec.decode(message)
-                outputs = await operations.infer(record, message.model_name, message.model_version, request)
+            request = await operations.helpers.run(codec.parse_and_decode, data) if large else codec.decode(message)
+            outputs = await operations.infer(record, message.model_name, message.model_version, request)
             encoded = codec.encode(record.model, record.version, request, outputs, in_stream)
             self._unsent.take(len(encoded))
-            return EncodedAnswer(encoded, len(encoded))
+            return EncodedAnswer(encoded, len(encoded), partial(operations.lose_answer, record) if step else None)
         except asyncio.CancelledError:
             record.error = ClientGone("the client cancelled the call, or its deadline passed")
             raise
@@ -191,14 +194,18 @@ class _Service:
         finally:
             self._requests.release(taken)
             operations.recorder.finish(record)
-            if record.error:
-                await operations.lose_answer(record)
+            try:
+                if record.error:
+                    await operations.lose_answer(record)
+            finally:
+                if turn:
+                    turn.release()
 
-    def _turn(self, message: Any) -> AbstractAsyncContextManager[None]:
+    async def _take_turn(self, model: str, sequence_id: int | str) -> asyncio.Lock:
         """A stream's requests run side by side, but the steps of one sequence must not overtake each other."""
-        if "sequence_id" not in message.parameters or not (step := sequence_step(codec.read_parameters(message))):
-            return _AT_ONCE
-        return self._turns.setdefault((message.model_name, step.id), asyncio.Lock())
+        turn = self._turns.setdefault((model, sequence_id), asyncio.Lock())
+        await turn.acquire()
+        return turn
 
     async def _live(self, _: Any) -> dict[str, bool]:
         return {"live": True}

@@ -21,6 +21,8 @@ class EncodedAnswer:
     message: bytes
     held: int = 0
     """Bytes that it has taken among the frontend's unsent answers. An error takes none."""
+    lose: Callable[[], Awaitable[None]] | None = None
+    """To call if it is never sent."""
 
 
 class Stream:
@@ -45,9 +47,10 @@ class Stream:
             raise asyncio.CancelledError from None
         finally:
             reader.cancel()
-            for request in self._requests:
-                if not request.cancel() and not request.cancelled():
-                    self._unsent.release(request.result().held)
+            unsent = [task.result() for task in self._requests if not task.cancel() and not task.cancelled()]
+            self._unsent.release(sum(answer.held for answer in unsent))
+            # gRPC may cancel this task as well as fail its write.
+            await asyncio.shield(asyncio.gather(*(answer.lose() for answer in unsent if answer.lose)))
 
     async def _read(self) -> None:
         try:

@@ -28,8 +28,8 @@ class RequestRecord:
     """The `id` in the request, if it has one."""
     answer: Answer | None = None
     """Rows, the size of the batch, and the times spent in the queue, on copies and on compute."""
-    advanced: tuple[str, int | str] | None = None
-    """The model's key and the id of a sequence whose state the request has changed."""
+    at_stake: Sequence[tuple[str, int | str]] = ()
+    """The sequences that must end unless the client gets a good answer, each as a model's key and an id."""
     error: ApiError | None = None
     started_ns: int = field(default_factory=time.perf_counter_ns)
     received_ns: int = 0
