@@ -251,6 +251,13 @@ def test_the_other_routes_know_of_it(server, client, complete):
     assert set(answer["content"]) == {"application/json", "text/event-stream"}
 
 
+def test_the_option_sequences_counts_answers_and_leaves_the_slots_for_tensors_alone(server):
+    notes = " ".join(server.get("/api/models")[0]["versions"][0]["notes"])
+    tensor_slots = int(re.search(r"up to (\d+) sequences keep", notes)[1])
+    assert tensor_slots != SLOTS
+    assert metric(server, "fuseline_sequence_slots") == tensor_slots + SLOTS
+
+
 def test_a_proxy_that_speaks_http_1_0_gets_no_chunks(server):
     body = b'{"prompt": "a", "stream": true}'
     head = f"POST /v1/completions HTTP/1.0\r\nauthorization: Bearer {KEY}\r\ncontent-length: {len(body)}\r\n\r\n"

@@ -94,8 +94,11 @@ def _draft_generation(graph: TaskGraph, model: Path, folder: Folder, options: Op
 def _plan_generation(
     model: Path, options: Options, draft: GenerationDraft, target: Target
 ) -> tuple[Compiled, PlannedTask]:
+    # The option `sequences` counts answers here. As many slots again for tensors could take far more memory than those.
+    own_options = options if options.state else replace(options, sequences=None)
+
     def plan(task_options: Options) -> tuple[Compiled, PlannedTask]:
-        files = [(model, options), (draft.model, task_options)]
+        files = [(model, own_options), (draft.model, task_options)]
         own, compiled = planner.compile_together(files, target, sequences_only={draft.model})
         task = draft.within(compiled.plan)
         return own, PlannedTask(task, compiled, draft.model, task_options, draft.files, draft.decoder)
