@@ -1,5 +1,7 @@
 """Weights of under 8 bits take no more room on the device than in the file, and give the answers of their floats."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -86,6 +88,8 @@ ODD = {
     "table_of_nibbles": lambda: table(ml_dtypes.uint4, 9, 37),
     "tied": lambda: tied(21, 64),
 }
+EVERY_RUN = [(name, target) for name in ODD for target in ("native", "gpu")]
+USUAL_RUNS = [("siblings", "native"), ("tied", "native"), ("blocked", "gpu")]
 
 
 def inputs_for(model, rows):
@@ -104,7 +108,7 @@ def test_weights_stay_as_small_as_in_the_file(name, target):
     assert len(run_kernels(plan.general)) == {"unlike_siblings": 3, "tied": 2}.get(name, 1)
 
 
-@pytest.mark.parametrize(("name", "target"), [*((name, "native") for name in ODD), ("siblings", "gpu")])
+@pytest.mark.parametrize(("name", "target"), EVERY_RUN if os.environ.get("FUSELINE_TEST_ALL_KERNELS") else USUAL_RUNS)
 def test_answers(cpu, name, target):
     model = ODD[name]()
     examples = [(inputs := inputs_for(model, rows), reference(model)(inputs)) for rows in (1, 3, 6, 13)]

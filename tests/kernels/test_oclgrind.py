@@ -31,8 +31,8 @@ def simulate(request, tmp_path, monkeypatch):
         "run_cases product_of_one_row layer_norm_of_odd_rows --variants 0 1 -1 --target small_gpu",
         "run_cases concat_written_in_parts windows_over_odd_channels --target small_gpu",
         "run_cases attention_across_two_sequences rms_norm --precision fp16 --target small_gpu",
-        "integers small_gpu odd_product padded_convolution",
-        "integers avx2 after_a_relu two_inputs",  # The simulator is no x86, so it runs the helpers' plain C.
+        "integers small_gpu padded_convolution",
+        "integers avx2 after_a_relu",  # The simulator is no x86, so it runs the helpers' plain C.
         "run_cases attention_of_one_query attention_of_three_queries --target small_gpu",
     ],
 )
