@@ -20,6 +20,8 @@ from planner.plan.seeds import SEEDS
 
 Slicing = tuple[int, tuple[Expr, Expr, Expr]]
 """An axis, and its extent as (outer, rows, inner)."""
+_MOST_ROWS_WITH_RANGES = 1024
+"""Each row looks at all the others to find its request's range, which in a larger batch takes too long."""
 _MOST_FOR_A_REQUEST = 1 << 20
 """Elements that each row can have a copy of, such as a request's scale times the scale of each column of weights."""
 
@@ -68,6 +70,7 @@ def _prove(graph: Graph, symbol: Expr, with_ranges: bool) -> Proof:
     of_requests: set[Tensor] = set()
     # The rows' numbers come in `SEEDS`, which follows the first axis, and in which random draws count differently.
     with_ranges = with_ranges and graph.inputs[0].shape[0] is symbol and SEEDS not in inputs
+    with_ranges = with_ranges and symbol.high <= _MOST_ROWS_WITH_RANGES
     for tensor, readers in graph.consumers().items():
         axis = _axis_with(tensor, symbol)
         if with_ranges and _spans_rows(tensor, readers, slicings):

@@ -83,5 +83,9 @@ def test_a_scale_that_is_an_output_keeps_requests_apart():
     assert compiled(model).plan.batching is None
 
 
+def test_rows_are_not_compared_in_pairs_in_a_huge_batch():
+    assert compiled(FLATTENED, max={"n": 65536}).plan.batching is None
+
+
 def test_nvidia_cards_run_each_request_alone():
     assert compiled(PACKED, AMPERE).plan.batching is None
