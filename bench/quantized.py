@@ -10,9 +10,11 @@ The engines take turns, as in `bench.cpu`. An error is relative to the float32 f
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -106,6 +108,14 @@ def planned(path: Path, dims: dict[str, int], precision: str, device: Device, ge
     return replace(compiled, plan=replace(compiled.plan, general=None))
 
 
+def processor_ms(call: Callable[[], object]) -> float:
+    """Of a second call. Time in which other programs have the core does not count."""
+    call()
+    start = time.process_time()
+    call()
+    return 1e3 * (time.process_time() - start)
+
+
 def race(case: Case, device: Device, arguments: argparse.Namespace) -> None:
     ours = {"fp32": (case.original, "fp32"), "fp16": (case.original, "fp16"), "quantised": (case.quantised, "fp32")}
     if not arguments.fp16:
@@ -118,7 +128,8 @@ def race(case: Case, device: Device, arguments: argparse.Namespace) -> None:
         rounds: dict[str, list[float]] = {name: [] for name in engines}
         for _ in range(arguments.rounds):
             for name, engine in engines.items():
-                rounds[name].append(median_ms(partial(engine, case.inputs), least=1))
+                call = partial(engine, case.inputs)
+                rounds[name].append(processor_ms(call) if arguments.one_core else median_ms(call, least=1))
                 time.sleep(SETTLE_SECONDS)
         times = {name: statistics.median(rounds[name]) for name in engines}
         output, exact = next(iter(engines["fp32"](case.inputs).items()))
@@ -140,7 +151,10 @@ def main() -> None:
     parser.add_argument("--general", action="store_true", help="time our general plans, in place of hot ones")
     parser.add_argument("--fp16", action="store_true", help="also time the float32 file with precision=fp16")
     parser.add_argument("--kernels", action="store_true", help="also print each kernel's time in the quantised model")
+    parser.add_argument("--one-core", action="store_true", help="use one core and count its time, for a busy machine")
     arguments = parser.parse_args()
+    if arguments.one_core:
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     device = open_device("cpu")
     print(f"{device.name}, {device.target.compute_units} threads", flush=True)
     with tempfile.TemporaryDirectory() as folder:
