@@ -16,6 +16,12 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("listening" if file.startswith(LISTENING) else file))
 
 
+def pytest_collection_finish():
+    """The planner makes many small objects, and each collection that they set off would walk all of pytest's too."""
+    gc.freeze()
+    gc.set_threshold(10_000)
+
+
 @pytest.fixture
 def no_collector():
     """A server's full collections are rare, so large things must be freed without one."""

@@ -50,7 +50,8 @@ def test_the_sanitizers_runs_reach_every_gpu_skeleton_and_compile():
         keys = [kernel.variants[choose(kernel)].program for kernel in run_kernels(built.plan.general)]
         sources |= {built.plan.programs[key].source for key in keys if built.plan.programs[key].hopper}
     bodies = {holes.name for holes in BodyHoles.__subclasses__()}
-    for_cpus = {"contraction_direct", "contraction_winograd", *(name for name in bodies if name.endswith("_cpu"))}
+    for_cpus = {"bands", "contraction_direct", "contraction_integer", "contraction_winograd"}
+    for_cpus |= {name for name in bodies if name.endswith("_cpu")}
     assert reached == bodies - for_cpus | {"chain"}
     for source in sources:
         log = nvrtc.compile_cuda(source, "sm_90a").log

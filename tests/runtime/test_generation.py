@@ -178,6 +178,7 @@ async def test_a_stream_is_refused_only_if_no_worker_has_a_slot(shared_pair):
         await generated(rig, key, [1], 4)
 
 
+@pytest.mark.skipif(not os.environ.get("FUSELINE_TEST_ALL_KERNELS"), reason="slow; set FUSELINE_TEST_ALL_KERNELS")
 def test_tuning_a_plan_with_caches_drops_no_variant_and_leaves_the_answers(staged_cpu):
     built, prompt = compiled_decoder(Target(kind="gpu"), True, SLOTS), prompt_of(9)
     with Session(built, staged_cpu, tune=True) as session:

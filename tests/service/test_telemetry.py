@@ -73,7 +73,8 @@ def timing_of(answer):
 
 
 def logged(server):
-    return [json.loads(line) for line in server.log.read_text().splitlines() if "is ready at" not in line]
+    *whole_lines, _ = server.log.read_text().split("\n")
+    return [json.loads(line) for line in whole_lines if "is ready at" not in line]
 
 
 def test_counts_add_up_across_frontends_and_transports_and_outlive_them(watched):
@@ -86,7 +87,7 @@ def test_counts_add_up_across_frontends_and_transports_and_outlive_them(watched)
         client.infer(
             "counted", [triton.InferInput("x", [1, 4], "FP32").set_data_from_numpy(LINEAR.inputs(rows=1)["x"])]
         )
-    assert len({line["pid"] for line in logged(watched) if line.get("model") == "counted"}) == 2
+    eventually(lambda: len({line["pid"] for line in logged(watched) if line.get("model") == "counted"}) == 2)
 
     total = scrape(watched)
     assert total("fuseline_requests_total", outcome="ok", **labels) == 25
@@ -154,7 +155,8 @@ def test_a_request_has_one_id_and_the_same_times_in_its_answer_its_log_line_and_
     timing = timing_of(answer)
     assert timing["total"] >= timing["queue"] + timing["copy"] + timing["compute"] > 500
 
-    (line,) = [line for line in logged(watched) if line.get("request_id") == "from-the-proxy"]
+    # A good answer is logged once it has been sent.
+    (line,) = eventually(lambda: [line for line in logged(watched) if line.get("request_id") == "from-the-proxy"])
     assert (line["model"], line["version"], line["status"], line["id"]) == ("linear", "1", 200, "line\nbreak")
     assert {step: line[f"{step}_ms"] for step in timing} == pytest.approx(timing, abs=0.002)
 
