@@ -62,11 +62,16 @@ async def test_each_stream_gets_the_tokens_that_it_would_alone(rig, key):
     before, other = await rig.status(), Client(rig.pool.address)
     prompts = [prompt_of(250), prompt_of(1), prompt_of(7), prompt_of(7, seed=1), prompt_of(70)]
     counts, totals = [6, 30, 20, 25, 1], [Answer({}, 0, 0, 0, 0, 1, 0, 0) for _ in prompts]
-    streams = [
-        generated(rig, key, prompt, count, client=other if count == 30 else None, totals=total)
+    *streams, slow = [
+        generated(rig, key, prompt, count, SLOW if count == 1 else None, other if count == 30 else None, totals=total)
         for prompt, count, total in zip(prompts, counts, totals, strict=True)
     ]
-    assert await asyncio.gather(*streams) == [greedy(ALONE, *pair) for pair in zip(prompts, counts, strict=True)]
+    # Copied caches share a batch only at equal lengths. So the two prompts of 7 wait behind a step, and start together.
+    stalled = asyncio.create_task(slow)
+    await until(rig.running)
+    assert await asyncio.gather(*streams, stalled) == [
+        greedy(ALONE, *pair) for pair in zip(prompts, counts, strict=True)
+    ]
     assert max(total.batch_rows for total in totals) > 1 and all(total.compute_ns for total in totals)
     assert 30 <= sum(total.executions for total in totals) < sum(counts)
     after = await rig.status()
