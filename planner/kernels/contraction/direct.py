@@ -17,7 +17,7 @@ from planner.ir.expr import ONE, TRUE, ZERO, Expr, const, variable
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import operand_at
 from planner.kernels.common.partition import even_part, name_bounds, place_group
-from planner.kernels.contraction.register_tile import GROUPS_PER_CORE, SHORT_TILE, RowEpilogue, row_epilogue, typical
+from planner.kernels.contraction.register_tile import SHORT_TILE, RowEpilogue, divided, row_epilogue
 from planner.kernels.spec import Spec
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
@@ -72,18 +72,14 @@ def _step(spec: Spec, run: Expr) -> Expr | None:
 
 
 def _blocks(spec: Spec, target: Target, tile: int, panel: int) -> tuple[int, int]:
-    """A work-item's rows and columns: as many as L2 holds, but few enough that one sample occupies every core."""
-    rows, panel_bytes = spec.row.extent, 4 * panel * int(spec.over[0].extent)
-    panels, wanted = ceil(spec.column.extent.high / panel), GROUPS_PER_CORE * target.compute_units
-    most_rows, most_panels = _BLOCK_ROWS, max(_BLOCK_BYTES // panel_bytes, 1)
-    while max(spec.batch.extent.low, 1) * ceil(typical(rows) / most_rows) * ceil(panels / most_panels) < wanted:
-        if most_rows > 4 * tile and (most_panels == 1 or panels * panel_bytes <= 2 * _BLOCK_BYTES):
-            most_rows //= 2
-        elif most_panels > 1:
-            most_panels = min(most_panels, panels + 1) // 2
-        else:
-            break
-    return even_part(rows, most_rows, tile), even_part(spec.column.extent, most_panels * panel, panel)
+    """A work-item's rows and columns, as many as L2 holds. Weights that outgrow it are divided before the rows are."""
+    panel_bytes = 4 * panel * int(spec.over[0].extent)
+    few_weights = ceil(spec.column.extent.high / panel) * panel_bytes <= 2 * _BLOCK_BYTES
+
+    def halves_rows(rows: int, panels: int) -> bool:
+        return rows > 4 * tile and (panels == 1 or few_weights)
+
+    return divided(spec, target, tile, _BLOCK_ROWS, max(_BLOCK_BYTES // panel_bytes, 1), halves_rows)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,34 +14,17 @@ from planner.ir.polynomial import content
 from planner.ir.rewrite import replace
 from planner.ir.scalar import conjuncts
 from planner.kernels.common.operands import operand_at
-from planner.kernels.common.partition import even_part, name_bounds, place_group
-from planner.kernels.contraction.register_tile import GROUPS_PER_CORE, RowEpilogue, row_epilogue, short_run, typical
-from planner.kernels.spec import Spec
+from planner.kernels.common.partition import name_bounds, place_group
+from planner.kernels.contraction.register_tile import RowEpilogue, divided, row_epilogue, short_run
 from planner.kernels.writer.dialect import VECTOR_ELEMENTS
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.kernels.writer.source import Source, WrittenVariant
 from planner.layout.integers import takes_signed_bytes
 from planner.layout.packing import panel_width, tile_rows
-from planner.target import Target
 
 _BLOCK_BYTES = 256 * 1024
 """A work-item's weights, which stay in L2. Each work-item copies its rows anew, so more are better."""
-
-
-def _blocks(spec: Spec, target: Target, tile: int, panel: int, panel_bytes: int) -> tuple[int, int]:
-    """A work-item's rows and columns. To occupy every core, the rows are divided first."""
-    rows, panels = spec.row.extent, ceil(spec.column.extent.high / panel)
-    wanted = GROUPS_PER_CORE * target.compute_units / max(spec.batch.extent.low, 1)
-    most_rows, most_panels = 32 * tile, max(_BLOCK_BYTES // panel_bytes, 2)
-    while ceil(typical(rows) / most_rows) * ceil(panels / most_panels) < wanted:
-        if most_rows > 2 * tile:
-            most_rows //= 2
-        elif most_panels > 4:
-            most_panels = min(most_panels, panels + 1) // 2
-        else:
-            break
-    return even_part(rows, most_rows, tile), even_part(spec.column.extent, most_panels * panel, panel)
 
 
 class _Padding(NamedTuple):
@@ -101,7 +84,8 @@ def write(source: Source) -> WrittenVariant:
     most_rows = tile_rows(target) - (saturates and target.vector_registers == 16)  # Its helper needs one more register.
     stored, tile = spec.parameters[weights.value].dtype, min(most_rows, max(rows.high, 1))
     panel_bytes = stored.size * panel * max(depth.extent.high, 1)
-    block_rows, block_columns = _blocks(spec, target, tile, panel, panel_bytes)
+    most = 32 * tile, max(_BLOCK_BYTES // panel_bytes, 2)
+    block_rows, block_columns = divided(spec, target, tile, *most, lambda count, _: count > 2 * tile, fewest_panels=4)
 
     setup = Lanes(source)
     counts = (spec.batch.extent, index.ceil_div(columns, block_columns), index.ceil_div(rows, block_rows))

@@ -1,7 +1,8 @@
 """What the CPU bodies that sweep a register tile down packed weights have in common. See `register_tile.jinja`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
+from math import ceil
 from typing import NamedTuple
 
 from planner.ir import index
@@ -10,22 +11,48 @@ from planner.ir.index import value_at
 from planner.ir.polynomial import content
 from planner.ir.rewrite import substitute
 from planner.kernels.common.operands import finish_elements
-from planner.kernels.common.partition import run_of
+from planner.kernels.common.partition import even_part, run_of
 from planner.kernels.spec import Spec
 from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.layout.packing import panel_width
+from planner.target import Target
 
 GROUPS_PER_CORE = 8
 SHORT_TILE = 4
 """The fewest rows whose sums keep both multipliers of a core busy."""
 
 
-def typical(rows: Expr) -> int:
+def _typical(rows: Expr) -> int:
     """A small request's rows: one image of a fixed size, or a short sequence."""
     if not rows.symbols or content(rows) > 8:
         return value_at(rows, {symbol.value: max(symbol.low, 1) for symbol in rows.symbols})
     return min(rows.high, 128)
+
+
+def divided(
+    spec: Spec,
+    target: Target,
+    tile: int,
+    most_rows: int,
+    most_panels: int,
+    halves_rows: Callable[[int, int], bool],
+    fewest_panels: int = 1,
+) -> tuple[int, int]:
+    """A work-item's rows and columns: up to the most given, but few enough that one sample occupies every core.
+
+    `halves_rows` says, of so many rows and panels, whether to halve the rows next. If not, the panels are halved.
+    """
+    rows, columns, panel = spec.row.extent, spec.column.extent, panel_width(target)
+    panels, wanted = ceil(columns.high / panel), GROUPS_PER_CORE * target.compute_units
+    while max(spec.batch.extent.low, 1) * ceil(_typical(rows) / most_rows) * ceil(panels / most_panels) < wanted:
+        if halves_rows(most_rows, most_panels):
+            most_rows //= 2
+        elif most_panels > fewest_panels:
+            most_panels = min(most_panels, panels + 1) // 2
+        else:
+            break
+    return even_part(rows, most_rows, tile), even_part(columns, most_panels * panel, panel)
 
 
 def short_run(spec: Spec) -> int:
