@@ -5,18 +5,20 @@ saturates, so there the few words that are large enough for that are multiplied 
 """
 
 from dataclasses import dataclass
+from itertools import product
 from math import ceil
 from typing import NamedTuple
 
 from planner.ir import index, scalar
-from planner.ir.expr import TRUE, ZERO, const, variable
+from planner.ir.expr import TRUE, ZERO, Expr, const, variable
 from planner.ir.polynomial import content
 from planner.ir.rewrite import replace
 from planner.ir.scalar import conjuncts
 from planner.kernels.common.operands import operand_at
-from planner.kernels.common.partition import name_bounds, place_group
+from planner.kernels.common.partition import name_bounds, place_group, run_of
 from planner.kernels.contraction.register_tile import RowEpilogue, divided, row_epilogue, short_run
 from planner.kernels.writer.dialect import VECTOR_ELEMENTS
+from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.kernels.writer.source import Source, WrittenVariant
@@ -25,6 +27,8 @@ from planner.layout.packing import panel_width, tile_rows
 
 _BLOCK_BYTES = 256 * 1024
 """A work-item's weights, which stay in L2. Each work-item copies its rows anew, so more are better."""
+_SHALLOW = 512
+"""A depth up to which requantising takes a good part of the time."""
 
 
 class _Padding(NamedTuple):
@@ -67,6 +71,8 @@ class _Holes(BodyHoles):
     prefetches: bool
     find_result: Lanes
     finish: RowEpilogue
+    finish_tile: Lanes | None
+    """The epilogue of a whole register tile, in a shallow product."""
 
 
 def write(source: Source) -> WrittenVariant:
@@ -134,6 +140,7 @@ def write(source: Source) -> WrittenVariant:
     heights = [tile, *(height for height in (4, 2, 1) if height < tile)]
     if not rows.symbols:
         heights = sorted({tile, rows.high % tile or tile}, reverse=True)
+    interleaves = depth.extent.high <= _SHALLOW and content(columns) % panel == 0 and panel <= 16 and tile > 1
     holes = _Holes(
         setup=setup,
         lanes=panel // 2,
@@ -157,5 +164,20 @@ def write(source: Source) -> WrittenVariant:
         prefetches=stored.size * depth.extent.high * columns.high > _BLOCK_BYTES,
         find_result=find_result,
         finish=row_epilogue(find_result, batch, row, "sums[i]"),
+        finish_tile=_tile_epilogue(setup.inner(), batch, tile) if interleaves else None,
     )
     return source.finish(f"{block_rows}x{block_columns}/{tile}x{panel}", groups, holes)
+
+
+def _tile_epilogue(block: Lanes, batch: Expr, rows: int) -> Lanes:
+    """One statement at a time for all rows. A row's requantising is a long chain, which alone leaves a core waiting."""
+    spec, lane = block.source.spec, lane_of(panel_width(block.source.target))
+    column, _ = run_of(block, "run", "c", spec.column.extent, lane, whole=True)
+    places = []
+    for i in range(rows):
+        row = block.declare("row", f"r + {i}", spec.row.extent)
+        places.append(Elements({spec.batch: batch, spec.row: row, spec.column: column}, lane))
+        block.add(f"EACH(l, PANEL) {places[-1].tile_for(block, spec.statements[0])}[l] = sums[{i}][l];")
+    for statement, elements in product(spec.statements, places):
+        elements.run(block, [statement])
+    return block
