@@ -22,6 +22,7 @@ COPY README.md ./
 COPY planner planner
 COPY gpu_runtime gpu_runtime
 COPY service service
+COPY fuseline fuseline
 RUN uv sync --frozen --no-editable --extra s3 --extra otel
 
 FROM build AS build-nvidia

@@ -1,5 +1,7 @@
 """What the planner raises. Every message is written for the person who sent the model."""
 
+from collections.abc import Mapping
+
 
 class PlannerError(Exception):
     """The base of every refusal."""
@@ -18,7 +20,11 @@ class UnsupportedModel(PlannerError):
 
 
 class InvalidInput(PlannerError):
-    """A request's tensors do not fit the model."""
+    """A request's tensors do not fit the model. Where other options would take them, `bounds` and `hot` say which."""
+
+    def __init__(self, message: str, bounds: Mapping[str, int] = {}, hot: Mapping[str, int] = {}) -> None:
+        super().__init__(message)
+        self.bounds, self.hot = dict(bounds), dict(hot)
 
 
 class UnsafePlan(Exception):

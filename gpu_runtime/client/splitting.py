@@ -48,9 +48,9 @@ async def run(
 
     async def work(start: int) -> None:
         part = slice(start, start + bound)
-        answer = await infer({name: _rows(x, batching.input_axes[name], part) for name, x in inputs.items()}, start)
+        answer = await infer({name: rows_of(x, batching.input_axes[name], part) for name, x in inputs.items()}, start)
         for name, output in answer.outputs.items():
-            _rows(joined[name], batching.output_axes[name], part)[...] = output
+            rows_of(joined[name], batching.output_axes[name], part)[...] = output
         total.queue_ns += answer.queue_ns
         total.input_ns += answer.input_ns
         total.compute_ns += answer.compute_ns
@@ -69,5 +69,5 @@ def _fit_times(total: Answer, elapsed_ns: int) -> None:
         setattr(total, step, int(share * getattr(total, step)))
 
 
-def _rows(array: NDArray[np.generic], axis: int, part: slice) -> NDArray[np.generic]:
+def rows_of(array: NDArray[np.generic], axis: int, part: slice) -> NDArray[np.generic]:
     return array[(slice(None),) * axis + (part,)]

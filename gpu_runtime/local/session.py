@@ -1,6 +1,6 @@
 """One model on one device, in this process: for tests, benchmarks and scripts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Self
 
@@ -25,12 +25,18 @@ from planner.plan.strings import StringCodes
 class Session:
     """Loads a model as a worker does, onto a lane of its own. Use it from one thread, and close it.
 
-    The plan may be for any target of the device's dialect that the device can run. `tune` times every variant, with no
-    time limit. `variant` overrides the choice among `Kernel.variants` for each run kernel, at all sizes.
+    The plan may be for any target of the device's dialect that the device can run. `tune` times every variant, or as
+    many as fit in `tuning_seconds`. `variant` overrides the choice among `Kernel.variants` for each run kernel.
     """
 
     def __init__(
-        self, compiled: Compiled, device: Device, *, tune: bool = False, variant: Callable[[Kernel], int] | None = None
+        self,
+        compiled: Compiled,
+        device: Device,
+        *,
+        tune: bool = False,
+        tuning_seconds: float | None = None,
+        variant: Callable[[Kernel], int] | None = None,
     ) -> None:
         if tune and variant is not None:
             raise ValueError("a session cannot both tune and force a variant")
@@ -40,7 +46,7 @@ class Session:
         self._lane = lane = Lane(device, compiled.plan.target.max_buffer_bytes)
         self._last: tuple[Run, int, dict[str, int]] | None = None
         try:
-            tuner = Tuner(model, seconds=None) if tune else None
+            tuner = Tuner(model, tuning_seconds) if tune else None
             model.build()
             model.load_weights(lane.queue, weights_in_memory(compiled.weights))
             if model.has_caches:
@@ -69,8 +75,9 @@ class Session:
         seed: int | None = None,
         slots: Sequence[int] | None = None,
         pasts: Sequence[int] | None = None,
+        outputs: Collection[str] = (),
     ) -> Tensors:
-        """All the outputs, strings as `str`. A `seed` makes random operators repeat. Raises `InvalidInput`.
+        """The `outputs` or else all, strings as `str`. A `seed` makes random operators repeat. Raises `InvalidInput`.
 
         With `lengths`, the rows of a model that packs lie end to end, along a first axis of tokens.
         In a model with caches, each row is appended to one of `slots`, after as many positions as `pasts` says. By
@@ -96,8 +103,9 @@ class Session:
         for name, tensor in run.inputs.items():
             tensor.array[...] = given[name]
         self._last = run, index, dims
-        self._lane.execute(run, run.outputs)
-        return codes.decode({name: tensor.array.copy() for name, tensor in run.outputs.items()}, run.plan.outputs)
+        names = list(outputs or run.outputs)
+        self._lane.execute(run, names)
+        return codes.decode({name: run.outputs[name].array.copy() for name in names}, run.plan.outputs)
 
     def _place_rows(self, run: Run, slots: Sequence[int], pasts: Sequence[int]) -> None:
         state, rows = self._model.plan.state, len(run.lengths)

@@ -26,6 +26,8 @@ from planner.plan.samples import sample_dims, sample_lengths
 
 log = logging.getLogger("gpu_runtime.engine.tuner")
 
+LOADING_SECONDS = 15.0
+"""What tuning may take while someone waits for a model to load."""
 _ROUNDS = 7
 _HOPELESS = 1.5
 """A variant this many times slower than the best is not timed again."""

@@ -23,7 +23,7 @@ from gpu_runtime.ipc.messages import Assignment, stamp_of
 from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
 from gpu_runtime.tuning.profiler import profile
-from gpu_runtime.tuning.tuner import Tuner
+from gpu_runtime.tuning.tuner import LOADING_SECONDS, Tuner
 from gpu_runtime.worker.queues import HostedModel
 from gpu_runtime.worker.scheduler import Scheduler
 from planner import ModelPlan
@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 REFUSALS = (OverBudget, Overloaded, BuildFailed, DamagedPlan)
 """The ways for a load to fail that leave the worker sound."""
 
-_TUNING_SECONDS = 15.0
 _SHORTEST_STAY = 0.05
 _LONGEST_GRACE = 10.0
 """Seconds in which the generations of a model that is unloaded may finish."""
@@ -137,7 +136,7 @@ class Residency:
             slots=plan.state.slots if plan.state else 0,
         )
         model = Model(self._device, plan)
-        tuner = Tuner(model, _TUNING_SECONDS) if self._tune else None
+        tuner = Tuner(model, LOADING_SECONDS) if self._tune else None
         model.build()
         if tuner is not None:
             tuner.compile()

@@ -89,7 +89,7 @@ class ModelFile:
         entries = _entries(tensor)
         location = entries.get("location", "")
         if location not in self._maps:
-            path = self._locate(location)
+            path = self.locate(location)
             empty = path.stat().st_size == 0
             self._maps[location] = np.zeros(0, np.uint8) if empty else np.asarray(np.memmap(path, np.uint8, "r"))
         data = self._maps[location]
@@ -104,7 +104,7 @@ class ModelFile:
             )
         return data[offset : offset + size]
 
-    def _locate(self, location: str) -> Path:
+    def locate(self, location: str) -> Path:
         """The file at the relative path given, or else under its bare name, which is all that an upload keeps."""
         relative = PurePosixPath(location.replace("\\", "/"))
         if relative.is_absolute() or ".." in relative.parts or not relative.name or "\0" in location:

@@ -229,11 +229,14 @@ class ModelPlan:
 
     def _not_hot(self, dims: Mapping[str, int]) -> InvalidInput:
         places, over = places_of(self.inputs), {s.name: dims[s.name] for s in self.symbols if dims[s.name] > s.high}
-        advice = written("hot", {name: dims[name] for name in self.hot[0].bound}, places)
+        hot = {name: dims[name] for name in self.hot[0].bound}
+        advice = written("hot", hot, places)
         advice += f" and with {written('max', over, places)}" if over else ""
         return InvalidInput(
             f"the model is served only at its hot shapes {[plan.bound for plan in self.hot]}, not at {dict(dims)}; "
-            f"upload it with one more, {advice}"
+            f"upload it with one more, {advice}",
+            over,
+            hot,
         )
 
     def to_json(self) -> bytes:
@@ -271,6 +274,13 @@ class Compiled:
 
     plan: ModelPlan
     weights: dict[int, NDArray[np.generic]]
+
+    @staticmethod
+    def mapped(plan: ModelPlan, folder: Path) -> "Compiled":
+        """The plan that `save` wrote in this folder, with its weights mapped as bytes."""
+        path = folder / WEIGHTS_FILE
+        data = np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, np.uint8)
+        return Compiled(plan, {u.source: data[u.source : u.source + u.bytes] for u in plan.plans[0].uploads if u.bytes})
 
     def save(self, folder: Path) -> None:
         """Write the plan, the weights and their checksums, which are all that the runtime needs."""

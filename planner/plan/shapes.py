@@ -79,4 +79,4 @@ def out_of_bounds(
     # A default bound can shrink to make room for the one that is raised, so the advice names those that matter too.
     kept = [symbol for symbol in usual if symbol is not worst and symbol.name != batch and dims[symbol.name] > 1]
     bounds = {symbol.name: max(dims[symbol.name], symbol.high) for symbol in (worst, *kept)}
-    return InvalidInput(f"{problem}; send less, or upload the model with {written('max', bounds, places)}")
+    return InvalidInput(f"{problem}; send less, or upload the model with {written('max', bounds, places)}", bounds)

@@ -115,9 +115,11 @@ class Follower:
         self._take({loop.count: self.dims[loop.count] + 1})
         self._trips[loop.count] += 1
         if count.most == LARGEST_DIMENSION and self._trips[loop.count] > (cap := max(count.high, _MOST_NESTED_TRIPS)):
+            advised = min(2 * cap, LARGEST_DIMENSION)
             raise InvalidInput(
                 f"{count.meaning} passes {cap} over all trips of the loops around it; "
-                f"upload the model with max={count.bound}:{min(2 * cap, LARGEST_DIMENSION)}"
+                f"upload the model with max={count.bound}:{advised}",
+                {count.bound: advised},
             )
 
     def _take(self, values: dict[str, int]) -> None:
@@ -140,7 +142,8 @@ class Follower:
         advised = max(size, min(2 * symbol.high, most)) if self._trips else size
         return InvalidInput(
             f"{symbol.meaning} reaches {size}, over the bound of {symbol.high} on {symbol.bound}; "
-            f"upload the model with max={symbol.bound}:{advised}"
+            f"upload the model with max={symbol.bound}:{advised}",
+            {symbol.bound: advised},
         )
 
 
