@@ -76,6 +76,8 @@ class ModelStatus:
     sequences: int = 0
     """Those that are live, generations included. Each holds one of the `slots`."""
     slots: int = 0
+    progress: str | None = None
+    """How far its first load has come, such as `compiling 12 of 40 kernels`."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The models as a frontend sees them. The supervisor changes every frontend's copy before it answers for a change."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -13,6 +14,8 @@ from service.task import Task
 State = Literal["ready", "loading", "standby", "unloaded", "failed"]
 """A `standby` version is an older one that no request has named since the server started. The first one loads it."""
 UploadStage = Literal["planning", "loading", "checking", "storing"]
+Report = Callable[[UploadStage, str | None], None]
+"""Hears the stage that a version has reached, and any words on how far that has come."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,16 @@ class UploadStatus:
     state: UploadStage | Literal["ready", "failed"] = "planning"
     version: str | None = None
     error: ApiError | None = None
+    detail: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state in ("ready", "failed")
+
+
+def activity_of(progress: str) -> str:
+    """A stage or its detail without the counts, which change too often for a line each."""
+    return re.sub(r"\d+", "", progress)
 
 
 class Catalog:

@@ -44,6 +44,21 @@ groups:
         annotations:
           summary: "A tenth of requests to {{ $labels.model }} wait over a second for a lane. Add devices or replicas."
 
+      - alert: FuselineFirstTokenSlow
+        expr: |
+          histogram_quantile(0.9, sum by (job, model, le) (rate(fuseline_first_token_duration_seconds_bucket[5m]))) > 2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A tenth of the answers of {{ $labels.model }} take over 2 s to begin. Add devices or replicas."
+
+      - alert: FuselineSlotsNearlyFull
+        expr: avg_over_time(fuseline_sequences[5m]) / fuseline_sequence_slots > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.instance }} has few slots left. Raise its option `sequences`."
+
       - alert: FuselineEvictingOften
         expr: rate(fuseline_evictions_total[10m]) * 60 > 1
         for: 15m

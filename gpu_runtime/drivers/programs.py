@@ -16,6 +16,8 @@ from planner.plan import Program
 
 Compiler = Callable[[Program], bytes]
 """Source to binary. It is pickled, to run in other processes."""
+Progress = Callable[[int, int], None]
+"""Hears how many programs have been compiled, and how many must be."""
 
 _KEPT_UNUSED = 256
 
@@ -34,15 +36,17 @@ class Programs:
         self._recent: deque[Any] = deque(maxlen=_KEPT_UNUSED)
         self._lock = threading.Lock()
 
-    def build(self, programs: Iterable[Program]) -> dict[Program, Any]:
+    def build(self, programs: Iterable[Program], progress: Progress = lambda *_: None) -> dict[Program, Any]:
         """The executable of each program. Raises `BuildFailed`."""
-        results = self.attempt(programs)
+        results = self.attempt(programs, progress=progress)
         for result in results.values():
             if isinstance(result, BuildFailed):
                 raise result
         return results
 
-    def attempt(self, programs: Iterable[Program], deadline: float = math.inf) -> dict[Program, Any]:
+    def attempt(
+        self, programs: Iterable[Program], deadline: float = math.inf, progress: Progress = lambda *_: None
+    ) -> dict[Program, Any]:
         """An executable or a `BuildFailed` for each program, in parallel and in the order given.
 
         Programs whose compilation has not begun at `deadline`, on the monotonic clock, are left out.
@@ -55,7 +59,9 @@ class Programs:
                 missing = [program for program in missing if results[program] is None]
                 jobs = [compile_farm.submit(self._compiler, one, deadline) for one in missing]
                 built = threads.map(self._from_source, missing, jobs)
-                results.update(zip(missing, built, strict=True))
+                for done, program in enumerate(missing):
+                    progress(done, len(missing))
+                    results[program] = next(built)
         return {program: result for program, result in results.items() if result is not None}
 
     def _from_disk(self, program: Program) -> Any:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 
 from gpu_runtime.drivers.base import Device, Executable, Queue
+from gpu_runtime.drivers.programs import Progress
 from gpu_runtime.engine.carrying import Carrier
 from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.dispatch import Dispatcher
@@ -37,6 +38,14 @@ class Model:
         self.state: DeviceMemory | None = None
         self.carrier: Carrier | None = None
         """Given if the state is carried by copies."""
+        self.progress = "loading kernels"
+        """How far its loading has come, for people to read."""
+
+    def counting(self, activity: str, things: str) -> Progress:
+        def note(done: int, total: int) -> None:
+            self.progress = f"{activity} {done + 1} of {total} {things}"
+
+        return note
 
     @property
     def has_caches(self) -> bool:
@@ -58,19 +67,21 @@ class Model:
     def _build(self, keys: Iterable[str]) -> dict[str, Executable]:
         programs = {key: self.plan.programs[key] for key in keys}
         # The longest first, so that no core is left with a long compilation at the end.
-        built = self.device.programs.build(sorted(programs.values(), key=lambda program: -len(program.source)))
+        ordered = sorted(programs.values(), key=lambda program: -len(program.source))
+        built = self.device.programs.build(ordered, self.counting("compiling", "kernels"))
         return {key: built[program] for key, program in programs.items()}
 
     def build_chains(self) -> None:
         """Build the chains of the chosen variants. Where one does not build, its kernels are launched one by one."""
         chains = chains_for(self.plan, self.dispatchers)
-        built = self.device.programs.attempt(chain.program for chain in chains)
+        built = self.device.programs.attempt([c.program for c in chains], progress=self.counting("compiling", "chains"))
         for failure in built.values():
             if isinstance(failure, BuildFailed):
                 log.warning("dropped a chain of kernels: %s", failure)
         self.chains = {c: built[c.program] for c in chains if not isinstance(built[c.program], BuildFailed)}
 
     def load_weights(self, queue: Queue, weights: Weights) -> None:
+        self.progress = "preparing the weights"
         self.persistent = prepare(self.device, queue, self.plan, self.executables, weights)
 
     def allocate_state(self, queue: Queue) -> None:

@@ -116,7 +116,8 @@ class Tuner:
         """Add the candidates to the model's executables, those that matter most first. Call it after `Model.build`."""
         model, start = self._model, time.monotonic()
         programs = {w.program: model.plan.programs[w.program] for c in self._open() for w in c.kernel.variants}
-        built = model.device.programs.attempt(programs.values(), start + _BUILD_SHARE * self._seconds)
+        progress = model.counting("compiling", "variants to tune")
+        built = model.device.programs.attempt(programs.values(), start + _BUILD_SHARE * self._seconds, progress)
         for key, program in programs.items():
             result = built.get(program)
             if result is None:
@@ -178,8 +179,9 @@ class Tuner:
         if time.monotonic() < deadline:
             lane.workspace.fill(lane.queue, 0xFF)  # No variant may pass on results that an earlier run left behind.
             lane.send_samples(model, index, dims, contests[0].lengths)
-        reached = 0
+        reached, progress = 0, model.counting("tuning", "kernels")
         for contest in sorted(contests, key=lambda contest: contest.positions[0]):
+            progress(sum(bool(other.results) for other in self._contests), len(self._contests))
             if (stored := self._store.read(contest.key)) is not None and _OUT_OF_TIME.encode() not in stored:
                 self._apply(contest, json.loads(stored))  # Another plan has the same kernel at the same shape.
                 continue

@@ -134,7 +134,8 @@ def _status_of(hosted: HostedModel) -> ModelStatus:
     state = "resident" if hosted.state == "draining" else hosted.state
     sizes = hosted.assignment.persistent_bytes, hosted.assignment.workspace_bytes
     slots = hosted.assignment.state_bytes, hosted.live_sequences(), hosted.assignment.slots
-    return ModelStatus("isolated" if isolation_of(hosted) else state, *sizes, hosted.queued, *slots)
+    progress = arriving.progress if (arriving := hosted.arriving) else None
+    return ModelStatus("isolated" if isolation_of(hosted) else state, *sizes, hosted.queued, *slots, progress)
 
 
 def _give_up(error: BaseException | None) -> NoReturn:

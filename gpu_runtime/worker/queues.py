@@ -22,6 +22,8 @@ class HostedModel:
     assignment: Assignment
     model: Model | None = None
     """None until the plan has been read. Eviction keeps it, with its executables."""
+    arriving: Model | None = None
+    """The model while it loads, which says how far it has come."""
     state: Literal["evicted", "loading", "resident", "draining"] = "evicted"
     """A draining model finishes `runnable` and is then evicted."""
     accepting: bool = False

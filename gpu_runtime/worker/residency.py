@@ -67,6 +67,8 @@ class Residency:
             except REFUSALS:
                 self._mark_evicted(hosted)
                 raise
+            finally:
+                hosted.arriving = None
 
     def unload(self, hosted: HostedModel) -> None:
         scheduler = self._scheduler
@@ -135,7 +137,7 @@ class Residency:
             state_bytes=plan.state_bytes,
             slots=plan.state.slots if plan.state else 0,
         )
-        model = Model(self._device, plan)
+        model = hosted.arriving = Model(self._device, plan)
         tuner = Tuner(model, LOADING_SECONDS) if self._tune else None
         model.build()
         if tuner is not None:
@@ -178,6 +180,7 @@ class Residency:
                 tuner.measure(lambda: self._borrow(hosted, 0))
             if hosted.model is None:
                 model.build_chains()
+            model.progress = "warming up"
             for lane_index in range(len(self._scheduler.lanes)):
                 with self._borrow(hosted, lane_index) as lane:
                     lane.attach(model)

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 import planner
 from service.cli import sources
+from service.cli.progress import ServerProgress
 from service.cli.shared import CommandError, add_model_options, model_options
 from service.model_files.files import MODEL, beside, check_model_name, companions, data_key
 
@@ -50,12 +51,16 @@ def run(arguments: argparse.Namespace) -> None:
     parts += [("file", file_name, path) for file_name, path in companions(model.companions).items()]
     url = arguments.url.rstrip("/") if "://" in arguments.url else f"http://{arguments.url}"
     key = os.environ.get("FUSELINE_ADMIN_KEY", "").strip()
-    form = _Form(parts)
-    headers = form.headers | ({"Authorization": f"Bearer {key}"} if key else {})
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
-        # Waiting on the one request, and not polling, works behind a load balancer too.
-        with httpx.Client(base_url=url, timeout=httpx.Timeout(60, read=None)) as client:
-            response = client.put(f"/api/models/{name}", params=tuple(options.pairs()), headers=headers, content=form)
+        # The outcome comes from waiting on the one request, and not from polling, so it works behind a load balancer.
+        with (
+            httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(60, read=None)) as client,
+            ServerProgress(client, name) as progress,
+        ):
+            form = _Form(parts, progress.follow)
+            path, query = f"/api/models/{name}", tuple(options.pairs())
+            response = client.put(path, params=query, headers=form.headers, content=form)
     except (httpx.TransportError, httpx.InvalidURL) as error:
         raise CommandError(f"no answer from {url}: {error}; start `fuseline serve`, or pass --url") from None
     version = _answer(response)
@@ -68,7 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
 class _Form:
     """A multipart body that is read from disk as it is sent, with a progress bar on a terminal."""
 
-    def __init__(self, parts: list[tuple[str, str, Path]]) -> None:
+    def __init__(self, parts: list[tuple[str, str, Path]], on_sent: Callable[[], None]) -> None:
+        self._on_sent = on_sent
         boundary = uuid.uuid4().hex
         disposition = "\r\n--{}\r\nContent-Disposition: form-data; name=\"{}\"; filename*=UTF-8''{}\r\n\r\n"
         self._parts = [
@@ -91,7 +97,8 @@ class _Form:
                         yield piece
                         progress.update(len(piece))
         yield self._end
-        print(f"Sent {self._size:,} bytes. The server is planning, loading and checking the model.", file=sys.stderr)
+        print(f"Sent {self._size:,} bytes.", file=sys.stderr)
+        self._on_sent()
 
 
 def _answer(response: httpx.Response) -> Any:

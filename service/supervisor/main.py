@@ -89,6 +89,7 @@ def _handlers(pool: Pool, registry: Registry, uploads: Uploads, frontends: Front
         "upload": uploads.add,
         "change": uploads.change,
         "upload_status": uploads.status,
+        "unfinished_uploads": uploads.unfinished,
         "workers": pool.status,
         "ask_frontends": frontends.ask,
     }

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import onnx
 import pytest
 
 from bench.server import free_ports
@@ -27,6 +28,15 @@ def test_upload_sends_the_data_files_too(server, model, capsys):
     assert serves(server, "sent")
     assert main(["upload", str(model), "--url", server.url, "--name", "other", "--max", "rows:8"]) == 1
     assert "(HTTP 400)" in capsys.readouterr().err
+
+
+def test_upload_and_the_log_show_each_activity(server, tmp_path, capsys):
+    graph = "novel (float[1237] x) => (float[1237] y) { y = Atan(x) }"  # No other test has compiled its kernel.
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}'), tmp_path / "novel.onnx")
+    assert main(["upload", str(tmp_path / "novel.onnx"), "--url", server.url]) == 0
+    assert re.search(r"Sent .*\nplanning\n.*compiling 1 of 1 kernels\n", capsys.readouterr().err, re.DOTALL)
+    assert re.search("novel: planning.*novel: compiling 1 of 1.*novel: checking", server.log.read_text(), re.DOTALL)
+    assert server.get("/api/uploads") == []
 
 
 def test_upload_says_what_is_missing(model, capsys):

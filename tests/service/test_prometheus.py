@@ -12,6 +12,7 @@ import httpx
 import pytest
 import yaml
 
+from bench import tiny_decoder
 from bench.server import free_ports
 from tests.service.support import LINEAR, eventually, traffic
 
@@ -25,7 +26,8 @@ pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="Promethe
 @pytest.fixture
 def prometheus(tmp_path, start):
     """Only the shipped configuration's address, paths and intervals are changed."""
-    server = start(env={"FUSELINE_ADMIN_KEY": "admin-key", "FUSELINE_API_KEY": "api-key"})
+    decoder = tiny_decoder.write(tmp_path / "tiny"), "--max", f"past_sequence_length:{tiny_decoder.CONTEXT}"
+    server = start(*decoder, "--sequences", 4, env={"FUSELINE_ADMIN_KEY": "admin-key", "FUSELINE_API_KEY": "api-key"})
     server.http.headers["Authorization"] = "Bearer admin-key"
     server.upload("linear", LINEAR.onnx, "max=batch:7")  # These options are in no cache, so it is planned.
     (tmp_path / "key").write_text("api-key")
@@ -63,8 +65,13 @@ def test_every_query_has_data_and_a_dead_server_raises_an_alert(prometheus):
     def rules():
         return client.get("rules").json()["data"]["groups"][0]["rules"]
 
-    with traffic(lambda: server.infer("linear", LINEAR.inputs()), clients=1):
-        eventually(lambda: any(rate > 0 for rate in values("rate(fuseline_batch_size_count[1m])")))
+    def call():
+        server.http.post("/v1/completions", json={"prompt": "the", "max_tokens": 2}).raise_for_status()
+        return server.infer("linear", LINEAR.inputs())
+
+    with traffic(call, clients=1):
+        for counter in ('batch_size_count{model="linear"}', "generated_tokens_total"):
+            eventually(lambda counter=counter: any(rate > 0 for rate in values(f"rate(fuseline_{counter}[1m])")))
     queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
     queries = [re.sub(r"\$(instance|model)", ".*", query).replace("$__rate_interval", "1m") for query in queries]
     queries += [found[1] for v in DASHBOARD["templating"]["list"] if (found := re.search(r"\((\w+),", v["query"]))]

@@ -55,6 +55,11 @@ def routes(operations: Operations) -> APIRouter:
         response.headers["Location"] = f"/v2/models/{result.name}/versions/{result.version}"
         return _describe(result, await operations.workers())
 
+    @router.get("/uploads")
+    async def unfinished_uploads() -> list[schemas.Upload]:
+        """This replica's uploads whose files have arrived, and that are not yet ready or failed. Oldest first."""
+        return list(map(_describe_upload, await supervisor.call("unfinished_uploads")))
+
     @router.get("/uploads/{id}", responses=errors(404))
     async def upload_status(id: str) -> schemas.Upload:
         """How far an upload with `wait=false` has come. Only the replica that took it knows."""
@@ -141,6 +146,7 @@ def _describe_upload(upload: UploadStatus) -> schemas.Upload:
         id=upload.id,
         name=upload.name,
         state=upload.state,
+        detail=upload.detail,
         version=upload.version,
         error=error.message if error else None,
         status=error.status if error else None,

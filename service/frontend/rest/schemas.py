@@ -190,6 +190,7 @@ class Upload(BaseModel):
     id: str
     name: str
     state: Literal["planning", "loading", "checking", "storing", "ready", "failed"]
+    detail: str | None = Field(None, description="For people to read, such as `compiling 12 of 40 kernels`.")
     version: str | None = Field(None, description="Once it is ready.")
     error: str | None = Field(None, description="Once it has failed.")
     status: int | None = Field(None, description="The status that the upload would have got, had it waited.")

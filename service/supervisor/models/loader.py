@@ -1,6 +1,7 @@
 """Takes one version from its files to the devices: plan it or find its plan, load it, and check its answers."""
 
 import asyncio
+import logging
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -11,7 +12,7 @@ from weakref import WeakValueDictionary
 from gpu_runtime import BuildFailed, Client, DamagedPlan, OverBudget, Pool
 from planner import InvalidInput, ModelPlan, Options, Target
 from planner.plan.samples import SAMPLE_SEED
-from service.catalog import ServedTask, UploadStage
+from service.catalog import Report, ServedTask, UploadStage, activity_of
 from service.errors import Unavailable, Unsupported
 from service.model_files import scratch
 from service.model_files.files import Files
@@ -23,9 +24,13 @@ from service.supervisor.models.sample import Sample, compare
 from service.task import TASK_FOLDER, Sampling, Task
 from service.telemetry.series import PLANNING_SECONDS, Histogram
 
+log = logging.getLogger("service.models.loader")
+
 Fetch = Callable[[Path], Awaitable[Files]]
 """Gives a version's files, using the empty folder if it must copy them. It is called only if the plan is not cached."""
-Report = Callable[[UploadStage], None]
+
+_POLL_SECONDS = 0.25
+_LOG_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -67,9 +72,10 @@ class Loader:
         digest: str,
         options: Options,
         fetch: Fetch,
-        report: Report = lambda _: None,
+        report: Report = lambda *_: None,
     ) -> Loaded:
         """After an error, nothing is left on the devices."""
+        report = _also_logged(name, report)
         for _ in range(2):
             try:
                 return await self._load_what_works(name, digest, options, fetch, report)
@@ -125,7 +131,7 @@ class Loader:
         workspace_limit: int | None,
         notes: tuple[str, ...],
     ) -> Loaded:
-        report("planning")
+        report("planning", None)
         check = self._settings.check
         targets = [replace(target, workspace_limit=workspace_limit) for target in self._pool.targets]
         folders = {target: self._cache.folder(digest, options, target, check) for target in targets}
@@ -135,14 +141,18 @@ class Loader:
         task = await asyncio.to_thread(_read_task, key, folders[plan.target] / TASK_FOLDER)
         loaded = Loaded(key, replace(plan, notes=(*plan.notes, *notes)), folders, stamp, task)
         self._in_use[loaded.key] = loaded
-        report("loading")
+        report("loading", None)
         held = []  # A load that fails or is cancelled undoes itself.
         try:
             for key, _, own_folders in loaded.models:
-                await self._pool.load(key, own_folders)
+                watching = asyncio.create_task(self._report_loading(key, report))
+                try:
+                    await self._pool.load(key, own_folders)
+                finally:
+                    watching.cancel()
                 held.append(key)
             if check:
-                report("checking")
+                report("checking", None)
                 for key, plan, own_folders in loaded.models:
                     generates = task and task.task.generation and key == task.key
                     await (self._check_tokens if generates else self._check)(key, plan, own_folders[plan.target])
@@ -151,6 +161,16 @@ class Loader:
             await asyncio.gather(*map(self._pool.unload, held))
             raise
         return loaded
+
+    async def _report_loading(self, key: str, report: Report) -> None:
+        """Until it is cancelled, pass on what the first device that is still at work says."""
+        watching = asyncio.current_task()
+        assert watching
+        while not watching.cancelling():  # In Python 3.11, a call that ends just as it is cancelled returns.
+            await asyncio.sleep(_POLL_SECONDS)
+            models = [worker.models[key] for worker in await self._pool.status() if key in worker.models]
+            if (progress := [model.progress for model in models if model.progress]) and not watching.cancelling():
+                report("loading", progress[0])
 
     async def _plan(self, folders: dict[Target, Path], options: Options, fetch: Fetch, check: bool) -> ModelPlan:
         plans = {target: await asyncio.to_thread(self._cache.read, folder) for target, folder in folders.items()}
@@ -190,6 +210,21 @@ class Loader:
             trial.compare([token async for tokens in steps for token in tokens], plan.precision)
         except InvalidInput as error:
             raise Unsupported(f"the device refused a trial prompt that the interpreter takes: {error}") from None
+
+
+def _also_logged(name: str, report: Report) -> Report:
+    """The log gets each new activity, and a count that goes on only every few seconds."""
+    last_activity, logged_at = "", 0.0
+
+    def both(stage: UploadStage, detail: str | None) -> None:
+        nonlocal last_activity, logged_at
+        report(stage, detail)
+        activity = activity_of(detail or stage)
+        if activity != last_activity or time.monotonic() >= logged_at + _LOG_SECONDS:
+            last_activity, logged_at = activity, time.monotonic()
+            log.info("%s: %s", name, detail or stage)
+
+    return both
 
 
 def _read_task(key: str, folder: Path) -> ServedTask | None:

@@ -6,13 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from planner import Options
-from service.catalog import Entry, UploadStage, UploadStatus
+from service.catalog import Entry, Report, UploadStage, UploadStatus
 from service.errors import ApiError, NotFound, Unavailable, as_api_error, quote
 from service.model_files import scratch
 from service.model_files.files import Files
 from service.supervisor.models.registry import Registry
-
-Report = Callable[[UploadStage], None]
 
 _PENDING = 32
 _REMEMBERED = 256
@@ -52,7 +50,7 @@ class Uploads:
         self, upload: UploadStatus, work: Callable[[Report], Awaitable[Entry]], wait: bool
     ) -> Entry | UploadStatus:
         self._uploads[upload.id] = upload
-        finished = [old.id for old in self._uploads.values() if old.state in ("ready", "failed")]
+        finished = [old.id for old in self._uploads.values() if old.finished]
         for old in finished[:-_REMEMBERED]:
             del self._uploads[old]
         task = asyncio.create_task(self._run(upload, work))
@@ -70,6 +68,9 @@ class Uploads:
             raise NotFound(f"this server knows no upload {quote(upload_id)}; GET /api/models shows what is served")
         return self._uploads[upload_id]
 
+    async def unfinished(self) -> list[UploadStatus]:
+        return [upload for upload in self._uploads.values() if not upload.finished]
+
     async def close(self, seconds: float) -> None:
         """Give the uploads some time to finish, then drop them."""
         if self._tasks:
@@ -79,13 +80,13 @@ class Uploads:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _run(self, upload: UploadStatus, work: Callable[[Report], Awaitable[Entry]]) -> Entry | ApiError:
-        def report(stage: UploadStage) -> None:
-            upload.state = stage
+        def report(stage: UploadStage, detail: str | None) -> None:
+            upload.state, upload.detail = stage, detail
 
         try:
             entry = await work(report)
             upload.state, upload.version = "ready", entry.version
             return entry
         except Exception as error:
-            upload.state, upload.error = "failed", as_api_error(error).with_traceback(None)
+            upload.state, upload.detail, upload.error = "failed", None, as_api_error(error).with_traceback(None)
             return upload.error
