@@ -1,4 +1,4 @@
-"""Read the text in pictures with RapidOCR, whose three models run in Fuseline: only one of its names is replaced.
+"""Read the text in pictures with RapidOCR, whose three models run in Fuseline: only one name is replaced.
 
 pip install rapidocr-onnxruntime
 python examples/read_text.py PICTURE...
@@ -6,12 +6,13 @@ python examples/read_text.py PICTURE...
 
 import sys
 
-from rapidocr_onnxruntime import RapidOCR
-from rapidocr_onnxruntime.utils import infer_engine
+import onnxruntime
 
 import fuseline
 
-infer_engine.InferenceSession = fuseline.InferenceSession
+onnxruntime.InferenceSession = fuseline.InferenceSession
+
+from rapidocr_onnxruntime import RapidOCR  # noqa: E402 (It takes the name as it is imported.)
 
 reader = RapidOCR()
 for picture in sys.argv[1:]:
