@@ -35,7 +35,8 @@ class Description:
         graph = model.graph
         weights = {weight.name for weight in graph.initializer}
         self.inputs = [_declared(value) for value in graph.input if value.name not in weights]
-        self.listed_weights = [_declared(value) for value in graph.input if value.name in weights]
+        # Before IR version 4 a file had to list every weight as an input, so there it means nothing.
+        self.listed_weights = [_declared(v) for v in graph.input if v.name in weights and model.ir_version >= 4]
         self.outputs = [_declared(value) for value in graph.output]
         self.dtypes: dict[str, np.dtype[np.generic]] = {
             text(value.name): onnx.helper.tensor_dtype_to_np_dtype(code)

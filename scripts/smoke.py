@@ -2,7 +2,8 @@
 
     python scripts/smoke.py [URL]
 
-Without a URL, this starts the `fuseline` that is installed beside this Python. FUSELINE_ADMIN_KEY is sent if it is set.
+Without a URL, this starts the `fuseline` that is installed beside this Python, and then runs the model in this process
+too. FUSELINE_ADMIN_KEY is sent if it is set.
 """
 
 import os
@@ -16,6 +17,8 @@ from typing import Any
 import httpx
 import numpy as np
 from demo import LETTERS, generate_encoder
+
+import fuseline
 
 
 def exercise(url: str, folder: Path) -> None:
@@ -44,6 +47,14 @@ def exercise(url: str, folder: Path) -> None:
     print(f"The server at {url} took a model and answered correctly.")
 
 
+def run_in_process(folder: Path) -> None:
+    vectors = generate_encoder(folder)
+    session = fuseline.InferenceSession(folder / "model.onnx", precision="fp32")
+    (answer,) = session.run(None, {session.get_inputs()[0].name: [[3, 1, 4]]})
+    np.testing.assert_allclose(answer[0], vectors[[3, 1, 4]], atol=1e-4)
+    print(f"InferenceSession, from {Path(fuseline.__file__).parent}, answered correctly on {session.device}.")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -51,13 +62,15 @@ def main() -> None:
             exercise(sys.argv[1], folder)
             return
         command = [str(Path(sys.executable).with_name("fuseline")), "serve", "--port=0", "--grpc-port=0"]
-        command += [f"--store={folder / 'store'}", f"--cache={folder / 'cache'}"]
+        command += [f"--store={folder / 'store'}"]
+        os.environ["FUSELINE_CACHE"] = str(folder / "cache")
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=folder) as server:
             try:
                 ready = server.stdout and re.search(r"ready at (\S+)", server.stdout.readline())
                 exercise(ready[1] if ready else sys.exit("the server did not start"), folder)
             finally:
                 server.terminate()
+        run_in_process(folder)
 
 
 if __name__ == "__main__":
