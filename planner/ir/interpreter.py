@@ -103,10 +103,12 @@ def _sequential(op: primitives.Sequential, values: Mapping[Tensor, Array], dims:
         return _recurrence(op, space)
     if isinstance(op, primitives.Coupling):
         return _coupling(op, Space((*op.axes, *op.over), values, dims).full(op.matrix))
-    assert isinstance(op, primitives.Scatter | primitives.Sort | primitives.Suppress)
+    assert isinstance(op, primitives.Scatter | primitives.Sort | primitives.Suppress | primitives.Cutoff)
     lines = Space((*op.axes[: op.axis], *op.over, *op.axes[op.axis + 1 :]), values, dims)
     if isinstance(op, primitives.Suppress):
         return _suppress(op, lines, space.shape[op.axis])
+    if isinstance(op, primitives.Cutoff):
+        return _cutoff(op, lines)
     if isinstance(op, primitives.Sort):
         keys, count = lines.full(op.key), np.arange(space.shape[op.axis])
         if not op.descending:
@@ -139,6 +141,21 @@ def _suppress(op: primitives.Suppress, lines: "Space", length: int) -> Array:
             waiting = waiting[~((height > 0) & (width > 0) & (ratio > overlap[0]))]
         result[line][: len(kept) + 1] = [len(kept), *kept]
     return np.moveaxis(result, -1, op.axis)
+
+
+def _cutoff(op: primitives.Cutoff, lines: "Space") -> Array:
+    arrays = [np.moveaxis(lines.full(expr), op.axis, -1) for expr in op.expressions]
+    result = np.full(arrays[0].shape[:-1], -np.inf, np.float32)
+    for line in np.ndindex(result.shape):
+        logits, (factor, count, share) = arrays[0][line], (array[line][0] for array in arrays[1:])
+        kept = -np.sort(-logits[logits > -np.inf])
+        if kept.size and 0 < count < logits.size:
+            result[line] = kept[min(int(count), kept.size) - 1]
+            kept = kept[kept >= result[line]]
+        if kept.size and share < 1:
+            sums = np.cumsum(np.exp((kept - kept[0]) * factor), dtype=np.float64)
+            result[line] = kept[np.argmax(sums >= share * sums[-1])]
+    return np.expand_dims(result, op.axis)
 
 
 def _recurrence(op: primitives.Recurrence, space: "Space") -> Array:

@@ -312,6 +312,22 @@ class Coupling(Sequential):
 
 
 @dataclass(frozen=True, eq=False)
+class Cutoff(Sequential):
+    """The least `logit` along `over` that top-k and then top-p keep, or minus infinity if neither applies.
+
+    Top-k keeps the `count` greatest, unless that is 0 or all. A `share` below 1 then keeps the fewest of the greatest
+    that have so much of the weight that is left. A weight is `exp(logit * factor)`. Ties are kept together, and NaN is
+    passed over. `axis` has the size 1, and only `logit` depends on `over`.
+    """
+
+    over: tuple[Expr]
+    logit: Expr
+    factor: Expr
+    count: Expr
+    share: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class Descent(Computed):
     """The result of the leaf that a row reaches in a tree. `axes` are the row and the tree.
 

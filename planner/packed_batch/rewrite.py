@@ -13,6 +13,7 @@ from planner.ir.primitives import (
     Computed,
     Concat,
     Contract,
+    Cutoff,
     Map,
     Primitive,
     RaggedAttention,
@@ -167,7 +168,7 @@ class _Packer:
         elif kind is Kind.CACHE:
             self.ranges.packed[tensor] = self._cache(tensor)
         elif kind in (Kind.TOKEN, Kind.ROW):
-            if not isinstance(op, Map | Reduce | Contract | Attention | Scan | Sort | Scatter):
+            if not isinstance(op, Map | Reduce | Contract | Attention | Scan | Sort | Scatter | Cutoff):
                 raise NotPackable.at(tensor, "works on all of a row at once")
             space = _Space(self.ranges, tensor, op.axes)
             self.ranges.packed[tensor] = space.new(self._primitive(space, op))
@@ -218,7 +219,9 @@ class _Packer:
         order.insert(max(len(order) - 1, 1), op.axis)
         return Tensor(shape, tensor.dtype, moved, tensor.name, tensor.origins, tuple(order))
 
-    def _primitive(self, space: _Space, op: Map | Reduce | Contract | Attention | Scan | Sort | Scatter) -> Primitive:
+    def _primitive(
+        self, space: _Space, op: Map | Reduce | Contract | Attention | Scan | Sort | Scatter | Cutoff
+    ) -> Primitive:
         if isinstance(op, Concat):
             if any(start.symbols for start in op.starts):
                 return Map(space.axes, space(op.body))
@@ -235,7 +238,7 @@ class _Packer:
         if isinstance(op, Scan) and space.runs_along(op.axis):
             return _scan_along_rows(space, op)
         if space.runs_along(op.axis) or any(axis.extent.symbols for axis in getattr(op, "over", ())):
-            raise NotPackable.at(space.tensor, f"{'sorts' if isinstance(op, Sort) else 'scatters'} along the length")
+            raise NotPackable.at(space.tensor, f"{'scatters' if isinstance(op, Scatter) else 'sorts'} along the length")
         return replace(op.with_expressions(space), axes=space.axes, axis=op.axis + space.added)
 
     def _attention(self, space: _Space, op: Attention) -> Primitive:

@@ -334,6 +334,55 @@ def suppression():
 
 
 @case
+def cutoff():
+    """onnxruntime runs the function, which sorts. The planner has an operator of that name."""
+    text = """<ir_version: 8, opset_import: ["": 18, "fuseline": 1]>
+    cutoff (float[rows,8501] logits, float[rows,1] factor, float[rows,1] k, float[rows,1] p) => (float[rows,1] least) {
+        least = fuseline.Cutoff (logits, factor, k, p)
+    }
+    <domain: "fuseline", opset_import: ["": 18]>
+    Cutoff (logits, factor, k, p) => (least) {
+        zero = Constant <value_float = 0.0> ()
+        one = Constant <value_float = 1.0> ()
+        never = Constant <value_float = -inf> ()
+        axis = Constant <value_int = 1> ()
+        axes = Constant <value_ints = [1]> ()
+        size = Shape <start = 1> (logits)
+        sorted, order = TopK (logits, size)
+        count = Cast <to = 7> (k)
+        last = Sub (count, axis)
+        kth = GatherElements <axis = 1> (sorted, last)
+        top = ReduceMax (sorted, axes)
+        gaps = Sub (sorted, top)
+        scaled = Mul (gaps, factor)
+        weights = Exp (scaled)
+        dropped = Less (sorted, kth)
+        left = Where (dropped, zero, weights)
+        sums = CumSum (left, axis)
+        total = ReduceMax (sums, axes)
+        needed = Mul (total, p)
+        short = Less (sums, needed)
+        enough = Where (short, never, sorted)
+        by_share = ReduceMax (enough, axes)
+        has_k = Greater (k, zero)
+        has_p = Less (p, one)
+        by_count = Where (has_k, kth, never)
+        least = Where (has_p, by_share, by_count)
+    }"""
+
+    def rows_of(*values):
+        return lambda _, shape: np.resize(values, shape)
+
+    fill = {
+        "logits": lambda generator, shape: generator.standard_normal(shape).round(2),  # Many tie.
+        "factor": rows_of(1, 2, 0.5),
+        "k": rows_of(0, 1, 50, 0, 3000),
+        "p": rows_of(0.9, 1, 0.3, 1, 0, 1, 0.6),
+    }
+    return Case(onnx.parser.parse_model(text), [{"rows": 17}, {"rows": 1}], fill)
+
+
+@case
 def recurrent_layer():
     g, draw = Graph(), np.random.default_rng(0).standard_normal
     weights = (0.3 * draw((1, 4 * 13, width), np.float32) for width in (7, 13))

@@ -50,6 +50,7 @@ RUNS = [
     Run("reductions_along_each_axis", "fp32"),
     Run("scan_sort_and_scatter", "fp32"),
     Run("suppression", "fp32"),
+    Run("cutoff", "fp32"),
     Run("recurrent_layer", "fp32"),
     Run("forest", "fp32"),
     Run("calibrated_svm", "fp32"),

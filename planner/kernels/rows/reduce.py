@@ -14,11 +14,10 @@ from planner.ir.expr import TRUE, ZERO, Expr, variable
 from planner.ir.index import value_at
 from planner.ir.polynomial import content
 from planner.ir.primitives import identity_of
-from planner.ir.rewrite import replace, under
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.partition import run_of, widest_lanes
 from planner.kernels.spec import Dims, Spec, Statement
-from planner.kernels.writer.block import bare, c_type, flag
+from planner.kernels.writer.block import c_type, flag
 from planner.kernels.writer.dialect import C_TYPES
 from planner.kernels.writer.elements import Elements, accumulate, needed_for
 from planner.kernels.writer.holes import BodyHoles
@@ -29,8 +28,6 @@ from planner.target import Target
 _MOST_HELD = 32
 """Elements of a row that one thread keeps in registers."""
 _WARP = 32
-_WORTH_SKIPPING = 8192
-"""A row of this length tests whether a pass can change its result before it makes the pass."""
 
 
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
@@ -167,12 +164,8 @@ class _RowWriter:
 
         for elements in self.held:
             gather(block, elements)
-        if not self.held and (matters := self._matters(statement)) is TRUE:
+        if not self.held:
             self._pass(block, gather)
-        elif not self.held:
-            condition, guarded = block.value(matters), block.inner()
-            self._pass(guarded, gather)
-            block.add(f"if ({bare(condition)}) {{\n{guarded}\n}}")
         own = block.register(total, statement.dtype, ZERO)
         block.each_lane(
             self.lane,
@@ -181,21 +174,6 @@ class _RowWriter:
         )
         if self.team > 1:
             self._combine(statement, total)
-
-    def _matters(self, reduction: Statement) -> Expr:
-        """False for a row whose terms are all left out, as in `sum(where(wanted[row], x, 0))`."""
-        assert reduction.reduction is not None and reduction.value is not None
-        spec = self.spec
-        elementwise = {statement.id: statement for statement in self.elementwise}
-        terms = elementwise.get(reduction.value.value, reduction) if reduction.value.op == "result" else reduction
-        value = terms.value
-        if spec.column.extent.low < _WORTH_SKIPPING or value is None or value.op != "select" or terms.when is not TRUE:
-            return TRUE
-        wanted, _, otherwise = value.args
-        varies = any(use.op == "result" and use.value in elementwise for use in wanted.loads)
-        if varies or spec.column in wanted.variables or otherwise is not identity_of(reduction.reduction, value.dtype):
-            return TRUE
-        return replace(under(self.row.live, wanted), self.row.results)
 
     def _combine(self, statement: Statement, total: str) -> None:
         """Leave the whole team's result in every member."""

@@ -1,13 +1,13 @@
-"""Primitives whose elements depend on each other in order: scans, scatters, sorts, recurrences, trees and coupling.
+"""Primitives whose elements depend on each other in order: scans, scatters, sorts, recurrences, trees and the like.
 
 Each element of a result has one writer, which works in a fixed order, so there are no atomics and no races.
 """
 
 from functools import partial
 
-from planner.ir.primitives import Coupling, Descent, Recurrence, Scan, Scatter, Sort, Suppress
+from planner.ir.primitives import Coupling, Cutoff, Descent, Recurrence, Scan, Scatter, Sort, Suppress
 from planner.kernels.common.candidate import Candidate
-from planner.kernels.sequential import coupling, descent, recurrence, scan, scatter, sort, suppress
+from planner.kernels.sequential import coupling, cutoff, descent, recurrence, scan, scatter, sort, suppress
 from planner.kernels.spec import Spec
 from planner.target import Target
 
@@ -28,4 +28,6 @@ def candidates(spec: Spec, target: Target) -> list[Candidate]:
             return descent.candidates(op, target)
         case Coupling():
             return [Candidate(partial(coupling.write, op=op))]
+        case Cutoff():
+            return [Candidate(partial(cutoff.write, op=op))]
     raise AssertionError(f"no skeleton writes {op}")

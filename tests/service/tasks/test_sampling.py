@@ -11,6 +11,7 @@ from gpu_runtime import Session, open_device
 from service.supervisor.planning_child.tasks.graph import TaskGraph
 from service.task import TEMPERATURE, TOP_K, TOP_P, Sampling
 from tests.kernels.compare import target_like
+from tests.kernels.nvidia import open_card
 
 WORDS, ROWS = 8501, 250
 
@@ -26,9 +27,10 @@ def chooser(folder, words=WORDS):
     return path
 
 
-@pytest.fixture(scope="module")
-def choose(tmp_path_factory):
-    device, options = open_device("cpu"), planner.Options(max={"batch": ROWS})
+@pytest.fixture(scope="module", params=["cpu", *(pytest.param(d, marks=pytest.mark.gpu) for d in ("cuda", "opencl"))])
+def choose(request, tmp_path_factory):
+    device = open_device("cpu") if request.param == "cpu" else open_card(request.param)[0]
+    options = planner.Options(max={"batch": ROWS})
     built = planner.compile_model(chooser(tmp_path_factory.mktemp("chooser")), options, target_like(device, "native"))
 
     def run(logits, settings, seed=0):
@@ -87,6 +89,13 @@ def test_the_limits_part_neighbours_and_keep_ties(choose):
     assert [drawn(top_k=k) for k in (1, 2, 3, 4, 5)] == [set(near[:count]) for count in (1, 2, 4, 4, 5)]
     assert [drawn(top_p=p) for p in (0, 0.19, 0.21, 0.81)] == [set(near[:count]) for count in (1, 1, 2, 5)]
     assert drawn(top_k=2, top_p=0.45) == {near[0]}
+
+
+def test_the_limits_are_exact_and_pass_over_masked_tokens(choose):
+    logits, step = np.full(WORDS, -np.inf, np.float32), np.spacing(np.float32(3))
+    logits[[9, 8500, 40, 41]] = 3, 3 - step, 3 - 2 * step, np.finfo(np.float32).min
+    for limits, kept in [({"top_k": 2}, {9, 8500}), ({"top_p": 0.3}, {9}), ({"top_k": 50}, {9, 8500, 40})]:
+        assert set(choose(logits, [Sampling(**limits)] * ROWS).tolist()) == kept
 
 
 def test_greedy_is_the_first_maximum(choose):
