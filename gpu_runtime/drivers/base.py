@@ -22,13 +22,15 @@ Bytes = NDArray[np.uint8]
 
 OUT_OF_MEMORY = "the device is out of memory; if other programs use it too, lower the memory budget"
 
-# These three are opaque outside the driver that made them, and are freed when dropped.
+# These four are opaque outside the driver that made them, and are freed when dropped.
 Executable = Any
 """A program that is ready to launch."""
 BoundKernel = Any
 """An executable with its tensor arguments set."""
 Recording = Any
 """A list of launches in the form that is quickest to play."""
+Mark = Any
+"""A place in a queue's work."""
 
 
 @dataclass(eq=False)
@@ -96,6 +98,14 @@ class Queue(ABC):
     @abstractmethod
     def finish(self) -> None:
         """Wait for everything queued."""
+
+    @abstractmethod
+    def mark(self) -> Mark:
+        """The end of what has been queued so far."""
+
+    @abstractmethod
+    def wait(self, mark: Mark) -> None:
+        """Like `finish`, for the work before the mark. A mark serves for one wait."""
 
     @abstractmethod
     def time(self, recording: Recording) -> float:

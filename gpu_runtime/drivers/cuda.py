@@ -212,6 +212,7 @@ class CudaQueue(Queue):
         self._start, self._end = (_ok(cu.cuEventCreate(0)) for _ in range(2))
         for event in (self._start, self._end):
             device.release_with(self, cu.cuEventDestroy, event)
+        self._free_marks: list[Any] = []
 
     def _new_stream(self) -> Any:
         stream = _ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
@@ -318,6 +319,21 @@ class CudaQueue(Queue):
     def finish(self) -> None:
         self._device.enter()
         _ok(cu.cuStreamSynchronize(self._stream))
+
+    def mark(self) -> Any:
+        self._device.enter()
+        if self._free_marks:
+            event = self._free_marks.pop()
+        else:
+            event = _ok(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+            self._device.release_with(self, cu.cuEventDestroy, event)
+        _ok(cu.cuEventRecord(event, self._stream))
+        return event
+
+    def wait(self, mark: Any) -> None:
+        self._device.enter()
+        _ok(cu.cuEventSynchronize(mark))
+        self._free_marks.append(mark)
 
     def time(self, recording: _Graph | None) -> float:
         """A first play keeps the device busy while the timed one is queued, so the host's delay is not counted."""

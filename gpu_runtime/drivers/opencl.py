@@ -266,6 +266,17 @@ class OpenCLQueue(Queue):
         self._queue.finish()
         self._copies.clear()
 
+    @_checked
+    def mark(self) -> list[cl.Event]:
+        events, self._copies = [*self._copies, cl.enqueue_marker(self._queue)], []
+        self._queue.flush()
+        return events
+
+    @_checked
+    def wait(self, mark: list[cl.Event]) -> None:
+        mark[-1].wait()
+        mark.clear()
+
     @functools.cached_property
     def _timed_queue(self) -> cl.CommandQueue:
         return cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from gpu_runtime.drivers.base import Buffer, Bytes, Device, Queue
+from gpu_runtime.drivers.base import Buffer, Bytes, Device, Mark, Queue
 from gpu_runtime.errors import DeviceError
 
 VARIABLE = "FUSELINE_SIMULATE_FAULTS"
@@ -62,3 +62,12 @@ class _FaultyQueue:
         self._queue.finish()
         while self._due:
             MARKERS[self._due.pop()]()
+
+    def mark(self) -> tuple[Mark, set[bytes]]:
+        due, self._due = self._due, set()
+        return self._queue.mark(), due
+
+    def wait(self, mark: tuple[Mark, set[bytes]]) -> None:
+        self._queue.wait(mark[0])
+        for marker in mark[1]:
+            MARKERS[marker]()

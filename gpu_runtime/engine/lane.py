@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu_runtime.drivers.base import Bytes, Device, Recording
+from gpu_runtime.drivers.base import Bytes, Device, Mark, Recording
 from gpu_runtime.engine.binding import Binding
 from gpu_runtime.engine.dispatch import Dims, Dispatch
+from gpu_runtime.engine.feeding import feeds_itself
 from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.recordings import Recordings
@@ -92,7 +93,8 @@ class Lane:
         self._bindings: dict[Model, Binding] = {}
         self._recordings: dict[Model, list[Recordings | Stepper]] = {}
         self._memories: dict[Model, list[UserMemory]] = {}
-        self._runs: OrderedDict[tuple[Model, int, tuple[int, ...]], Run] = OrderedDict()
+        self._spares: dict[Model, UserMemory] = {}
+        self._runs: OrderedDict[tuple[Model, int, tuple[int, ...], bool], Run] = OrderedDict()
 
     def resize(self, workspace_bytes: int, staging_bytes: int) -> bool:
         """Returns whether memory moved, in which case the lane has forgotten every model.
@@ -130,12 +132,14 @@ class Lane:
         self._bindings.clear()
         self._recordings.clear()
         self._memories.clear()
+        self._spares.clear()
         self._runs.clear()
 
     def forget(self, model: Model) -> None:
         self._bindings.pop(model, None)
         self._recordings.pop(model, None)
         self._memories.pop(model, None)
+        self._spares.pop(model, None)
         for key in [key for key in self._runs if key[0] is model]:
             del self._runs[key]
 
@@ -145,6 +149,13 @@ class Lane:
             self._recordings_of(model)[index].record_ladder()
             if all(symbol.name in dispatcher.plan.bound for symbol in model.plan.symbols):
                 self.run_for(model, index, dispatcher.plan.bound)
+        if self._staging.size and model not in self._spares and feeds_itself(model.plan):
+            plan = model.plan.plans[0]
+            self._spares[model] = UserMemory(plan, self.workspace, self.device.pinned(plan.memory.user))
+
+    def has_spare(self, model: Model) -> bool:
+        """Whether the model has a second staging memory, in which a step is prepared while the one before it runs."""
+        return model in self._spares
 
     def warm(self, model: Model) -> None:
         """Launch every chosen variant once, on the smallest shape. Drivers put off work until a first launch."""
@@ -161,9 +172,9 @@ class Lane:
                     launched |= programs
                     self.launch(model, index, dispatches)
 
-    def run_for(self, model: Model, index: int, dims: Dims) -> Run:
+    def run_for(self, model: Model, index: int, dims: Dims, spare: bool = False) -> Run:
         """The run of the plan at `index` for a shape. Its host tensors overlap those of every other run."""
-        key = model, index, model.plan.sizes_of(dims)
+        key = model, index, model.plan.sizes_of(dims), spare
         if (run := self._runs.get(key)) is not None:
             self._runs.move_to_end(key)
             return run
@@ -175,36 +186,38 @@ class Lane:
         if packing := plan.packing:
             lengths = [dims[packing.length]] * dims[packing.rows]
             dims = {**dims, TOKENS: sum(lengths)}
-        run = self._runs[key] = self._run(model, index, dims, shapes, lengths)
+        run = self._runs[key] = self._run(model, index, dims, shapes, lengths, spare)
         if len(self._runs) > KEPT_RUNS:
             self._runs.popitem(last=False)
         return run
 
-    def packed_run(self, model: Model, lengths: Sequence[int]) -> Run:
+    def packed_run(self, model: Model, lengths: Sequence[int], spare: bool = False) -> Run:
         """The general plan's run for rows of these lengths, which lie end to end in its host tensors."""
         plan = model.dispatchers[0].plan
         assert plan.packing is not None
         dims = plan.packing.sizes(lengths)
         shapes = [plan.packing.shape_of(port, dims) for port in (*plan.inputs, *plan.outputs)]
-        return self._run(model, 0, dims, shapes, lengths)
+        return self._run(model, 0, dims, shapes, lengths, spare)
 
-    def run_in_slots(self, model: Model, lengths: Sequence[int], slots: Sequence[int], pasts: Sequence[int]) -> Run:
+    def run_in_slots(
+        self, model: Model, lengths: Sequence[int], slots: Sequence[int], pasts: Sequence[int], spare: bool = False
+    ) -> Run:
         """Of a model with caches, with its rows placed. The lane remembers those in which each row has one token."""
         if sum(lengths) == len(lengths) and (packing := model.plan.packing):
-            run = self.run_for(model, 0, {packing.rows: len(lengths), packing.length: 1})
+            run = self.run_for(model, 0, {packing.rows: len(lengths), packing.length: 1}, spare)
         else:
-            run = self.packed_run(model, lengths)
+            run = self.packed_run(model, lengths, spare)
         run.place_rows(slots, pasts)
         return run
 
     def _run(
-        self, model: Model, index: int, dims: Dims, shapes: Iterable[Sequence[int]], lengths: Sequence[int]
+        self, model: Model, index: int, dims: Dims, shapes: Iterable[Sequence[int]], lengths: Sequence[int], spare: bool
     ) -> Run:
         """`shapes` are those of the inputs, and then of the outputs."""
         plan, shape = model.dispatchers[index].plan, iter(shapes)
         if (memory := self._memories.get(model)) is None:
             memory = self._memories[model] = [UserMemory(p, self.workspace, self._staging) for p in model.plan.plans]
-        user = memory[index]
+        user = self._spares[model] if spare else memory[index]
         inputs = {port.name: user.tensor(port.tensor, port.dtype, next(shape)) for port in plan.inputs}
         outputs = {port.name: user.tensor(port.tensor, port.dtype, next(shape)) for port in plan.outputs}
         status, sizes = user.words(plan.status, 1), user.words(plan.sizes, len(plan.symbols))
@@ -272,8 +285,12 @@ class Lane:
         if run.status is not None and run.status.copy:
             queue.read(*run.status.copy)
 
-    def finish(self, run: Run) -> None:
-        self.queue.finish()
+    def finish(self, run: Run, mark: Mark | None = None) -> None:
+        """With the mark at the run's end, it does not wait for what was queued later."""
+        if mark is None:
+            self.queue.finish()
+        else:
+            self.queue.wait(mark)
         run.executions += 1
         if run.executions == FREQUENT and run.plan.packing is None:
             _RECORDER.submit(run.record_exactly)

@@ -102,6 +102,7 @@ class Connections:
         self._sockets.register(scheduler.doorbell, select.EPOLLIN | select.EPOLLET)
         self._last_read = 0.0
         self._all_busy = threading.Event()
+        scheduler.listen = self.catch_up
 
     def accept_forever(self, listener: socket.socket) -> None:
         while True:

@@ -1,24 +1,19 @@
 """The generation loop: a model is fed its own tokens, and all its streams share one scheduler job for each step.
 
-A model has one step under way at a time. Two batches on two lanes would each read all the weights.
+A model's steps run on one lane at a time. Two batches on two lanes would each read all the weights. Where it can, the
+next step is queued behind the one under way, as if that will succeed and end no stream at a stop token.
 """
 
-import itertools
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpu_runtime.engine.carrying import Row
-from gpu_runtime.engine.lane import Lane, Run
-from gpu_runtime.engine.model import Model
-from gpu_runtime.engine.slots import Slot, bind_step
+from gpu_runtime.engine.slots import Slot
 from gpu_runtime.ipc.messages import MADE, Message, failure
 from gpu_runtime.worker.requests import Request, Sender
 from gpu_runtime.worker.sequences import Sequences
 from planner import InvalidInput, ModelPlan
-from planner.plan.seeds import ROW, SEED, SEEDS
-from planner.plan.state import NEXT_TOKEN, TOKEN_IDS
+from planner.plan.state import TOKEN_IDS
 
 _PROMPT_TOKENS = {"cpu": 64, "gpu": 512}
 """The most that a step reads of prompts while another stream waits for its next token."""
@@ -37,24 +32,34 @@ class Generation(Request):
     seed: int
     slot: Slot = field(init=False)
     positions: int = 0
-    """The tokens that the model has been given."""
+    """The tokens that the model has been given, in steps that have succeeded."""
+
+
+class Part(NamedTuple):
+    """What one stream gives the model in one step."""
+
+    stream: Generation
+    past: int
+    tokens: list[int]
+    source: int | None = None
+    """The row of the step before that makes its one token. `tokens` then only holds the place."""
 
 
 class Outcome(NamedTuple):
     """Of the streams that ran together."""
 
-    streams: Sequence[Generation]
-    lengths: Sequence[int]
+    parts: Sequence[Part]
     result: list[int] | InvalidInput
     """The token that follows each one's."""
     figures: tuple[int, ...] = ()
 
 
 class Round(NamedTuple):
-    """The streams of one step, and how many tokens each gives the model."""
+    """The streams of one step."""
 
-    streams: list[Generation]
-    lengths: list[int]
+    parts: list[Part]
+    leaving: list[Slot]
+    """The slots of streams that have left, in which no later step than this one writes."""
 
 
 class Generations:
@@ -64,9 +69,8 @@ class Generations:
         self.streams: dict[tuple[Sender, int], Generation] = {}
         """By client and request. The one that ran longest ago is first."""
         self._plan, self._sequences = plan, sequences
-        self._running: Round | None = None
-        self._leaving: list[Slot] = []
-        """The slots of streams that have left, in which the step under way may still write."""
+        self._rounds: list[Round] = []
+        """The one under way, and perhaps one behind it."""
         length = next((port.shape[-1] for port in plan.inputs if port.name == TOKEN_IDS and port.shape), 1)
         self._longest = next((symbol.high for symbol in plan.symbols if symbol.name == length), 1)
         self._packing = plan.packing if plan.state and plan.state.caches else None
@@ -76,145 +80,101 @@ class Generations:
 
     @property
     def ready(self) -> bool:
-        return self._running is None and bool(self.streams)
+        return not self._rounds and bool(self.streams)
 
     def add(self, stream: Generation) -> None:
-        """Raises `Overloaded`. A stream first runs after the step under way, so it can have a slot that is leaving."""
-        stream.slot = Slot(self._leaving.pop().number) if self._leaving else self._sequences.take_slot()
+        """Raises `Overloaded`. A stream first runs after the queued steps, so it can have a slot that is leaving."""
+        leaving = next((queued.leaving for queued in self._rounds if queued.leaving), None)
+        stream.slot = Slot(leaving.pop().number) if leaving else self._sequences.take_slot()
         self.streams[stream.sender, stream.id] = stream
 
-    def remove(self, stream: Generation) -> None:
+    def remove(self, stream: Generation, has_run_out: bool = False) -> None:
+        """One that `has_run_out` of tokens is in no queued step."""
         del self.streams[stream.sender, stream.id]
         stream.tokens_left = 0
-        if self._running is None:
-            self._sequences.free_slot(stream.slot)
+        if self._rounds and not has_run_out:
+            self._rounds[-1].leaving.append(stream.slot)
         else:
-            self._leaving.append(stream.slot)
+            self._sequences.free_slot(stream.slot)
 
-    def next_round(self, batching: bool) -> Round:
+    def next_round(self, batching: bool) -> Round | None:
+        """The step after the one under way, if there is one. None if no stream can have anything left by then."""
+        if not (parts := self._unread()):
+            return None
+        self._rounds.append(Round(self._fitting(parts, self._most_rows if batching else 1), []))
+        return self._rounds[-1]
+
+    def _unread(self) -> list[Part]:
+        """All that each stream has for the model, once the step under way has succeeded."""
+        running = self._rounds[0].parts if self._rounds else []
+        rows = {part.stream: row for row, part in enumerate(running)}
+        parts = []
+        for stream in self.streams.values():
+            row, unread = rows.get(stream), stream.unread
+            given = 0 if row is None else len(running[row].tokens)
+            if given < len(unread):
+                parts.append(Part(stream, stream.positions + given, unread[given:] if given else unread))
+            elif stream.tokens_left > 1:
+                parts.append(Part(stream, stream.positions + given, [0], row))
+        return parts
+
+    def _fitting(self, parts: list[Part], most_rows: int) -> list[Part]:
         """As many streams as fit. Where some do not, or get no share of the prompts' tokens, they go first next time.
 
         Without caches in place, only streams with the same past and length fit together.
         """
-        packing, streams = self._packing, list(self.streams.values())
-        most_rows = self._most_rows if batching else 1
+        packing, lengths = self._packing, [len(part.tokens) for part in parts]
         room = packing.most_tokens if packing else most_rows * self._longest
-        lengths = [len(stream.unread) for stream in streams]
-        if packing and sum(lengths) == len(streams) <= min(most_rows, room):
-            self._running = Round(streams, lengths)
-            return self._running
+        if packing and sum(lengths) == len(parts) <= min(most_rows, room):
+            return parts
         decoding = lengths.count(1)
         prompt_room = _PROMPT_TOKENS[self._plan.target.kind] if decoding else room
         prompt_room = min(prompt_room, max(room - decoding, room // 2, 1))
-        self._running = taken = Round([], [])
-        for stream, unread in zip(streams, lengths, strict=True):
+        taken: list[Part] = []
+        for part, unread in zip(parts, lengths, strict=True):
             length = min(unread, self._longest, room, prompt_room if unread > 1 else 1)
-            first = (taken.streams[0].positions, taken.lengths[0]) if taken.streams and not packing else None
-            if length and len(taken.streams) < most_rows and first in (None, (stream.positions, length)):
-                taken.streams.append(stream)
-                taken.lengths.append(length)
+            first = (taken[0].past, len(taken[0].tokens)) if taken and not packing else None
+            if length and len(taken) < most_rows and first in (None, (part.past, length)):
+                taken.append(part if length == unread else part._replace(tokens=part.tokens[:length]))
                 room -= length
                 prompt_room -= length if unread > 1 else 0
-                self.streams[stream.sender, stream.id] = self.streams.pop((stream.sender, stream.id))
+                key = part.stream.sender, part.stream.id
+                self.streams[key] = self.streams.pop(key)
         return taken
 
-    def finish(self, outcomes: Sequence[Outcome]) -> list[tuple[Sender, Message]]:
-        """Count the step that has run. Returns a message for each client, for all its streams."""
-        self._running = None
-        while self._leaving:
-            self._sequences.free_slot(self._leaving.pop())
+    def finish(self, outcomes: Sequence[Outcome], goes_on: bool) -> list[tuple[Sender, Message]]:
+        """Count the step that has run. Returns a message for each client, for all its streams.
+
+        Unless it `goes_on`, the device has nothing left to do, and a step that was queued behind it does not count.
+        """
+        for _ in range(1 if goes_on else len(self._rounds)):
+            for slot in self._rounds.pop(0).leaving:
+                self._sequences.free_slot(slot)
         replies = []
-        for streams, lengths, result, figures in outcomes:
+        for parts, result, figures in outcomes:
             if not isinstance(result, InvalidInput):
-                made = self._advance(streams, lengths, result)
+                made = self._advance(parts, result)
                 replies += [(sender, (MADE, own, i == 0, *figures)) for i, (sender, own) in enumerate(made.items())]
-            elif (stream := streams[0]).tokens_left:
+            elif (stream := parts[0].stream).tokens_left:
                 self.remove(stream)
                 replies.append((stream.sender, failure(stream.id, result)))
         return replies
 
     def _advance(
-        self, streams: Sequence[Generation], lengths: Sequence[int], tokens: Sequence[int]
+        self, parts: Sequence[Part], tokens: Sequence[int]
     ) -> dict[Sender, list[tuple[int, int | None, bool]]]:
         made: dict[Sender, list[tuple[int, int | None, bool]]] = {}
-        for stream, length, token in zip(streams, lengths, tokens, strict=True):
+        for (stream, _, given, _), token in zip(parts, tokens, strict=True):
             if not stream.tokens_left:
                 continue
-            stream.positions += length
-            if length < len(stream.unread):
-                del stream.unread[:length]
+            stream.positions += len(given)
+            if len(given) < len(stream.unread):
+                stream.unread = stream.unread[len(given) :]
                 made.setdefault(stream.sender, []).append((stream.id, None, False))
                 continue
             stream.unread = [token]
             stream.tokens_left -= 1
             if is_last := not stream.tokens_left or token in stream.stop_tokens:
-                self.remove(stream)
+                self.remove(stream, has_run_out=not stream.tokens_left)
             made.setdefault(stream.sender, []).append((stream.id, token, is_last))
         return made
-
-
-def run(
-    lane: Lane, model: Model, streams: Sequence[Generation], lengths: Sequence[int], launched: Callable[[], None]
-) -> list[Outcome]:
-    """One step. As with requests, halving finds the stream that holds a bad token. Raises only what the device does."""
-    try:
-        return [_run_together(lane, model, streams, lengths, launched)]
-    except InvalidInput as error:
-        if len(streams) == 1:
-            return [Outcome(streams, lengths, InvalidInput(str(error)))]
-    halves = slice(len(streams) // 2), slice(len(streams) // 2, None)
-    return [outcome for half in halves for outcome in run(lane, model, streams[half], lengths[half], launched)]
-
-
-def _run_together(
-    lane: Lane, model: Model, streams: Sequence[Generation], lengths: Sequence[int], launched: Callable[[], None]
-) -> Outcome:
-    start, carrier = time.monotonic_ns(), model.carrier
-    rows: list[Row] = []
-    if carrier is None:
-        slots, pasts = [stream.slot.number for stream in streams], [stream.positions for stream in streams]
-        shaped = lane.run_in_slots(model, lengths, slots, pasts)
-    else:
-        shaped, rows = _carried_run(lane, model, streams, lengths[0])
-    _place_inputs(shaped, streams, lengths)
-    staged = time.monotonic_ns()
-    lane.send(shaped, carrier.stage(shaped.inputs, rows) if carrier else None)
-    if carrier:
-        carrier.load(lane.queue, shaped.inputs, rows)
-    if shaped.plan.steps:
-        launched()
-    lane.play(shaped)
-    lane.fetch(shaped, (NEXT_TOKEN,))
-    launched()
-    lane.finish(shaped)
-    computed = time.monotonic_ns()
-    tokens: list[int] = shaped.outputs[NEXT_TOKEN].array.reshape(-1).tolist()
-    if len(tokens) != len(streams):
-        raise InvalidInput(f"the model's output {NEXT_TOKEN!r} must hold one token for each row")
-    if min(tokens) < 0:
-        raise InvalidInput("the model's logits hold NaN or infinity, so no token can follow; check the export")
-    if carrier:
-        carrier.commit(lane.queue, shaped.outputs, rows)
-    figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, len(streams)
-    return Outcome(streams, lengths, tokens, figures)
-
-
-def _carried_run(lane: Lane, model: Model, streams: Sequence[Generation], length: int) -> tuple[Run, list[Row]]:
-    plan = model.plan
-    sent = {TOKEN_IDS: (1, length), **dict.fromkeys(streams[0].settings, (1,))}
-    shapes = bind_step(plan, sent, streams[0].slot)
-    if any(stream.slot.shapes != streams[0].slot.shapes for stream in streams):
-        raise InvalidInput("the streams' states differ in shape")  # Halving parts them.
-    dims = {**shapes.dims, plan.batching.symbol: len(streams)} if plan.batching else shapes.dims
-    return lane.run_for(model, plan.select(dims), dims), [Row(stream.slot, shapes, {}) for stream in streams]
-
-
-def _place_inputs(shaped: Run, streams: Sequence[Generation], lengths: Sequence[int]) -> None:
-    """A token is drawn with its own position as the row number, so neither chunks nor batch mates change it."""
-    parts = [stream.unread[:length] for stream, length in zip(streams, lengths, strict=True)]
-    shaped.inputs[TOKEN_IDS].array.reshape(-1)[:] = list(itertools.chain.from_iterable(parts))
-    for name in streams[0].settings:
-        shaped.inputs[name].bytes.data[:] = b"".join([stream.settings[name] for stream in streams])
-    if (seeds := shaped.inputs.get(SEEDS)) is not None:
-        seeds.array[:, SEED] = [stream.seed for stream in streams]
-        seeds.array[:, ROW] = [stream.positions + length for stream, length in zip(streams, lengths, strict=True)]

@@ -16,8 +16,9 @@ from gpu_runtime.errors import Overloaded, Unavailable, UnknownModel, UnknownSeq
 from gpu_runtime.ipc.messages import failure
 from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
-from gpu_runtime.worker import batcher, generation
+from gpu_runtime.worker import batcher
 from gpu_runtime.worker.generation import Generation, Generations, Outcome, Round
+from gpu_runtime.worker.generation_steps import GenerationStep
 from gpu_runtime.worker.queues import HostedModel
 from gpu_runtime.worker.requests import Member, Request, RequestQueue, Sender
 from gpu_runtime.worker.sequences import Sequences, StepRequest
@@ -47,6 +48,8 @@ class Scheduler:
         """Rung when there is work for an idle lane that no message has announced."""
         self.unheard: list[Sender] = []
         """Clients to read before the next job. One may have given up on the step that another now sends again."""
+        self.listen: Callable[[], None] = lambda: None
+        """Takes in what clients have sent."""
         self._settings = settings
         self._entry = entry
         self._active: dict[HostedModel, None] = {}
@@ -253,9 +256,10 @@ class Scheduler:
             return None
         hosted = min(self._active, key=lambda hosted: hosted.device_seconds)
         assert hosted.model is not None
-        batch: list[Member] | Round
+        batch: list[Member] | Round | None
         if hosted.generations and hosted.generations.ready and not (hosted.generated_last and hosted.runnable.count):
             batch, hosted.generated_last = hosted.generations.next_round(self._settings.batching), True
+            assert batch is not None
             self._note_work(hosted)
         else:
             count = hosted.runnable.count if self._settings.batching else 1
@@ -282,7 +286,7 @@ class Scheduler:
         start = time.monotonic()
         self._entry.begin(lane_index, hosted.tag)
         if isinstance(batch, Round):
-            outcomes, replies = generation.run(self.lanes[lane_index], hosted.model, *batch, launched), []
+            (outcomes, start), replies = self._generate(job, batch, start, launched), []
         else:
             outcomes, replies = [], batcher.run(self.lanes[lane_index], hosted.model, batch, launched)
         self._entry.end(lane_index)
@@ -308,10 +312,41 @@ class Scheduler:
             self._free.append(lane_index)
             self.changed.notify_all()
 
-    def _finish_round(self, hosted: HostedModel, outcomes: Sequence[Outcome]) -> None:
+    def _generate(
+        self, job: Job, first: Round, start: float, launched: Callable[[], None]
+    ) -> tuple[list[Outcome], float]:
+        """Run a step. For as long as nothing else wants the lane, queue another behind the one under way.
+
+        Returns the last step's outcomes, and when it began.
+        """
+        lane_index, hosted, lane = job.lane_index, job.hosted, self.lanes[job.lane_index]
+        assert hosted.model is not None and hosted.generations is not None
+        step = GenerationStep(lane, hosted.model, first.parts, launched)
+        while step.can_be_followed:
+            if self.all_busy:
+                self.listen()
+            with self.lock:
+                is_wanted = self._active or self._reserved == lane_index
+                following = None if is_wanted else hosted.generations.next_round(self._settings.batching)
+            if following is None:
+                break
+            GenerationStep(lane, hosted.model, following.parts, launched, before=step)
+            outcomes = step.collect()
+            if step.behind is None:
+                return outcomes, start
+            step, before, start = step.behind, start, time.monotonic()
+            self._entry.begin(lane_index, hosted.tag)
+            with self.lock:
+                self._finish_round(hosted, outcomes, goes_on=True)
+                hosted.device_seconds += start - before
+                self._clock = max(self._clock, hosted.device_seconds - job.estimate)
+                self.changed.notify_all()
+        return step.collect(), start
+
+    def _finish_round(self, hosted: HostedModel, outcomes: Sequence[Outcome], goes_on: bool = False) -> None:
         assert hosted.generations is not None
         before = len(hosted.generations.streams)
-        _send(hosted.generations.finish(outcomes))
+        _send(hosted.generations.finish(outcomes, goes_on))
         self._entry.load -= before - len(hosted.generations.streams)
         self._note_work(hosted)
 

@@ -66,8 +66,24 @@ def check_copies(device):
     device.free(destination)
 
 
+def check_marks(device):
+    """Two marks are outstanding at a time, as in a generation."""
+    queue, buffer, read = device.queue(), device.allocate(4), device.pinned(16).reshape(4, 4)
+    marks = []
+    for number, row in enumerate(read):
+        queue.fill(buffer, number + 1)
+        queue.read(buffer, 0, row)
+        marks.append(queue.mark())
+        if number:
+            queue.wait(marks[number - 1])
+            assert (read[number - 1] == number).all()
+    queue.wait(marks[-1])
+    device.free(buffer)
+
+
 def exercise(device):
     check_copies(device)
+    check_marks(device)
     with Session(chain(device.target), device, tune=True) as session:
         assert [trial.failure is None for trial in session.trials] == [True, False] * 3
         with ThreadPoolExecutor(1) as other_thread:

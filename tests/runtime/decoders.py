@@ -34,7 +34,7 @@ def decoder():
 
 
 def compiled_decoder(target, in_place, slots):
-    options = Options(sequences=slots, max={"past": POSITIONS, "length": 100})
+    options = Options(precision="fp32", sequences=slots, max={"past": POSITIONS, "length": 100})
     with saved(decoder()) as path:
         return planner.compile_together([(path, options)], target, sequences_only={path} if in_place else ())[0]
 

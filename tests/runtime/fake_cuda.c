@@ -92,6 +92,7 @@ int cuStreamEndCapture(Stream *s, Graph **graph) { REQUIRE(s->capture); *graph =
 int cuEventCreate(void **event, unsigned flags) { return cuMemAlloc(event, 1); }
 int cuEventDestroy(void *event) { return cuMemFree(event); }
 int cuEventRecord(void *event, Stream *s) { REQUIRE(event && s); return 0; }
+int cuEventSynchronize(void *event) { REQUIRE(event); return 0; }
 int cuStreamWaitEvent(Stream *s, void *event, unsigned flags) { REQUIRE(event && s && !s->capture); return 0; }
 int cuEventElapsedTime(float *ms, void *start, void *end) { REQUIRE(start != end); *ms = 0.25f; return 0; }
 

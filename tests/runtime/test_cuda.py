@@ -95,7 +95,7 @@ def test_the_driver_through_the_real_bindings_and_a_stand_in_library(stand_in, t
     assert events.count("instantiate - 0") == events.count("destroy - 0") > 0
     copies = [event.removeprefix("copy ") for event in events if event.startswith("copy")]
     assert copies == ["line 24", "area 3", "line 12", "line 12"]
-    assert events.count("pin - 0") == events.count("unpin - 0") == 1
+    assert events.count("pin - 0") == events.count("unpin - 0") == 2
     assert events.count("register - 0") == events.count("unregister - 0") == 1
 
 
