@@ -160,11 +160,13 @@ class Client:
         stop_tokens: Collection[int] = (),
         seed: int | None = None,
         totals: Answer | None = None,
+        gather: bool = False,
     ) -> AsyncGenerator[list[int]]:
         """The tokens that follow a prompt, in lists of those that have come. Closing the iterator frees the slot.
 
         `settings` are the model's other inputs, each of the shape [1]. It ends with a stop token, after `most_tokens`,
         or when the sequence has `plan.state.most_positions`. Each step's times are added to `totals`.
+        With `gather`, a token other than the first and the last may wait a few milliseconds for the next ones.
         Raises as `infer` does, also after some tokens.
         """
         since, count = time.monotonic_ns(), min(most_tokens, room_after(plan, prompt, settings))
@@ -179,7 +181,7 @@ class Client:
             try:
                 connection = await self._connect(number)
                 async with contextlib.aclosing(
-                    connection.generate(str(key), order, TokenStream(totals, since))
+                    connection.generate(str(key), order, TokenStream(totals, since, gather))
                 ) as made:
                     async for tokens in made:
                         yield tokens

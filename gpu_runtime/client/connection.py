@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_runtime.client.generation import TokenStream
+from gpu_runtime.client.generation import GATHERING_SECONDS, TokenStream
 from gpu_runtime.client.segment import Block, SharedSegment
 from gpu_runtime.ipc.messages import (
     CANCEL,
@@ -76,6 +76,7 @@ class WorkerConnection(asyncio.Protocol):
         self._worker = worker
         self._polling = Polling() if worker.polls else None
         self._is_polling = False
+        self._is_gathering = False
 
     @classmethod
     async def connect(cls, path: str, limit: int, worker: WorkerEntry) -> "WorkerConnection":
@@ -243,6 +244,13 @@ class WorkerConnection(asyncio.Protocol):
                 leader = False
                 if is_last:
                     del self.streams[request]
+        if not self._is_gathering:
+            self._release_tokens()
+
+    def _release_tokens(self) -> None:
+        self._is_gathering = sum([stream.release() for stream in self.streams.values()]) > 0
+        if self._is_gathering:
+            self._loop.call_later(GATHERING_SECONDS, self._release_tokens)
 
     def _answer(
         self,

@@ -11,6 +11,9 @@ from gpu_runtime.tensors.inputs import Inputs, check_step_inputs
 from planner import InvalidInput, ModelPlan
 from planner.plan.state import NEXT_TOKEN, TOKEN_IDS
 
+GATHERING_SECONDS = 0.004
+"""Tokens that come faster than this reach their reader together. A wake costs it far more than a token does."""
+
 
 def room_after(plan: ModelPlan, prompt: Sequence[int], settings: Inputs) -> int:
     """How many tokens can follow the prompt. Raises `InvalidInput` unless the model can generate from it."""
@@ -33,9 +36,12 @@ def room_after(plan: ModelPlan, prompt: Sequence[int], settings: Inputs) -> int:
 class TokenStream:
     """A slow reader holds up nothing. Its tokens wait here, and there are never more than a slot's positions."""
 
-    def __init__(self, totals: Answer | None, since: int) -> None:
+    def __init__(self, totals: Answer | None, since: int, gathers: bool) -> None:
         self.open = True
         """Whether the worker may send more."""
+        self._gathers = gathers
+        self._is_patient = False
+        """Whether a token may wait for the next ones. The first never does."""
         self._tokens: list[int] = []
         self._error: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
@@ -54,7 +60,15 @@ class TokenStream:
         if token is not None:
             self._tokens.append(token)
             self.open = not is_last
+            if is_last or not self._is_patient:
+                self._is_patient = self._gathers
+                self._wake()
+
+    def release(self) -> bool:
+        """Let the reader have the tokens that have gathered. Returns whether there are any."""
+        if self._tokens:
             self._wake()
+        return bool(self._tokens)
 
     def fail(self, error: Exception) -> None:
         self.open, self._error = False, error

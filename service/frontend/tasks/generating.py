@@ -35,7 +35,7 @@ Pieces = AsyncGenerator[Piece]
 async def generate(
     client: Client, record: RequestRecord, served: ServedTask, prompt: list[int], controls: Controls, text: TextStream
 ) -> Pieces:
-    """A piece for each step that arrives, even if it settles no text. Closing this frees the sequence's slot."""
+    """A piece whenever tokens arrive, even if they settle no text. Closing this frees the sequence's slot."""
     form, generation = served.task.text, served.task.generation
     assert form and generation
     settings = replace(generation.sampling, **controls.sampling).inputs()
@@ -51,6 +51,7 @@ async def generate(
         stop_tokens=stop_tokens,
         seed=controls.seed,
         totals=record.answer,
+        gather=not controls.stops,  # Any token may complete a stop string, and the end must not wait.
     )
     pieces: list[str] = []
     stopped = False
