@@ -40,8 +40,7 @@ def main() -> int:
         parser.error("the peer needs PyTorch; install the dependency group bench")
     with tempfile.TemporaryDirectory() as scratch:
         run = Run(Path(scratch), arguments)
-        for model in arguments.models:
-            arguments.compete(run, model)
+        arguments.compete(run)
     return int(run.missed)
 
 

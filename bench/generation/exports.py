@@ -8,7 +8,7 @@ from statistics import median
 from tokenizers import Tokenizer
 
 from bench.generation.reference import Reference
-from bench.generation.streams import Completion, complete, connect, serving, together
+from bench.generation.streams import Completion, complete, connect, standing_still, together, upload
 from bench.load.run import Run
 from bench.text.folders import PROSE
 
@@ -16,13 +16,17 @@ _SETTLE_SECONDS = 0.3
 """Both sides' threads poll for a while after their work, which would slow the other."""
 
 
-def compete(run: Run, folder: Path) -> None:
-    with serving(run, folder) as url:
-        contest = _Contest(run, url, folder)
-        for title, case in {"tokens": contest.tokens, "speed": contest.speed}.items():
-            if run.arguments.only in (None, title):
-                run.announce(title.capitalize())
-                case()
+def compete(run: Run) -> None:
+    for folder in run.arguments.models:
+        with run.server() as server:
+            run.announce(f"\nUploading {folder.name} to {server.worker()['device']}")
+            upload(server, folder)
+            contest = _Contest(run, server.url, folder)
+            with standing_still(run, server):
+                for title, case in {"tokens": contest.tokens, "speed": contest.speed}.items():
+                    if run.arguments.only in (None, title):
+                        run.announce(title.capitalize())
+                        case()
 
 
 class _Contest:

@@ -1,8 +1,10 @@
 """Llama decoders with seeded weights, in folders as onnxruntime-genai's builder writes them. Token N is spelled `N`."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx.external_data_helper import set_external_data
 from tokenizers import Tokenizer, models, pre_tokenizers
+
+from gpu_runtime import host
 
 CONTEXT, EPSILON = 2048, 1e-5
 TYPES = {"fp16": np.float16, "fp32": np.float32}
@@ -81,10 +85,13 @@ _LAYER = """
 
 def weights(sizes: Sizes, precision: str) -> Iterator[tuple[str, np.ndarray]]:
     """Each product keeps its input's variance, so the logits' is near 1."""
-    random = np.random.default_rng(0)
-    for name, shape in sizes.shapes.items():
-        values = random.random(shape, np.float32) - 0.5
-        yield name, (values * math.sqrt(12 / shape[0]) if len(shape) == 2 else 1 + values).astype(TYPES[precision])
+
+    def drawn(number: int, shape: tuple[int, ...]) -> np.ndarray:
+        values = np.random.default_rng(number).random(shape, np.float32) - 0.5
+        return (values * math.sqrt(12 / shape[0]) if len(shape) == 2 else 1 + values).astype(TYPES[precision])
+
+    with ThreadPoolExecutor(host.cores()) as threads:
+        yield from zip(sizes.shapes, threads.map(drawn, itertools.count(), sizes.shapes.values()), strict=True)
     angles = np.outer(np.arange(CONTEXT), 1e5 ** (-np.arange(0, sizes.depth, 2) / sizes.depth))
     yield "cosines", np.cos(angles).astype(TYPES[precision])
     yield "sines", np.sin(angles).astype(TYPES[precision])

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
 import torch
@@ -13,82 +14,126 @@ from bench.gpu_contestants import recorded
 _PROBE_BYTES = 1 << 30
 """Far more than any cache holds."""
 
+_Tensors = tuple[torch.Tensor, ...]
+
 
 class Llama:
     def __init__(self, sizes: llama.Sizes, precision: str, device: str) -> None:
         self.sizes, self.device = sizes, device
-        self.w = {name: torch.from_numpy(values).to(device) for name, values in llama.weights(sizes, precision)}
+        self.w = w = {name: torch.from_numpy(values).to(device) for name, values in llama.weights(sizes, precision)}
         for name, shape in sizes.shapes.items():
-            self.w[name] = self.w[name].T.contiguous() if len(shape) == 2 else self.w[name]
-        for n in range(sizes.layers):
-            self.w[f"both_{n}"] = torch.cat([self.w.pop(f"gate_{n}"), self.w.pop(f"up_{n}")])
+            w[name] = w[name].T.contiguous() if len(shape) == 2 else w[name]
+        self.layers = [
+            {name: w.pop(f"{name}_{n}") for name in ("norm1", "qkv", "out", "norm2", "down")}
+            | {"both": torch.cat([w.pop(f"gate_{n}"), w.pop(f"up_{n}")])}
+            for n in range(sizes.layers)
+        ]
 
-    def hidden(self, ids: torch.Tensor, positions: torch.Tensor, attend: Callable[..., torch.Tensor]) -> torch.Tensor:
-        """`attend` takes a layer's number, and its queries, keys and values as [batch, heads, length, depth]."""
-        sizes, w = self.sizes, self.w
-        x, cosines, sines = w["head"][ids], w["cosines"][positions], w["sines"][positions]
+    def start(self, ids: torch.Tensor, positions: torch.Tensor) -> tuple[_Tensors, _Tensors]:
+        """The hidden state, and the angles. The state is two terms, so that their sum is fused with the next norm."""
+        x = self.w["head"][ids]
+        return (x, torch.zeros_like(x)), (self.w["cosines"][positions], self.w["sines"][positions])
 
-        def normed(x: torch.Tensor, name: str) -> torch.Tensor:
-            return functional.rms_norm(x, [sizes.width], w[name], llama.EPSILON)
+    def layer(
+        self, state: _Tensors, angles: _Tensors, w: dict[str, torch.Tensor], attend: Callable[..., torch.Tensor]
+    ) -> _Tensors:
+        """`attend` takes the queries, keys and values as [batch, heads, length, depth]."""
+        sizes, x, (cosines, sines) = self.sizes, state[0] + state[1], angles
 
         def rotated(x: torch.Tensor) -> torch.Tensor:
             low, high = x.chunk(2, -1)
             return torch.cat([low * cosines - high * sines, high * cosines + low * sines], -1)
 
-        for n in range(sizes.layers):
-            joined = functional.linear(normed(x, f"norm1_{n}"), w[f"qkv_{n}"]).unflatten(2, (-1, sizes.depth))
-            query, key, value = joined.transpose(1, 2).split([sizes.heads, sizes.shared, sizes.shared], 1)
-            heads = attend(n, rotated(query), rotated(key), value)
-            x = x + functional.linear(heads.transpose(1, 2).flatten(2), w[f"out_{n}"])
-            gate, up = functional.linear(normed(x, f"norm2_{n}"), w[f"both_{n}"]).chunk(2, -1)
-            x = x + functional.linear(functional.silu(gate) * up, w[f"down_{n}"])
-        return normed(x, f"norm1_{sizes.layers}")
+        joined = functional.linear(_normed(x, w["norm1"]), w["qkv"]).unflatten(2, (-1, sizes.depth))
+        query, key, value = joined.transpose(1, 2).split([sizes.heads, sizes.shared, sizes.shared], 1)
+        x = x + functional.linear(attend(rotated(query), rotated(key), value).transpose(1, 2).flatten(2), w["out"])
+        gate, up = functional.linear(_normed(x, w["norm2"]), w["both"]).chunk(2, -1)
+        return x, functional.linear(functional.silu(gate) * up, w["down"])
 
-    def read(self, ids: list[list[int]], caches: list[list[torch.Tensor]] | None = None) -> torch.Tensor:
-        """The hidden states of whole rows, whose keys and values go into `caches`."""
+    def logits(self, state: _Tensors, first: int) -> torch.Tensor:
+        """From the position `first` on."""
+        x = (state[0] + state[1])[:, first:]
+        return functional.linear(_normed(x, self.w[f"norm1_{self.sizes.layers}"]), self.w["head"])
+
+    def read(self, ids: list[list[int]], caches: list[list[torch.Tensor]] | None = None) -> _Tensors:
+        """The hidden state of whole rows, whose keys and values go into `caches`."""
 
         def attend(n: int, query: torch.Tensor, *new: torch.Tensor) -> torch.Tensor:
             for cache, part in zip(caches[n], new, strict=True) if caches else ():
                 cache[:, :, : len(ids[0])] = part
             return functional.scaled_dot_product_attention(query, *new, is_causal=True, enable_gqa=True)
 
-        return self.hidden(torch.tensor(ids, device=self.device), torch.arange(len(ids[0]), device=self.device), attend)
+        state, angles = self.start(torch.tensor(ids, device=self.device), torch.arange(len(ids[0]), device=self.device))
+        for n, w in enumerate(self.layers):
+            state = self.layer(state, angles, w, partial(attend, n))
+        return state
 
     def shortfall(self, prompt: list[int], answer: list[int]) -> float:
         """How far the answer's worst token lies below the best logit at its place."""
-        logits = functional.linear(self.read([prompt + answer[:-1]])[0, len(prompt) - 1 :], self.w["head"]).float()
+        logits = self.logits(self.read([prompt + answer[:-1]]), len(prompt) - 1)[0].float()
         chosen = logits.gather(1, torch.tensor(answer, device=self.device)[:, None])[:, 0]
         return float((logits.amax(1) - chosen).max())
 
-    def generate(self, prompts: list[list[int]], count: int, rounds: int) -> tuple[float, list[int]]:
-        """Tokens a second after the prompts, each fetched to the host as it is made, and the first row's answer."""
-        sizes, length = self.sizes, len(prompts[0])
+
+def _normed(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return functional.rms_norm(x, scale.shape, scale, llama.EPSILON)
+
+
+class Generator:
+    """Making one compiles its step, for these prompts and answers of `count` tokens. The layers share their code."""
+
+    def __init__(self, model: Llama, prompts: list[list[int]], count: int) -> None:
+        self.model, self.prompts, self._count = model, prompts, count
+        sizes, length, head = model.sizes, len(prompts[0]), model.w["head"]
         shape = len(prompts), sizes.shared, length + count, sizes.depth
-        caches = [[self.w["head"].new_zeros(shape) for _ in range(2)] for _ in range(sizes.layers)]
-        ids = torch.zeros(len(prompts), 1, dtype=torch.int64, device=self.device)
-        position, places = ids.new_zeros(1), torch.arange(length + count, device=self.device)
+        self._caches = caches = [[head.new_zeros(shape) for _ in range(2)] for _ in range(sizes.layers)]
+        self._ids = torch.zeros(len(prompts), 1, dtype=torch.int64, device=model.device)
+        self._position = position = self._ids.new_zeros(1)
+        places = torch.arange(length + count, device=model.device)
+        compiled = partial(torch.compile, dynamic=False, fullgraph=True)
 
-        def attend(n: int, query: torch.Tensor, *new: torch.Tensor) -> torch.Tensor:
-            for cache, part in zip(caches[n], new, strict=True):
-                cache[:, :, position] = part
-            # The heads that share keys become rows of one attention, so that no cache is repeated.
-            grouped = query.reshape(len(prompts), sizes.shared, -1, sizes.depth)
-            seen = (places <= position)[None, None, None]
-            return functional.scaled_dot_product_attention(grouped, *caches[n], attn_mask=seen).reshape(query.shape)
+        @compiled
+        def start(ids: torch.Tensor) -> tuple[_Tensors, _Tensors, torch.Tensor]:
+            mask = torch.where(places <= position, 0, -torch.inf).to(head.dtype)
+            return *model.start(ids, position), mask[None, None, None]
 
-        def step(ids: torch.Tensor, position: torch.Tensor) -> None:
-            ids.copy_(functional.linear(self.hidden(ids, position, attend), self.w["head"]).argmax(-1))
-            position += 1
+        @compiled
+        def layer(
+            state: _Tensors, angles: _Tensors, mask: torch.Tensor, w: dict[str, torch.Tensor], own: list[torch.Tensor]
+        ) -> _Tensors:
+            def attend(query: torch.Tensor, *new: torch.Tensor) -> torch.Tensor:
+                for cache, part in zip(own, new, strict=True):
+                    cache[:, :, position] = part
+                # The heads that share keys become rows of one attention, so that no cache is repeated.
+                grouped = query.reshape(len(prompts), sizes.shared, -1, sizes.depth)
+                return functional.scaled_dot_product_attention(grouped, *own, attn_mask=mask).reshape(query.shape)
 
-        run, rates = recorded(torch.compile(step, dynamic=False, fullgraph=True), [ids, position]), []
+            return model.layer(state, angles, w, attend)
+
+        @compiled
+        def choose(state: _Tensors, ids: torch.Tensor) -> None:
+            ids.copy_(model.logits(state, 0).argmax(-1))
+            position.add_(1)
+
+        def step(ids: torch.Tensor) -> None:
+            state, angles, mask = start(ids)
+            for w, own in zip(model.layers, caches, strict=True):
+                state = layer(state, angles, mask, w, own)
+            choose(state, ids)
+
+        self._step = recorded(step, [self._ids])
+
+    def generate(self, rounds: int) -> tuple[float, list[int]]:
+        """Tokens a second after the prompts, each fetched to the host as it is made, and the first row's answer."""
+        model, prompts, ids, rates = self.model, self.prompts, self._ids, []
         for _ in range(rounds):
-            ids.copy_(functional.linear(self.read(prompts, caches)[:, -1:], self.w["head"]).argmax(-1))
-            position.fill_(length)
+            ids.copy_(model.logits(model.read(prompts, self._caches), -1).argmax(-1))
+            self._position.fill_(len(prompts[0]))
             made, start = [ids.tolist()], time.monotonic()
-            for _ in range(count - 1):
-                run()
+            for _ in range(self._count - 1):
+                self._step()
                 made.append(ids.tolist())
-            rates.append(len(prompts) * (count - 1) / (time.monotonic() - start))
+            rates.append(len(prompts) * (self._count - 1) / (time.monotonic() - start))
         return median(rates), [rows[0][0] for rows in made]
 
 

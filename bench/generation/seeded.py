@@ -1,16 +1,22 @@
-"""A seeded Llama for one stream and for many, beside compiled PyTorch. The two sides have the device in turn."""
+"""Seeded Llamas for one stream and for many, beside compiled PyTorch.
+
+All is first written, uploaded and compiled side by side. Then each side is timed, with the machine to itself.
+"""
 
 import argparse
+import os
 import shutil
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bench.generation import llama
-from bench.generation.streams import SPAWN, Completion, complete, connect, serving, together
+from bench.generation.streams import SPAWN, Completion, Crowd, complete, connect, standing_still, upload
 from bench.load.run import Run
+from bench.server import Server
 
 _NEAR_TIE = {"fp16": 0.05, "fp32": 1e-4}
 """Between logits, whose variance is near 1."""
@@ -18,46 +24,84 @@ _ONE_STREAM, _TIMES_AS_MANY, _SHARE_OF_BANDWIDTH = 2000, 25, 0.65
 """The targets for an H100 or H200: the first two at the 135M sizes, and the last at the 1B sizes."""
 
 
-class _Peer(NamedTuple):
+class _Ours(NamedTuple):
     rates: list[float]
     """For one stream, and for many."""
+    answers: list[tuple[list[int], list[int]]]
+    """Each after its prompt."""
+
+
+class _Theirs(NamedTuple):
+    rates: list[float]
     bandwidth: float
     shortfall: float
     """Of Fuseline's worst token, below the best logit."""
     own_shortfall: float
 
 
-def compete(run: Run, name: str) -> None:
-    arguments, sizes = run.arguments, llama.SIZES[name]
-    count, streams = arguments.tokens, arguments.streams
-    prompts = np.random.default_rng(0).integers(0, sizes.words, (streams, arguments.prompt)).tolist()
-    texts = [" ".join(map(str, prompt)) for prompt in prompts]
-    folder = llama.write(run.folder / name, sizes, arguments.precision)
-    options = f"--precision={arguments.precision}", f"--sequences={streams}"
-    with serving(run, folder, *options) as url, connect(url) as client:
-        run.announce("Fuseline")
-        _, *alone = [complete(client, count, texts[0]) for _ in range(1 + arguments.rounds)]
-        crowds = [together(url, count, texts) for _ in range(arguments.rounds)]
-    shutil.rmtree(folder)
-    ours = [median(_rate_together([one]) for one in alone), median(map(_rate_together, crowds))]
-    answers = [(prompts[0], alone[0]), *zip(prompts, crowds[0], strict=True)]
-    tokens = [(prompt, list(map(int, answer.text.split()))) for prompt, answer in answers]
-    run.announce("PyTorch")
-    with ProcessPoolExecutor(1, SPAWN) as process:
-        peer = process.submit(_peer, sizes, arguments, prompts, tokens).result()
+def compete(run: Run) -> None:
+    arguments = run.arguments
+    with ExitStack() as stack:
+        threads = stack.enter_context(ThreadPoolExecutor(len(arguments.models)))
+        peers = {name: stack.enter_context(ProcessPoolExecutor(1, SPAWN)) for name in arguments.models}
+        preparing = {peer.submit(_prepare_peer, n, arguments): f"PyTorch has compiled {n}" for n, peer in peers.items()}
+        folders = {n: threads.submit(llama.write, run.folder / n, llama.SIZES[n], arguments.precision) for n in peers}
+        with run.server() as server:
+            run.announce(f"Uploading to {server.worker()['device']}")
 
-    size = sizes.parameters * np.dtype(llama.TYPES[arguments.precision]).itemsize
-    print(
-        f"\nA step reads {size / 1e6:,.1f} MB of weights. The memory's bandwidth is {peer.bandwidth / 1e9:,.0f} GB/s."
-    )
+            def send(name: str) -> None:
+                options = f"--precision={arguments.precision}", f"--sequences={arguments.streams}"
+                upload(server, folders[name].result(), *options, name=name)
+                shutil.rmtree(folders[name].result())
+
+            uploads = {threads.submit(send, name): f"Fuseline has loaded {name}" for name in peers}
+            for done in as_completed(preparing | uploads):
+                if done in uploads:
+                    done.result()
+                run.announce(
+                    f"PyTorch failed: {done.exception()!r}" if done.exception() else (preparing | uploads)[done]
+                )
+            with standing_still(run, server), closing(Crowd(server.url, arguments.streams)) as crowd:
+                ours = {name: _measure(run, server, crowd, name) for name in peers}
+        for done in preparing:
+            done.result()
+        for name, peer in peers.items():
+            _compare(run, name, ours[name], peer.submit(_time_peer, arguments.rounds, ours[name].answers).result())
+
+
+def _prompts(name: str, arguments: argparse.Namespace) -> list[list[int]]:
+    return np.random.default_rng(0).integers(0, llama.SIZES[name].words, (arguments.streams, arguments.prompt)).tolist()
+
+
+def _measure(run: Run, server: Server, crowd: Crowd, name: str) -> _Ours:
+    count, rounds, prompts = run.arguments.tokens, run.arguments.rounds, _prompts(name, run.arguments)
+    texts = [" ".join(map(str, prompt)) for prompt in prompts]
+    for _ in range(2):  # Clients import much on first use, and each frontend starts helpers that read the tokenizer.
+        crowd.complete(2, texts, name)
+    with connect(server.url) as client:
+        _, *alone = [complete(client, count, texts[0], name) for _ in range(1 + rounds)]
+    one = median(_rate_together([answer]) for answer in alone)
+    run.announce(f"{name}: one stream gets {one:,.0f} tokens/s from Fuseline")
+    crowds = [crowd.complete(count, texts, name) for _ in range(rounds)]
+    many = median(map(_rate_together, crowds))
+    run.announce(f"{name}: {len(texts)} streams get {many:,.0f}")
+    answers = [(prompts[0], alone[0]), *zip(prompts, crowds[0], strict=True)]
+    return _Ours([one, many], [(prompt, list(map(int, answer.text.split()))) for prompt, answer in answers])
+
+
+def _compare(run: Run, name: str, ours: _Ours, peer: _Theirs) -> None:
+    arguments, streams = run.arguments, run.arguments.streams
+    rates, bandwidth, shortfall, own_shortfall = peer
+    size = llama.SIZES[name].parameters * np.dtype(llama.TYPES[arguments.precision]).itemsize
+    print(f"\nA step reads {size / 1e6:,.1f} MB of weights. The memory's bandwidth is {bandwidth / 1e9:,.0f} GB/s.")
     print(f"\n| {name} | Tokens/s: 1 stream | Share of bandwidth | {streams} streams |\n|---|---:|---:|---:|")
-    for title, (one, many) in {"PyTorch, in process": peer.rates, "Fuseline, at the client": ours}.items():
-        print(f"| {title} | {one:,.0f} | {one * size / peer.bandwidth:.0%} | {many:,.0f} |")
+    for title, (one, many) in {"PyTorch, in process": rates, "Fuseline, at the client": ours.rates}.items():
+        print(f"| {title} | {one:,.0f} | {one * size / bandwidth:.0%} | {many:,.0f} |")
     print()
-    for whose, shortfall in {"Fuseline's": peer.shortfall, "PyTorch's": peer.own_shortfall}.items():
-        claim = f"{whose} tokens lie within {shortfall:.2g} of the best logit, by eager PyTorch with no cache"
-        run.expect(shortfall <= _NEAR_TIE[arguments.precision], claim)
-    (one, many), share = ours, ours[0] * size / peer.bandwidth
+    for whose, worst in {"Fuseline's": shortfall, "PyTorch's": own_shortfall}.items():
+        claim = f"{whose} tokens lie within {worst:.2g} of the best logit, by eager PyTorch with no cache"
+        run.expect(worst <= _NEAR_TIE[arguments.precision], claim)
+    (one, many), share = ours.rates, ours.rates[0] * size / bandwidth
     if name == "135m":
         run.expect(one >= _ONE_STREAM, f"one stream gets {one:,.0f} tokens/s, against {_ONE_STREAM:,}")
         run.expect(many >= _TIMES_AS_MANY * one, f"{streams} get {many / one:.1f} times that, against {_TIMES_AS_MANY}")
@@ -75,22 +119,26 @@ def _rate_together(answers: list[Completion]) -> float:
     return sum(len(piece.split()) for at, piece in arrivals if start < at <= end) / (end - start)
 
 
-def _peer(
-    sizes: llama.Sizes,
-    arguments: argparse.Namespace,
-    prompts: list[list[int]],
-    answers: list[tuple[list[int], list[int]]],
-) -> _Peer:
+_generators: list[Any] = []
+"""In a peer's process: a `pytorch.Generator` for one stream, and one for many."""
+
+
+def _prepare_peer(name: str, arguments: argparse.Namespace) -> None:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # A step has few kernels, and a pool is slow to start.
     import torch
 
     from bench.generation import pytorch
 
     torch.set_grad_enabled(False)
-    device = "cpu" if arguments.device == "cpu" else "cuda"
-    model = pytorch.Llama(sizes, arguments.precision, device)
-    rates, own = [], 0.0
-    for rows in (prompts[:1], prompts):
-        rate, first = model.generate(rows, arguments.tokens, arguments.rounds)
-        rates.append(rate)
-        own = max(own, model.shortfall(prompts[0], first))
-    return _Peer(rates, pytorch.bandwidth(device), max(model.shortfall(*answer) for answer in answers), own)
+    model = pytorch.Llama(llama.SIZES[name], arguments.precision, "cpu" if arguments.device == "cpu" else "cuda")
+    prompts = _prompts(name, arguments)
+    _generators.extend(pytorch.Generator(model, rows, arguments.tokens) for rows in (prompts[:1], prompts))
+
+
+def _time_peer(rounds: int, ours: list[tuple[list[int], list[int]]]) -> _Theirs:
+    from bench.generation import pytorch
+
+    model, prompt = _generators[0].model, _generators[0].prompts[0]
+    rates, own = zip(*[generator.generate(rounds) for generator in _generators], strict=True)
+    shortfalls = max(model.shortfall(*answer) for answer in ours), max(model.shortfall(prompt, one) for one in own)
+    return _Theirs(list(rates), pytorch.bandwidth(model.device), *shortfalls)

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from threading import Barrier
@@ -15,6 +15,7 @@ from typing import NamedTuple
 import openai
 
 from bench.load.run import Run
+from bench.server import Server
 from gpu_runtime import host
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -43,32 +44,33 @@ class Completion(NamedTuple):
         return (self.tokens - 1) / (self.times[-1] - self.times[0])
 
 
+def upload(server: Server, folder: Path, *options: str, name: str = _MODEL) -> None:
+    command = [sys.executable, "-m", "service", "upload", str(folder), f"--url={server.url}", f"--name={name}"]
+    subprocess.run([*command, *options], check=True, stdout=subprocess.DEVNULL)
+
+
 @contextmanager
-def serving(run: Run, folder: Path, *options: str) -> Iterator[str]:
-    """The server's URL. Afterwards, it checks that no request compiled or allocated."""
-    with run.server() as server:
+def standing_still(run: Run, server: Server) -> Iterator[None]:
+    """Checks that no request in the block compiled or allocated."""
 
-        def counters() -> str:
-            workers = server.get("/api/workers")
-            return " and ".join(f"{sum(w[name] for w in workers)} {name}" for name in ("allocations", "compilations"))
+    def counters() -> str:
+        workers = server.get("/api/workers")
+        return " and ".join(f"{sum(w[name] for w in workers)} {name}" for name in ("allocations", "compilations"))
 
-        run.announce(f"\nUploading {folder.name} to {server.worker()['device']}")
-        upload = [sys.executable, "-m", "service", "upload", str(folder), f"--url={server.url}", f"--name={_MODEL}"]
-        subprocess.run([*upload, *options], check=True, stdout=subprocess.DEVNULL)
-        before = counters()
-        yield server.url
-        run.expect(counters() == before, f"the counters stand still: {before}, then {counters()}")
+    before = counters()
+    yield
+    run.expect(counters() == before, f"the counters stand still: {before}, then {counters()}")
 
 
 def connect(url: str) -> openai.OpenAI:
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
 
-def complete(client: openai.OpenAI, tokens: int, prompt: str) -> Completion:
+def complete(client: openai.OpenAI, tokens: int, prompt: str, model: str = _MODEL) -> Completion:
     """Stop tokens do not end it, so that every answer is the same work."""
     start, pieces, times, count = time.monotonic(), [], [], 0
     stream = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
-    for chunk in client.completions.create(model=_MODEL, prompt=prompt, max_tokens=tokens, temperature=0, **stream):
+    for chunk in client.completions.create(model=model, prompt=prompt, max_tokens=tokens, temperature=0, **stream):
         if chunk.choices:
             pieces.append(chunk.choices[0].text)
             times.append(time.monotonic())
@@ -77,17 +79,39 @@ def complete(client: openai.OpenAI, tokens: int, prompt: str) -> Completion:
     return Completion(pieces, times, count, start)
 
 
+class Crowd:
+    """Many streams at once. Where there are cores to spare, several processes read them, since one cannot keep up."""
+
+    def __init__(self, url: str, streams: int) -> None:
+        self._count = count = max(min(host.cores() // 2, streams), 1)
+        self._processes = ProcessPoolExecutor(count, SPAWN, _start_reader, (url, SPAWN.Barrier(count)))
+
+    def complete(self, tokens: int, prompts: Sequence[str], model: str = _MODEL) -> list[Completion]:
+        count = self._count
+        shares = [prompts[len(prompts) * n // count : len(prompts) * (n + 1) // count] for n in range(count)]
+        return [one for share in self._processes.map(partial(_in_threads, tokens, model), shares) for one in share]
+
+    def close(self) -> None:
+        self._processes.shutdown()
+
+
 def together(url: str, tokens: int, prompts: Sequence[str]) -> list[Completion]:
-    """All at once. Where there are cores to spare, several processes read them, since one cannot keep up with a GPU."""
-    count = max(min(host.cores() // 2, len(prompts)), 1)
-    shares = [prompts[len(prompts) * n // count : len(prompts) * (n + 1) // count] for n in range(count)]
-    with SPAWN.Manager() as manager, ProcessPoolExecutor(count, SPAWN) as processes:
-        read = partial(_in_threads, manager.Barrier(count), url, tokens)
-        return [one for share in processes.map(read, shares) for one in share]
+    with closing(Crowd(url, len(prompts))) as crowd:
+        crowd.complete(1, prompts[:1] * min(len(prompts), host.cores()))  # A client imports much on first use.
+        return crowd.complete(tokens, prompts)
 
 
-def _in_threads(ready: Barrier, url: str, tokens: int, prompts: Sequence[str]) -> list[Completion]:
-    with connect(url) as client, ThreadPoolExecutor(len(prompts)) as threads:
-        complete(client, 1, prompts[0])  # The client imports much of itself on first use.
+_reader: tuple[openai.OpenAI, Barrier]
+"""In each of a crowd's processes."""
+
+
+def _start_reader(url: str, ready: Barrier) -> None:
+    global _reader
+    _reader = connect(url), ready
+
+
+def _in_threads(tokens: int, model: str, prompts: Sequence[str]) -> list[Completion]:
+    client, ready = _reader
+    with ThreadPoolExecutor(max(len(prompts), 1)) as threads:
         ready.wait(120)
-        return list(threads.map(partial(complete, client, tokens), prompts))
+        return list(threads.map(partial(complete, client, tokens, model=model), prompts))
