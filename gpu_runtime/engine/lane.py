@@ -64,6 +64,25 @@ class Run:
     recordings: Recordings | Stepper
     recording: Recording
     executions: int = 0
+    _description: list[tuple[memoryview, bytes]] | None = None
+
+    def describe(self) -> None:
+        """Fill in the sizes and the rows' ranges, and clear the status word. A run that is used again keeps them."""
+        if self._description is not None:
+            for memory, content in self._description:
+                memory[:] = content
+            return
+        if self.sizes is not None:
+            self.sizes.array[:] = [self.dims[name] for name in self.plan.symbols]
+        if self.status is not None:
+            self.status.array.fill(0)
+        if self.starts is not None:
+            self.starts.array[:] = [0, *itertools.accumulate(self.lengths)]
+        if self.owners is not None:
+            self.owners.array[:] = 0 if len(self.lengths) == 1 else np.arange(len(self.lengths)).repeat(self.lengths)
+        if self.executions:
+            tensors = filter(None, (self.sizes, self.status, self.starts, self.owners))
+            self._description = [(tensor.bytes.data, tensor.bytes.tobytes()) for tensor in tensors]
 
     def place_rows(self, slots: Sequence[int], pasts: Sequence[int]) -> None:
         """In a plan with caches, say which slot each row appends to, and after how many positions."""
@@ -233,14 +252,7 @@ class Lane:
 
     def send(self, run: Run, writes: DirectCopies | None = None) -> None:
         """Queue the copies of the inputs, the sizes, the rows' ranges and a cleared status word."""
-        if run.sizes is not None:
-            run.sizes.array[:] = [run.dims[name] for name in run.plan.symbols]
-        if run.status is not None:
-            run.status.array.fill(0)
-        if run.starts is not None:
-            run.starts.array[:] = [0, *itertools.accumulate(run.lengths)]
-        if run.owners is not None:
-            run.owners.array[:] = 0 if len(run.lengths) == 1 else np.arange(len(run.lengths)).repeat(run.lengths)
+        run.describe()
         copies: Sequence[Copy] = run.input_copies
         if writes:
             staged = [run.sizes, run.status, run.starts, run.owners, run.slots, run.pasts]

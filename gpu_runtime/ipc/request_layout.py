@@ -47,11 +47,13 @@ class RequestLayout:
     lengths: tuple[int, ...] | None = None
     """Of its rows, if it can share a packed batch."""
     tokens: int = 0
+    plan_index: int | None = None
+    """Of the plan that runs it alone, if that follows from `dims`."""
 
 
 def layout_of(model: ModelPlan, dims: dict[str, int], outputs: Sequence[str]) -> RequestLayout:
     """Raises `InvalidInput` for a shape that the model cannot run."""
-    plan = model.plans[model.select(dims)]
+    plan = model.plans[index := model.select(dims)]
 
     def shape_of(port: Port) -> tuple[int, ...]:
         if plan.steps and port not in plan.inputs:
@@ -61,9 +63,9 @@ def layout_of(model: ModelPlan, dims: dict[str, int], outputs: Sequence[str]) ->
     layout = _laid_out(plan, outputs, shape_of)
     rows = dims[model.batching.symbol] if model.batching else 1
     if (packing := model.packing) is None or not within(model.symbols, dims):
-        return RequestLayout(dims, rows, *layout, model.most_rows(dims))
+        return RequestLayout(dims, rows, *layout, model.most_rows(dims), plan_index=index)
     length = dims[packing.length]
-    return RequestLayout(dims, rows, *layout, packing.most_rows, (length,) * rows, length * rows)
+    return RequestLayout(dims, rows, *layout, packing.most_rows, (length,) * rows, length * rows, index)
 
 
 def _most_elements(plan: Plan, port: Port, known: Mapping[str, tuple[int, int]]) -> int:

@@ -11,9 +11,9 @@ from gpu_runtime.engine.lane import Lane, Run
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.user_memory import Copy
 from gpu_runtime.ipc.messages import DONE, Message, failure
-from gpu_runtime.ipc.request_layout import SharedTensor
+from gpu_runtime.ipc.request_layout import LARGE_BYTES, SharedTensor
 from gpu_runtime.worker import transfers
-from gpu_runtime.worker.requests import Member, Sender
+from gpu_runtime.worker.requests import Member, Request, Sender
 from gpu_runtime.worker.sequences import StepRequest
 from planner import InvalidInput, ModelPlan
 from planner.plan.shapes import within
@@ -63,6 +63,8 @@ def gather(plan: ModelPlan, waiting: Iterable[Member], count: int) -> list[Membe
 def run(lane: Lane, model: Model, batch: Sequence[Member], launched: Callable[[], None]) -> Replies:
     """Leave each request's outputs in its block, and return the replies. Raises only what the device does."""
     try:
+        if len(batch) == 1 and _is_small_and_plain(model, batch[0]):
+            return _run_alone(lane, model, batch[0], launched)
         return _run_together(lane, model, batch, launched)
     except InvalidInput as error:
         if len(batch) == 1:
@@ -70,6 +72,36 @@ def run(lane: Lane, model: Model, batch: Sequence[Member], launched: Callable[[]
     # Some request holds a bad index, or the model has no plan for the merged shape. Halving finds out which.
     half = len(batch) // 2
     return run(lane, model, batch[:half], launched) + run(lane, model, batch[half:], launched)
+
+
+def _is_small_and_plain(model: Model, member: Member) -> bool:
+    request, layout = member
+    if type(request) is not Request or layout.plan_index is None or layout.size >= LARGE_BYTES:
+        return False
+    return not model.plan.plans[layout.plan_index].steps
+
+
+def _run_alone(lane: Lane, model: Model, member: Member, launched: Callable[[], None]) -> Replies:
+    """What `_run_together` comes to for such a request, whose time is mostly the host's."""
+    start, (request, layout) = time.monotonic_ns(), member
+    assert layout.plan_index is not None
+    shaped, memory = lane.run_for(model, layout.plan_index, layout.dims), request.sender.memory
+    memory[request.offset] = 1
+    for whole, place in zip(shaped.inputs.values(), request.places, strict=True):
+        whole.bytes.data[:] = memory[place : place + whole.bytes.size]
+    staged = time.monotonic_ns()
+    lane.send(shaped)
+    lane.play(shaped)
+    lane.fetch(shaped, request.outputs)
+    block = memory[request.offset :]
+    parts = [(block[at : at + size], shaped.outputs[name].bytes.data) for name, _, _, at, size in layout.outputs]
+    launched()
+    lane.finish(shaped)
+    computed = time.monotonic_ns()
+    for part, whole_output in parts:
+        part[:] = whole_output
+    figures = start, staged - start, computed - staged, time.monotonic_ns() - computed, layout.rows
+    return [(request.sender, (DONE, [request.id], True, *figures))]
 
 
 def _run_together(lane: Lane, model: Model, batch: Sequence[Member], launched: Callable[[], None]) -> Replies:

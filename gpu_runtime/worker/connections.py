@@ -19,7 +19,7 @@ from gpu_runtime.ipc.polling import Polling
 from gpu_runtime.worker.generation import Generation
 from gpu_runtime.worker.pins import Pins
 from gpu_runtime.worker.requests import Request
-from gpu_runtime.worker.scheduler import Scheduler
+from gpu_runtime.worker.scheduler import Job, Scheduler
 from gpu_runtime.worker.sequences import StepRequest
 from gpu_runtime.worker.turns import Turn
 
@@ -29,6 +29,8 @@ _AWAKE_SECONDS = 1.0
 """The thread that does that stays awake this long, so that a batch seldom has to wake it."""
 _READ_BYTES = 1 << 16
 _MOST_EVENTS = 256
+_ON_EACH_EVENT = select.EPOLLIN | select.EPOLLET
+"""Edge-triggered, so that each event wakes only one of the threads that wait."""
 _HUNG_UP = select.EPOLLRDHUP | select.EPOLLHUP | select.EPOLLERR
 
 
@@ -98,8 +100,10 @@ class Connections:
         self._pins = pins
         self._clients: dict[int, ClientConnection] = {}
         self._sockets = select.epoll()
-        # Edge-triggered, so that each event wakes only one of the threads that wait.
-        self._sockets.register(scheduler.doorbell, select.EPOLLIN | select.EPOLLET)
+        self._sockets.register(scheduler.doorbell, _ON_EACH_EVENT)
+        self._alarm = select.epoll()
+        """Idle threads sleep on this. It is off while one polls, so that no sender spends time on waking another."""
+        self._alarm.register(self._sockets, _ON_EACH_EVENT)
         self._last_read = 0.0
         self._all_busy = threading.Event()
         scheduler.listen = self.catch_up
@@ -119,7 +123,7 @@ class Connections:
         os.close(descriptor)
         with self._scheduler.lock:
             self._clients[client.descriptor] = client
-            self._sockets.register(connection, select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET)
+            self._sockets.register(connection, _ON_EACH_EVENT | select.EPOLLRDHUP)
 
     def serve_forever(self) -> None:
         """The body of a thread. There is one for each lane, though any of them takes any lane."""
@@ -129,8 +133,7 @@ class Connections:
             turn.take()
             events = events or self._sockets.poll(0, _MOST_EVENTS)
             with scheduler.lock:
-                self._read(events)
-                job = scheduler.next_job()
+                job = self._read(events, may_start=True) or scheduler.next_job()
                 if scheduler.all_busy and not self._all_busy.is_set():
                     self._all_busy.set()
             self._pins.settle()
@@ -144,14 +147,18 @@ class Connections:
 
     def _wait(self) -> list[tuple[int, int]]:
         """One thread polls, and only while no batch runs, whose thread would have to fight it for the interpreter."""
-        if (polling := self._polling) and self._poller.acquire(blocking=False):
+        scheduler, polling = self._scheduler, self._polling
+        if polling and polling.is_due() and scheduler.all_idle and self._poller.acquire(blocking=False):
+            self._alarm.modify(self._sockets, 0)
             try:
-                while polling.is_due() and self._scheduler.all_idle:
+                while polling.is_due() and scheduler.all_idle:
                     if events := self._sockets.poll(0, _MOST_EVENTS):
                         return events
             finally:
+                self._alarm.modify(self._sockets, _ON_EACH_EVENT)
                 self._poller.release()
-        return self._sockets.poll(-1, _MOST_EVENTS)
+        self._alarm.poll(-1, 1)
+        return []
 
     def catch_up(self) -> None:
         """Take in what clients have sent so far, from a thread that will not run it."""
@@ -170,17 +177,23 @@ class Connections:
                 if not self._scheduler.all_busy:
                     self._all_busy.clear()
 
-    def _read(self, events: list[tuple[int, int]]) -> None:
+    def _read(self, events: list[tuple[int, int]], may_start: bool = False) -> Job | None:
+        """With `may_start`, a request that comes alone may be returned as a job, which the caller must perform."""
         self._last_read = time.monotonic()
         for descriptor, flags in events:
             if (client := self._clients.get(descriptor)) is not None:
-                self._read_client(client, bool(flags & _HUNG_UP))
+                messages = client.receive(bool(flags & _HUNG_UP))
+                is_lone = may_start and len(events) == len(messages) == 1 and messages[0][0] == RUN and not client.gone
+                if is_lone and (job := self._scheduler.start_at_once(Request(client, *messages[0][1:]))):
+                    return job
+                self._take_in(client, messages)
         while self._scheduler.unheard:
             if not (client := cast(ClientConnection, self._scheduler.unheard.pop())).gone:
-                self._read_client(client, hung_up=True)
+                self._take_in(client, client.receive(hung_up=True))
+        return None
 
-    def _read_client(self, client: ClientConnection, hung_up: bool) -> None:
-        scheduler, messages = self._scheduler, client.receive(hung_up)
+    def _take_in(self, client: ClientConnection, messages: list[Message]) -> None:
+        scheduler = self._scheduler
         # A request's other messages come after it, and pinning a block does not affect one that uses it.
         scheduler.admit([Request(client, *message[1:]) for message in messages if message[0] == RUN])
         for message in messages:

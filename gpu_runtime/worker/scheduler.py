@@ -270,7 +270,22 @@ class Scheduler:
                 self._exclusive = True
             hosted.generated_last = False
             self._take(hosted, hosted.runnable, [request for request, _ in batch])
-        lane_index = usable[-1]  # The lane used last has its workspace in the cache.
+        return self._start(usable[-1], hosted, batch)  # The lane used last has its workspace in the cache.
+
+    def start_at_once(self, request: Request) -> Job | None:
+        """As `admit` and then `next_job`, if nothing else waits or needs a thought. With None, it has done nothing."""
+        if self._active or self._exclusive or self.unheard or not self._free or self._free[-1] == self._reserved:
+            return None
+        hosted = self.models.get(request.key)
+        if hosted is None or hosted.state != "resident" or not hosted.accepting:
+            return None
+        if request.alone or hosted.queued or isolation_of(hosted):
+            return None
+        self._entry.load += 1
+        hosted.device_seconds = max(hosted.device_seconds, self._clock)
+        return self._start(self._free[-1], hosted, [hosted.member(request)])
+
+    def _start(self, lane_index: int, hosted: HostedModel, batch: list[Member] | Round) -> Job:
         self._free.remove(lane_index)
         self._running += 1
         hosted.running += 1
