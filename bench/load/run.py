@@ -1,7 +1,6 @@
 """What the cases of one run share: its arguments, its servers, its verdicts and its limits."""
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,6 @@ from pathlib import Path
 
 import psutil
 
-from bench import models
 from bench.server import Server, free_ports
 
 _ROOT = Path(__file__).parents[2]
@@ -53,15 +51,6 @@ class Run:
                         raise RuntimeError(f"the {kind} server did not start")
                     time.sleep(0.05)
             yield port
-
-    def engine_ms(self, model: models.Model, precision: str) -> float:
-        """The engine's time for 32 rows, as `fuseline bench` gives it: a hot shape, with the inputs on the device."""
-        shape = ",".join(f"{name}:{size}" for name, size in model.dims(32).items())
-        command = [sys.executable, "-m", "service", "bench", str(model.path), "--json", f"--precision={precision}"]
-        command += [f"--max={shape}", f"--hot={shape}"]
-        command += [f"--device={self.arguments.device}"] if self.arguments.device else []
-        (run,) = json.loads(subprocess.check_output(command, cwd=_ROOT))["runs"]
-        return float(run["median_ms"])
 
 
 def _ports_of(pid: int) -> set[int]:

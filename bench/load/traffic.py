@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from bench import models
 from bench.load import costs, workloads
+from bench.load.engine import Engine
 from bench.load.generator import Load, Transport, drive
 from bench.load.run import Run
 from bench.load.workloads import Workload
@@ -28,8 +29,9 @@ class Served(NamedTuple):
 
 
 class Traffic:
-    def __init__(self, run: Run, server: Server) -> None:
-        self._run, self._server = run, server
+    def __init__(self, run: Run, server: Server, stack: ExitStack) -> None:
+        self._run, self._server, self._stack = run, server, stack
+        self._engines: dict[Served, Engine] = {}
         self._resolved: dict[Served, str] = {}
         """The precision that each upload got."""
         self._table: list[str] = []
@@ -37,8 +39,10 @@ class Traffic:
         worker = server.worker()
         print(f"  on {worker['device']}, through {worker['driver']}: {host.cores()} cores, {self._frontends} frontends")
 
-    def prepare(self, uploads: Sequence[Served], exports: Mapping[Model, Future[Path]]) -> None:
-        """Upload and work out the right answers side by side, so that all is quiet while a row is timed."""
+    def prepare(
+        self, uploads: Sequence[Served], exports: Mapping[Model, Future[Path]], limits: Sequence[Served]
+    ) -> None:
+        """Upload, build the engines of `limits` and work out the right answers side by side, before any timing."""
 
         def upload(served: Served) -> None:
             query = "" if served.precision == "auto" else f"precision={served.precision}"
@@ -49,6 +53,9 @@ class Traffic:
             exports[model].result()
             self._run.announce(f"  {model.name} is exported")
             jobs = [threads.submit(upload, served) for served in dict.fromkeys(uploads) if served.model == model]
+            for served in (served for served in limits if served.model == model):
+                engine = Engine(model, served.precision, self._run.arguments.device)
+                self._engines[served] = self._stack.enter_context(engine)
             if model.takes_text:
                 workloads.mixed(model)
             for job in jobs:
@@ -56,12 +63,15 @@ class Traffic:
 
         with ThreadPoolExecutor(2 * len(uploads)) as threads:
             list(threads.map(after_export, exports))
+        for served, engine in self._engines.items():
+            if (precision := engine.wait_until_built()) != self._resolved[served]:
+                raise RuntimeError(f"{served.name} is served in {self._resolved[served]}, but timed in {precision}")
 
     def text(self, *uploads: Served) -> None:
         for served in uploads:
             work, precision = workloads.mixed(served.model), self._resolved[served]
             http, grpc = (self._measure(served, work, 256, transport) for transport in ("HTTP", "gRPC"))
-            engine = 32e3 * models.TOKENS / self._run.engine_ms(served.model, served.precision)
+            engine = 32e3 * models.TOKENS / self._engines[served].milliseconds()
             title = f"{models.TITLES[served.model.name]}, {precision}, mixed lengths, 256 clients"
             over_http, over_grpc = work.tokens_per_second(http), work.tokens_per_second(grpc)
             self._compare(title, over_http, "tokens/s", "the engine at 32 x 128", engine, 0.75)
@@ -160,8 +170,8 @@ def measure(run: Run, rows: Sequence[str]) -> None:
         wanted = [served for name in names for served in uploads[name]]
         with ThreadPoolExecutor() as threads, ExitStack() as stack:
             exports = {model: threads.submit(model.export) for model in {served.model for served in wanted}}
-            traffic = Traffic(run, stack.enter_context(run.server(*flags)))
-            traffic.prepare(wanted, exports)
+            traffic = Traffic(run, stack.enter_context(run.server(*flags)), stack)
+            traffic.prepare(wanted, exports, uploads["text"] if "text" in names else [])
             for name in names:
                 run.announce(name)
                 ROWS[name](traffic, *uploads[name])
@@ -201,6 +211,8 @@ def batching(run: Run) -> None:
         claim = f"{load.failures} requests failed, and the worst error is {error:.1e}"
         run.expect(not load.failures and error <= tolerance, claim)
         rates.append(load.rate)
-    engine, (on, off) = 32e3 / run.engine_ms(model, precision), rates
+    with Engine(model, precision, arguments.device) as alone:
+        alone.wait_until_built()
+        engine, (on, off) = 32e3 / alone.milliseconds(), rates
     run.expect(on >= 0.6 * engine, f"{on / engine:.0%} of the engine's {engine:,.0f} rows/s, at least 60%")
     run.expect(on >= 3 * off, f"{on / off:.1f} times the rate with batching off, at least 3")
