@@ -72,7 +72,7 @@ def grpc(_: Path) -> Target:
     def run(data: bytes) -> None:
         with suppress(BadRequest):
             request = codec.decode(codec.parse("ModelInferRequest", data))
-            codec.encode("m", "1", request, request.inputs, in_stream=False)
+            codec.encode("m", "1", request.id, request.inputs, in_stream=False)
 
     seeds = []
     for datatype, dtype in DTYPES.items():

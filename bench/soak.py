@@ -3,8 +3,8 @@
     python -m bench.soak [--minutes 10] [--cycles 100]
 
 Clients send mixed models and shapes, as binary and JSON; bursts of mixed lengths, for packed batches; and large
-tensors, some with timeouts too short to meet. Others run sequences and stream generated text. Meanwhile versions are
-swapped, workers are killed and clients hang up.
+tensors, some with timeouts too short to meet. Others repeat one shape, run sequences or stream generated text.
+Meanwhile versions are swapped, workers are killed and clients hang up.
 After that one model is loaded and unloaded many times. The exit status is 1 if any check fails.
 """
 
@@ -54,6 +54,7 @@ STEADY = {
     "wide": (tiny_models.linear(2, 256, 256), "max=batch:8"),
 }
 PACKED, LARGE = tiny_models.attending(), tiny_models.negated(1 << 15)
+REPEATED = tiny_models.linear(3, 1 << 15, 4)
 BURST = 24
 REMEMBERING = [tiny_models.remembering(seed) for seed in range(2)]
 """The versions of `remembering`, which alternate as those of `swapped` do. So do the decoder's seeds."""
@@ -73,6 +74,7 @@ class Soak:
         for name, (model, query) in STEADY.items():
             server.upload(name, model.onnx, query)
         server.upload("large", LARGE.onnx, "max=batch:8")
+        server.upload("repeated", REPEATED.onnx, "max=batch:8&precision=fp32")
         if not server.upload("packed", PACKED.onnx, "precision=fp32")["packing"]:
             raise RuntimeError("the model that takes mixed lengths does not pack")
         self.swap()
@@ -97,6 +99,7 @@ class Soak:
 
         jobs = [(self.request, 0.0)] * 6 + [(self.large_request, 0.02)] * 2 + [(self.burst, 0.1), (self.hang_up, 0.05)]
         jobs += [(self.sequence, 0.02)] * 3 + [(self.stream, 0.02)] * 3 + [(self.swap_stateful, 5)]
+        jobs += [(self.repeats, 0.02)] * 2
         jobs += [(self.swap, 2), (self.measure, 1), (self.kill_worker, min(30, seconds / 3))]
         with ThreadPoolExecutor(len(jobs)) as threads:
             for job in [threads.submit(repeat, *job) for job in jobs]:
@@ -136,6 +139,22 @@ class Soak:
                     self._judge(PACKED, inputs, answer.status, answer.read(), answer.getheader(HEADER_LENGTH))
                 except TimeoutError:
                     self._count("hung")
+
+    def repeats(self) -> None:
+        """Large requests of one shape, some sent before the last is answered. The client leaves during a last one."""
+        inputs = [REPEATED.inputs(random.getrandbits(32), 1) for _ in range(random.randint(1, 3))]
+        requests = [http_request("repeated", each) for each in inputs]
+        with socket.create_connection(("127.0.0.1", self.server.port), HUNG_SECONDS) as connection:
+            for request in requests:
+                connection.sendall(request)
+                time.sleep(random.random() / 1000)
+            with connection.makefile("rb") as answers:
+                for each in inputs:
+                    status, headers = int(answers.readline().split()[1]), http.client.parse_headers(answers)
+                    body = answers.read(int(headers["content-length"]))
+                    self._judge(REPEATED, each, status, body, headers[HEADER_LENGTH])
+            connection.sendall(requests[0][: random.choice([len(requests[0]) // 2, None])])
+        self._count("clients that hung up")
 
     def sequence(self) -> None:
         """A step that times out is sent again. If a step ran twice, or not at all, every later answer is wrong."""

@@ -17,6 +17,7 @@ from service.telemetry.series import STEPS
 _MODULES = {"frontends": "service.frontend.main", "worker": "gpu_runtime.worker.main"}
 _COUNTS = {
     "nv_inference_request_success": "requests",
+    "fuseline_repeats_total": "repeats",
     "nv_inference_count": "rows",
     "nv_inference_exec_count": "batches",
 }
@@ -44,7 +45,8 @@ def counts(server: Server, model: str) -> Counter[str]:
 
 def describe(counts: Counter[str]) -> str:
     steps = ", ".join(f"{step} {counts[step] / max(1, counts['requests']):.0f}" for step in (*STEPS, "send"))
-    return f"{counts['rows'] / max(1, counts['batches']):.1f} rows a batch; mean µs in the server: {steps}"
+    rows, repeats = counts["rows"] / max(1, counts["batches"]), counts["repeats"] / max(1, counts["requests"])
+    return f"{rows:.1f} rows a batch, {repeats:.0%} repeats; mean µs in the server: {steps}"
 
 
 def find_profiler() -> str | None:

@@ -11,8 +11,9 @@ import numpy as np
 
 from gpu_runtime.client import splitting
 from gpu_runtime.client.blocklist import Blocklist
-from gpu_runtime.client.connection import Signature, WorkerConnection, WorkerLost
+from gpu_runtime.client.connection import WorkerConnection, WorkerLost
 from gpu_runtime.client.generation import TokenStream, room_after
+from gpu_runtime.client.tickets import Form, Signature, Ticket
 from gpu_runtime.drivers.base import Bytes
 from gpu_runtime.errors import Overloaded, TimedOut, Unavailable, unknown_sequence
 from gpu_runtime.ipc.messages import socket_path
@@ -27,6 +28,7 @@ from planner.plan.seeds import SEED, seeds_for
 _KEPT_SIGNATURES = 4096
 _PATIENCE_SECONDS = 60.0
 """How long a request whose worker died waits, in all, for another."""
+_RETRY_SECONDS = 0.02
 _NO_WORKER = "no worker is running at the moment; try again shortly"
 
 
@@ -61,6 +63,32 @@ class Client:
                 return connection.segment.as_array(connection.segment.allocate(size))[:size]
         return np.empty(size, np.uint8)
 
+    def form_of(self, key: str, plan: ModelPlan, inputs: Inputs, outputs: Sequence[str], priority: int) -> Form | None:
+        """Of a request that `infer` has just run. None if it takes more than one plain run, or has large outputs."""
+        signature = self._signatures.get(_lookup(key, tuple(outputs), inputs))
+        if signature is None or signature.layout.outputs_end >= LARGE_BYTES or any(one.steps for one in plan.plans):
+            return None
+        if {shared.name for shared in signature.layout.inputs} != inputs.keys():
+            return None  # It takes seeds.
+        return Form.of(signature, max(0, int(priority)), list(inputs))
+
+    def repeat(self, form: Form, values: bytes | memoryview) -> Ticket | None:
+        """Send a request of a form, whose `values` are its inputs end to end. Large ones must be in an `input_buffer`.
+
+        None where it takes `infer`: to connect, to look for isolated inputs, to copy much, or to refuse the request.
+        """
+        if len(values) != form.size or self._table.refusing:
+            return None
+        if form.size < LARGE_BYTES:
+            number = self._least_loaded()
+            connection = None if number is None else self._connections[number]
+            return connection.repeat(form, values) if connection else None
+        array = np.frombuffer(values, np.uint8)
+        for connection, entry in zip(self._connections, self._table.entries, strict=True):
+            if connection and entry.ready and (place := connection.segment.offset_of(array)) is not None:
+                return connection.repeat(form, values, place)
+        return None
+
     async def infer(
         self,
         key: str,
@@ -73,6 +101,7 @@ class Client:
         seed: int | None = None,
         first_row: int = 0,
         sequence: SequenceStep | None = None,
+        begun: Ticket | None = None,
     ) -> Answer:
         """Run the model that the pool holds under `key`. Cancelling the call drops the work.
 
@@ -82,6 +111,7 @@ class Client:
         that is split, which draw the numbers of their rows in the whole.
         In a `sequence`, steps run in the order of the calls. State need not be sent, and comes back only if `outputs`
         names it. A step that raises has not advanced the state, or else has ended the sequence.
+        `begun` is from `repeat`, and counts as this request's first try.
         Raises `InvalidInput`, `UnknownModel`, `UnknownSequence`, `Unavailable`, `TimedOut` or `DamagedPlan`.
         """
         if timeout is not None:
@@ -96,12 +126,13 @@ class Client:
                         seed=seed,
                         first_row=first_row,
                         sequence=sequence,
+                        begun=begun,
                     )
             except TimeoutError:
                 raise TimedOut(f"the request was not answered within its timeout of {timeout:g} s") from None
         since = time.monotonic_ns()
         inputs, wanted = without_fixed(plan.fixed, inputs), tuple(outputs or ())
-        lookup = key, wanted, *[(name, array.shape, array.dtype) for name, array in inputs.items()]
+        lookup = _lookup(key, wanted, inputs)
         if sequence is not None:
             if (signature := self._signatures.get((SequenceStep, lookup))) is None:
                 signature = self._remember((SequenceStep, lookup), _step_signature(key, plan, inputs, wanted))
@@ -122,9 +153,10 @@ class Client:
                 )
             sizes = plan.sizes_of(dims)
             signature = self._remember(lookup, Signature(str(key), sizes, names, layout_of(plan, dims, names)))
-        if self._table.refusing:
+        if begun is None and self._table.refusing:
             self._blocklist.check(key, inputs)
-        return await self._deliver(signature, with_seeds(plan, inputs, seed, first_row), max(0, int(priority)), since)
+        inputs = with_seeds(plan, inputs, seed, first_row)
+        return await self._deliver(signature, inputs, max(0, int(priority)), since, begun)
 
     async def infer_packed(
         self,
@@ -209,9 +241,17 @@ class Client:
                 connection.close()
         await asyncio.sleep(0)
 
-    async def _deliver(self, signature: Signature, inputs: Inputs, priority: int, since: int) -> Answer:
+    async def _deliver(
+        self, signature: Signature, inputs: Inputs, priority: int, since: int, begun: Ticket | None = None
+    ) -> Answer:
         """A request that was running when its worker died is run once more, alone. One that only waited is resent."""
         alone, deadline = False, None
+        if begun is not None:
+            try:
+                return await begun
+            except WorkerLost as loss:
+                alone, deadline = loss.started, time.monotonic() + _PATIENCE_SECONDS
+            await asyncio.sleep(_RETRY_SECONDS)
         while not self._closed:
             number = self._choose(signature.layout, inputs)
             if number is not None:
@@ -227,7 +267,7 @@ class Client:
                     deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
             if deadline is None or time.monotonic() > deadline or not self._folder.exists():
                 break
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(_RETRY_SECONDS)
         raise Unavailable(_NO_WORKER)
 
     async def _deliver_step(
@@ -282,6 +322,10 @@ class Client:
                     socket_path(self._folder, number), limit, self._table.entries[number]
                 )
             return connection
+
+
+def _lookup(key: str, wanted: tuple[str, ...], inputs: Inputs) -> object:
+    return key, wanted, *[(name, array.shape, array.dtype) for name, array in inputs.items()]
 
 
 def _plain(sequence_id: int | str) -> int | str:

@@ -1,17 +1,21 @@
 """A client's connection to one worker."""
 
 import asyncio
+import functools
 import itertools
 import socket
+import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime.client.generation import GATHERING_SECONDS, TokenStream
 from gpu_runtime.client.segment import Block, SharedSegment
+from gpu_runtime.client.tickets import Form, Signature, Ticket
+from gpu_runtime.errors import Overloaded
 from gpu_runtime.ipc.messages import (
     CANCEL,
     DONE,
@@ -38,23 +42,13 @@ _VIEW_BYTES = LARGE_BYTES
 """Larger outputs are not copied: the caller gets views of the shared block."""
 
 
-class Signature(NamedTuple):
-    """All that requests of one shape to one model have in common."""
-
-    key: str
-    sizes: tuple[int, ...]
-    outputs: tuple[str, ...]
-    layout: RequestLayout
-    lengths: tuple[int, ...] = ()
-
-
 class WorkerLost(Exception):
     def __init__(self, started: bool) -> None:
         self.started = started
         """Whether the request had begun to run."""
 
 
-_Pending = tuple[asyncio.Future[Answer], RequestLayout, Block, int, Inputs]
+_Pending = tuple[asyncio.Future[Answer], RequestLayout, Block, int, Inputs | bytes | memoryview]
 """With the time at which it was made. The inputs are held because the worker may read them where they lie."""
 
 
@@ -128,21 +122,49 @@ class WorkerConnection(asyncio.Protocol):
             rooms = tuple([(shared.offset, shared.bytes) for shared in layout.outputs])
             sequence = step.id, step.start, step.end, step.replaces
             self._send((STEP, request, key, shapes, outputs, block[0], places, layout.size, priority, rooms, *sequence))
-        if self._polling and not self.pending and self._worker.load <= 1:
-            self._polling.note_request()
-            if not self._is_polling:
-                self._poll()
-        self.pending[request] = future, layout, block, since, inputs
+        self._await_reply(request, (future, layout, block, since, inputs))
         try:
             return await future
         except asyncio.CancelledError:
             if step is not None:
                 self._leave(request, key, step.id)  # Even if the answer has come, since the caller will not get it.
-            elif request in self.pending:
-                self._send((CANCEL, request))
+            else:
+                self._withdraw(request)
             raise
         finally:
             del future  # With its error's traceback it would form a cycle, and keep the inputs' memory from reuse.
+
+    def repeat(self, form: Form, values: bytes | memoryview, place: int | None = None) -> Ticket | None:
+        """`place` is where `values` lie in the segment, if they do. None if the worker has gone or memory is short."""
+        if not self.open or self._transport.is_closing():
+            return None
+        since, segment = time.monotonic_ns(), self.segment
+        (key, sizes, outputs, layout, lengths), priority, starts, size = form
+        try:
+            block = segment.allocate(layout.outputs_end + (size if place is None else 0))
+        except Overloaded:
+            return None
+        if place is None:
+            place = block[0] + layout.outputs_end
+            segment.memory[place : place + size] = values
+        segment.memory[block[0]] = 0
+        request, places = next(self._ids), [place + start for start in starts]
+        self._send((RUN, request, key, sizes, outputs, block[0], places, layout.size, priority, False, lengths))
+        ticket = Ticket(loop=self._loop)
+        ticket.withdraw = functools.partial(self._withdraw, request)
+        self._await_reply(request, (ticket, layout, block, since, values))
+        return ticket
+
+    def _withdraw(self, request: int) -> None:
+        if request in self.pending:
+            self._send((CANCEL, request))
+
+    def _await_reply(self, request: int, pending: _Pending) -> None:
+        if self._polling and not self.pending and self._worker.load <= 1:
+            self._polling.note_request()
+            if not self._is_polling:
+                self._poll()
+        self.pending[request] = pending
 
     async def generate(self, key: str, order: Message, stream: TokenStream) -> AsyncGenerator[list[int]]:
         """`order` is the rest of the message. Raises `WorkerLost`, or the worker's refusal."""
@@ -231,9 +253,9 @@ class WorkerConnection(asyncio.Protocol):
                 self._ending.pop(message[1]).set()
             elif message[1] in self.pending:
                 future, _, block, _, _ = self.pending.pop(message[1])
-                self.segment.free(block)
                 if not future.done():
                     future.set_exception(error_in(message))
+                self.segment.free(block)
             elif stream := self.streams.pop(message[1], None):
                 stream.fail(error_in(message))
 
@@ -269,14 +291,18 @@ class WorkerConnection(asyncio.Protocol):
             if future.done():
                 self.segment.free(block)
                 continue
+            answer = Answer({}, start - since, input_ns, compute_ns, output_ns, layout.rows, rows, executions)
+            executions = 0
+            if type(future) is Ticket and (listener := future.listener):
+                future.listener, memory = None, self.segment.view[block[0] :]
+                listener.answered(answer, [memory[at : at + size] for _, _, _, at, size in layout.outputs])
+                self.segment.free(block)
+                continue
             if shapes:
                 measured = zip(layout.outputs, shapes[position], strict=True)
                 layout = replace(layout, outputs=tuple([shared._replace(shape=shape) for shared, shape in measured]))
-            outputs = self._take_outputs(layout, block)
-            future.set_result(
-                Answer(outputs, start - since, input_ns, compute_ns, output_ns, layout.rows, rows, executions)
-            )
-            executions = 0
+            answer.outputs = self._take_outputs(layout, block)
+            future.set_result(answer)
 
     def _take_outputs(self, layout: RequestLayout, block: Block) -> Tensors:
         if layout.outputs_end < _VIEW_BYTES:

@@ -36,6 +36,7 @@ class SharedSegment:
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, _ADDRESS_SPACE)
         self.memory = mmap.mmap(self.descriptor, _ADDRESS_SPACE)
+        self.view = memoryview(self.memory)
         self.used_bytes = 0
         self._address = np.frombuffer(self.memory, np.uint8).ctypes.data
         self._limit = limit

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_runtime import Client, DamagedPlan, SequenceStep, UnknownModel, UnknownSequence, WorkerStatus
+from gpu_runtime.client.tickets import Form, Ticket
 from gpu_runtime.drivers.base import Bytes
 from gpu_runtime.ipc.control import ControlChannel
 from gpu_runtime.tensors.dtypes import dtype_of
@@ -80,6 +81,18 @@ class Operations:
         """Memory to receive tensors in. Large ones then reach the device without a copy on the host."""
         return self._client.input_buffer(size)
 
+    def form_of(self, record: RequestRecord, request: InferRequest, sent: int) -> Form | None:
+        """Of a request that has just been answered, if others like it can be repeats. It `sent` so many raw bytes."""
+        entry = self.catalog.serving(record.model, record.version)
+        if entry is None or entry.plan is None or entry.plan.vocabulary or not request.is_plain:
+            return None
+        form = self._client.form_of(entry.key, entry.plan, request.inputs, list(request.outputs), request.priority)
+        return form if form and form.size == sent else None
+
+    def repeat(self, entry: Entry, form: Form, values: bytes | memoryview) -> Ticket | None:
+        """Send a request of a form to a version. With None it needs `infer`, as when the form is another version's."""
+        return self._client.repeat(form, values) if entry.key == form.signature.key else None
+
     def label(self, record: RequestRecord, name: str, version: str) -> None:
         """Name the call's model before its body is read, so that a bad body counts against that model."""
         entry = self.catalog.serving(name, version) or next(reversed(self.catalog.candidates(name, version)), None)
@@ -94,7 +107,7 @@ class Operations:
 
     async def infer(self, record: RequestRecord, name: str, version: str, request: InferRequest) -> dict[str, Array]:
         """Run a request, and note in `record` how it ran. The outputs are in the order that was asked for."""
-        record.request_id, record.decoded_ns = request.id, time.perf_counter_ns()
+        record.request_id, record.decoded_ns = request.id, record.decoded_ns or time.perf_counter_ns()
         self.note_step(record, name, version, step := request.sequence)
         if step and not version and (versions := self.catalog.stateful(name)):
             if not step.start:
@@ -109,6 +122,7 @@ class Operations:
             _check_datatypes(plan, request)
             codes = StringCodes.of(plan) if plan.vocabulary else None
             inputs = await _mapped(codes.encode, request.inputs, plan.inputs) if codes else request.inputs
+            begun = record.begun[1] if record.begun and record.begun[0] == entry.key and not last_try else None
             record.submitted_ns = time.perf_counter_ns()
             try:
                 record.answer = await self._client.infer(
@@ -120,6 +134,7 @@ class Operations:
                     sequence=step,
                     seed=request.seed if plan.is_random else None,
                     timeout=deadline and max(deadline - time.monotonic(), 1e-6),
+                    begun=begun,
                 )
                 record.answered_ns = time.perf_counter_ns()
                 if step and not step.end:

@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,12 +14,14 @@ from planner import ModelPlan
 from service.errors import BadRequest, quote
 from service.protocol import tensors
 from service.protocol.large_json import LARGE_JSON, ArrayText, check_values, cut_out_data
-from service.protocol.request import InferRequest, count, refuse_shared_memory
+from service.protocol.request import MAX_ID_LENGTH, InferRequest, count, refuse_shared_memory
 from service.protocol.tensors import DATATYPES, Array
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 _MAX_VALUES = 1 << 16
 """In the JSON of a request that carries no tensors."""
+_PLAIN_ID = re.compile(rb'"id" ?: ?"([ !#-\[\]-~]{1,%d})"' % MAX_ID_LENGTH)
+"""One that JSON writes without escapes."""
 _EXAMPLE = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1.5]}]}'
 
 
@@ -159,6 +162,26 @@ def _read_id(value: object) -> str:
     if not isinstance(value, str):
         raise BadRequest(f"the request's id must be a string, not {quote(value)}")
     return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+def cut_id(json: bytes) -> tuple[bytes, bytes, bytes]:
+    """What looks like a request's id, between the text before and after it. Only `around_id` tells that it is one."""
+    if (found := _PLAIN_ID.search(json)) is None:
+        return json, b"", b""
+    return json[: found.start(1)], found[1], json[found.end(1) :]
+
+
+def around_id(json: bytes, request_id: str) -> tuple[bytes, bytes] | None:
+    """For JSON that was read with this id: the ends from `cut_id`, if whatever it finds between those is the id."""
+    before, found, after = cut_id(json)
+    # Without escapes, and without the zeros of UTF-16, a key has only one spelling.
+    is_only_one = not found or (json.count(b'"id"') == 1 and b"\\" not in json and b"\0" not in json)
+    return (before, after) if is_only_one and found.decode() == request_id else None
+
+
+def with_id(json: bytes, request_id: str) -> bytes:
+    """An answer's JSON, as `encode` writes it for a request that has this id and not none."""
+    return b'%b,"id":%b}' % (json[:-1], orjson.dumps(request_id)) if request_id else json
 
 
 def _entries(document: dict[str, Any], key: str) -> list[tuple[str, dict[str, Any]]]:

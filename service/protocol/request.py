@@ -65,6 +65,15 @@ class InferRequest:
             raise BadRequest(f"the seed is {quote(self.given_seed)}; use a whole number from 0 to {LARGEST_SEED}")
         return seed
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one run with no deadline, whose tensors cross as they are. Booleans and strings do not."""
+        return (
+            not (self.timeout or self.sequence)
+            and all(tensor.dtype.kind not in "bO" for tensor in self.inputs.values())
+            and not any(wanted.classes for wanted in self.outputs.values())
+        )
+
     def add_input(self, name: str, tensor: Array) -> None:
         if name in self.inputs:
             raise BadRequest(f"input {quote(name)} is given twice")

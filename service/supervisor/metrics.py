@@ -128,6 +128,8 @@ class Metrics:
     def _requests(self) -> Iterator[Metric]:
         counts = {(*key, name): series.outcomes[name] for key, series in self._series.items() for name in OUTCOMES}
         yield _family(CounterMetricFamily, "fuseline_requests", "Inference requests.", [*_VERSION, "outcome"], counts)
+        repeats = {key: series.repeats for key, series in self._versions.items()}
+        yield _family(CounterMetricFamily, "fuseline_repeats", "Requests that needed no decoding.", _VERSION, repeats)
         for attribute, (name, text) in _HISTOGRAMS.items():
             yield _histograms(name, text, _VERSION, {key: getattr(s, attribute) for key, s in self._versions.items()})
         seconds = {

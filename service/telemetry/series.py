@@ -55,6 +55,7 @@ class Series:
 
     outcomes: Counter[str] = field(default_factory=Counter)
     rows: int = 0
+    repeats: int = 0
     batches: int = 0
     input_seconds: float = 0
     output_seconds: float = 0

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from tritonclient.utils import InferenceServerException
 
 from bench import tiny_models
-from bench.server import Server
+from bench.server import Server, binary_request
 from service.settings import Settings
 from tests.service.support import (
     EIGHT_ROWS,
@@ -70,6 +70,13 @@ def test_bearer_and_basic(locked):
     assert (
         locked.http.get("/v2", headers={"authorization": "bearer user-key", "host": "models.test"}).status_code == 200
     )
+
+
+def test_a_repeat_needs_a_key_too(locked):
+    body, headers = binary_request(LINEAR.inputs())
+    for key, status in [(USER, 200), (USER, 200), ({}, 401), ({"authorization": "Bearer no"}, 401), (ADMIN, 200)]:
+        assert locked.http.post("/v2/models/linear/infer", content=body, headers=headers | key).status_code == status
+    assert 'fuseline_repeats_total{model="linear",version="1"} 2' in locked.http.get("/metrics", headers=USER).text
 
 
 def test_grpc_has_the_same_keys_and_tls(locked):

@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import uvicorn
@@ -33,6 +34,7 @@ async def app(scope, receive, send):
 def test_a_closed_connection_frees_its_tls_buffers(sent, tmp_path, monkeypatch, no_collector):
     write_certificate(tmp_path)
     monkeypatch.setattr(Connection, "settings", Settings(), raising=False)
+    monkeypatch.setattr(Connection, "gate", SimpleNamespace(repeat=lambda *_: None), raising=False)
     files = {"ssl_certfile": tmp_path / "cert.pem", "ssl_keyfile": tmp_path / "key.pem"}
     config, state = uvicorn.Config(app, ws="none", log_config=None, proxy_headers=False, **files), ServerState()
     config.load()

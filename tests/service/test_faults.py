@@ -57,9 +57,11 @@ def test_a_killed_worker_is_replaced_and_readiness_says_so(fragile):
 @pytest.mark.parametrize("fault", ["error", "hang"])
 def test_a_request_that_stops_workers_is_isolated(fragile, fault):
     fragile.upload(fault, LINEAR.onnx, EIGHT_ROWS)
+    if fault == "error":  # It then comes as a repeat.
+        assert all(serves(fragile, fault, rows=1) for _ in range(3))
+    restarts = fragile.worker()["restarts"] + 2
     refusal(fragile.post(fault, marked(fault)), 503)
     assert recovered(fragile)
-    restarts = fragile.worker()["restarts"]
     assert fragile.post(fault, marked(fault)).status_code in (400, 503)
     assert fragile.worker()["restarts"] == restarts
 
@@ -106,6 +108,7 @@ def test_sigterm_answers_what_has_begun(start):
     server = start()
     server.upload("linear", LINEAR.onnx, EIGHT_ROWS)
     family = descendants(server)
+    assert all(serves(server, "linear", rows=1) for _ in range(3))  # The next one is a repeat.
     with stalled(server) as request:
         for process in (server.process, *family):
             process.send_signal(signal.SIGTERM)

@@ -29,6 +29,8 @@ async def answer(operations: Operations, exchange: Exchange, record: RequestReco
     except (Exception, asyncio.CancelledError) as error:
         record.error = _refusal(operations, error)
     exchange.work = None
+    if record.begun:
+        record.begun[1].close()
     recorder.stamp(record)
     if record.error:
         await operations.lose_answer(record)

@@ -8,9 +8,14 @@ from starlette.types import Receive
 
 from service.errors import BadRequest, ClientGone, TooLarge, quote
 from service.frontend.held_bytes import HeldBytes
+from service.frontend.operations import Operations
 from service.frontend.rest.exchange import Exchange
+from service.frontend.rest.replies import HEADER_LENGTH
+from service.protocol import http_codec
 
 _PIECE = 1 << 20
+_ALIGNMENT = 256
+"""Devices copy at full speed from a multiple of this."""
 
 
 class Buffers:
@@ -18,7 +23,7 @@ class Buffers:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._held = HeldBytes.of_requests(limit)
+        self.held = HeldBytes.of_requests(limit)
 
     async def read(self, headers: Mapping[bytes, bytes], receive: Receive) -> bytes:
         """The whole body. The caller hands it to `release` when it is done with it."""
@@ -26,46 +31,51 @@ class Buffers:
         size = 0
         try:
             async for piece in stream(headers, receive, self._limit, "--max-request-bytes"):
-                self._held.take(len(piece), size)
+                self.held.take(len(piece), size)
                 pieces.append(piece)
                 size += len(piece)
             return b"".join(pieces)
         except BaseException:
-            self._held.release(size)
+            self.held.release(size)
             raise
 
     async def read_whole(
         self, exchange: Exchange, allocate: Callable[[int], memoryview] | None = None
     ) -> bytes | memoryview:
         """As `read`, but sooner. With `allocate`, a body that is still arriving goes straight into memory from it."""
-        headers = exchange.headers
+        if exchange.inflow is None:
+            size = self.plain_size(exchange.headers)
+            if size is not None and not exchange.is_arriving:
+                self.held.take(size)
+                return exchange.take_body()
+            if size is None or allocate is None:
+                return await self.read(exchange.headers, exchange.receive)
+            exchange.receive_into(allocate(size), self.held)
+        return await exchange.received()
+
+    def plain_size(self, headers: Mapping[bytes, bytes]) -> int | None:
+        """Of a body that is within the limit, and neither chunked nor compressed."""
         size = int(headers.get(b"content-length", -1))
-        if not 0 <= size <= self._limit or b"content-encoding" in headers:
-            return await self.read(headers, exchange.receive)
-        if (body := exchange.take_body()) is not None:
-            self._held.take(size)
-            return body
-        if allocate is None:
-            return await self.read(headers, exchange.receive)
-        memory, taken = allocate(size), 0
-
-        def count(piece: int) -> None:
-            """A body that is refused stops counting at once, so that no other is refused for its sake."""
-            nonlocal taken
-            whole, taken = taken + piece, 0
-            self._held.release(whole - piece)
-            self._held.take(whole)
-            taken = whole
-
-        try:
-            await exchange.receive_into(memory, count)
-        except BaseException:
-            self._held.release(taken)
-            raise
-        return memory
+        return size if 0 <= size <= self._limit and b"content-encoding" not in headers else None
 
     def release(self, body: bytes | memoryview) -> None:
-        self._held.release(len(body))
+        self.held.release(len(body))
+
+
+def header_length(headers: Mapping[bytes, bytes]) -> int | None:
+    """The size of the JSON in front of a body's binary tensors."""
+    text = headers.get(HEADER_LENGTH)
+    if text is None:
+        return None
+    if not (text.isdigit() and len(text) < 20):
+        raise BadRequest(f"{http_codec.HEADER_LENGTH} is {quote(text.decode('latin-1'))}; use the JSON's size in bytes")
+    return int(text)
+
+
+def memory_for_body(operations: Operations, split: int, size: int) -> memoryview:
+    """The tensors, which follow `split` bytes of JSON, begin at an aligned address."""
+    margin = -split % _ALIGNMENT
+    return operations.input_buffer(margin + size).data[margin:]
 
 
 async def stream(headers: Mapping[bytes, bytes], receive: Receive, limit: int, flag: str) -> AsyncIterator[bytes]:

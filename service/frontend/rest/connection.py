@@ -10,9 +10,12 @@ from typing import Any, ClassVar, cast
 
 import httptools
 import orjson
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from service.frontend.rest.exchange import EXCHANGE, Exchange, Inflow
+from service.frontend.rest.gate import Gate
+from service.frontend.rest.repeats import Repeat
 from service.settings import Settings
 
 MAX_HEADER_BYTES = 64 << 10
@@ -38,6 +41,7 @@ class Connection(HttpToolsProtocol):
     """A request or an answer has `read_timeout` seconds in hand, and earns them back at `MIN_BYTES_PER_SECOND`."""
 
     settings: ClassVar[Settings]
+    gate: ClassVar[Gate]
     _read_by = math.inf
     _write_by = math.inf
     _idle_by = math.inf
@@ -48,6 +52,8 @@ class Connection(HttpToolsProtocol):
     """What has been read of a chunked body since its latest data: chunks' sizes and extensions, and trailers."""
     _running: Exchange | None = None
     """The request that is being answered. Pipelined ones may have been read since."""
+    _repeat: tuple[Repeat, RequestResponseCycle] | None = None
+    """The same request, while it has no task."""
     _inflow: Inflow | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -57,7 +63,10 @@ class Connection(HttpToolsProtocol):
             self._refuse(503, f"the server has its limit of {self.settings.max_connections} connections open")
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._running:
+        if self._running and self._repeat:
+            self._hand_over()
+            self.loop.call_soon(self._running.abandon)  # By then its task waits, and can be cancelled.
+        elif self._running:
             self._running.abandon()
         super().connection_lost(exc)
         # These lead back here, and under TLS the cycle would keep the connection's buffers until a full collection.
@@ -77,17 +86,23 @@ class Connection(HttpToolsProtocol):
         # A body that has been refused is read for one more timeout, so that its sender gets to hear why.
         refused = self._header_bytes is None and self.cycle.response_complete
         self._read_by = min(latest, self._read_by + (0 if refused else size / MIN_BYTES_PER_SECOND))
+        first = self._header_bytes == 0
         if (inflow := self._inflow) is None:
-            first = self._header_bytes == 0
             self._parse(_SCRATCH[:size])
-            if first and size == len(_FIRST_READ) and self._header_bytes is None:
-                self.flow.pause_reading()  # The loop would read on before the route can say where the body goes.
-            return
-        inflow.advance(size)
-        if not inflow.left:
-            self._inflow = None
-            self._restart_parser()
-            self.on_message_complete()
+        else:
+            inflow.advance(size)
+            if not inflow.left:
+                self._inflow = None
+                self._restart_parser()
+                self.on_message_complete()
+        if self._repeat:
+            self._repeat[0].advance()
+        if first and size == len(_FIRST_READ) and self._header_bytes is None and self._inflow is None:
+            self.flow.pause_reading()  # The loop would read on before the route can say where the body goes.
+
+    def shutdown(self) -> None:
+        self._hand_over()  # The server cancels the tasks that outlast its drain.
+        super().shutdown()
 
     def _divert(self, inflow: Inflow) -> None:
         self._inflow = inflow
@@ -129,8 +144,24 @@ class Connection(HttpToolsProtocol):
         self._write_by = math.inf
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._running = cast(dict[str, Any], cycle.scope)[EXCHANGE] = Exchange(cycle, self._divert)
-        super()._start_asgi_task(cycle, app)
+        """A request that may be a repeat gets no task for now."""
+        self._running = exchange = Exchange(cycle, self._divert)
+        if not self.flow.write_paused and (
+            repeat := self.gate.repeat(cast(Scope, cycle.scope), exchange, self._hand_over)
+        ):
+            self._repeat = repeat, cycle
+        else:
+            self._start_task(cycle)
+
+    def _hand_over(self) -> None:
+        if self._repeat:
+            (repeat, cycle), self._repeat = self._repeat, None
+            repeat.give_up()
+            self._start_task(cycle)
+
+    def _start_task(self, cycle: RequestResponseCycle) -> None:
+        cast(dict[str, Any], cycle.scope)[EXCHANGE] = self._running
+        super()._start_asgi_task(cycle, self.app)
 
     def on_body(self, body: bytes) -> None:
         if self._header_bytes is None:
@@ -148,12 +179,14 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         """As uvicorn's, which would start a timer for each request to close an idle connection."""
-        lost, self._running = self._running is None, None
+        lost, self._running, self._repeat = self._running is None, None, None
         if lost or self.transport.is_closing():
             return
         self.flow.resume_reading()
         if self.pipeline:
-            self._start_asgi_task(*self.pipeline.pop())
+            cycle, _ = self.pipeline.pop()
+            self._running = Exchange(cycle, self._divert)
+            self._start_task(cycle)
         else:
             self._idle_by = self.loop.time() + _KEEP_ALIVE_SECONDS
 

@@ -10,7 +10,10 @@ from typing import cast
 from starlette.types import Receive, Send
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
+from service.errors import Unavailable
+from service.frontend.held_bytes import HeldBytes
 from service.frontend.rest.replies import Headers
+from service.frontend.telemetry.record import RequestRecord
 
 EXCHANGE = "fuseline.exchange"
 """The key under which a request's scope holds its `Exchange`. The app takes it out, which breaks a cycle."""
@@ -25,30 +28,42 @@ class Inflow:
     left: int
     memory: memoryview | None
     """Its last `left` bytes are still to come. None once nobody wants them."""
-    count: Callable[[int], None]
+    held: HeldBytes
     done: asyncio.Future[None]
+    taken: int = 0
+    """The bytes that count in `held`."""
 
     def advance(self, size: int) -> None:
         self.left -= size
         if self.done.done():
             return
         try:
-            self.count(size)
-        except Exception as refusal:
-            self.done.set_exception(refusal)
-        else:
-            if not self.left:
-                self.done.set_result(None)
+            self.held.take(size, self.taken)
+        except Unavailable as refusal:
+            self.drop()  # At once, so that no other body is refused for its sake.
+            self.done.set_exception(refusal.with_traceback(None))
+            return
+        self.taken += size
+        if not self.left:
+            self.done.set_result(None)
+
+    def drop(self) -> None:
+        self.held.release(self.taken)
+        self.memory, self.taken = None, 0
 
 
 class Exchange:
     """One request and its answer."""
 
-    __slots__ = ("_cycle", "_divert", "headers", "started_ns", "streamed", "work")
+    __slots__ = ("_cycle", "_divert", "headers", "inflow", "record", "started_ns", "streamed", "work")
 
     def __init__(self, cycle: RequestResponseCycle, divert: Callable[[Inflow], None]) -> None:
         self.started_ns = time.perf_counter_ns()
         self.headers = dict(cycle.scope["headers"])
+        self.inflow: Inflow | None = None
+        """From `receive_into` until `received`."""
+        self.record: RequestRecord | None = None
+        """If it went to a worker as a repeat."""
         self.work: asyncio.Task[object] | None = None
         """What to cancel if the client goes away."""
         self.streamed = 0
@@ -78,34 +93,50 @@ class Exchange:
         if self.work:
             self.work.cancel()
 
-    def take_body(self) -> bytes | None:
-        """The body, if all of it has arrived."""
-        cycle = self._cycle
-        if cycle.more_body:
-            return None
-        body = bytes(cycle.body)
-        cycle.body.clear()
+    @property
+    def is_arriving(self) -> bool:
+        return self._cycle.more_body
+
+    def peek_body(self) -> memoryview:
+        """What the parser has read of it."""
+        return memoryview(bytes(self._cycle.body))
+
+    def take_body(self) -> bytes:
+        body = bytes(self._cycle.body)
+        self._cycle.body.clear()
         return body
 
-    async def receive_into(self, memory: memoryview, count: Callable[[int], None]) -> None:
-        """Fill `memory`, whose size is the Content-Length, with a body that is still arriving.
-
-        `count` is told the size of each piece, and may refuse it by raising.
-        """
+    def receive_into(self, memory: memoryview, held: HeldBytes) -> None:
+        """Start to fill `memory`, whose size is the Content-Length, with a body that is still arriving."""
         cycle, early = self._cycle, len(self._cycle.body)
-        count(early)
         memory[:early] = cycle.body
         cycle.body.clear()
         if cycle.waiting_for_100_continue:
             cycle.waiting_for_100_continue = False
             cycle.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        inflow = Inflow(len(memory) - early, memory, count, asyncio.get_running_loop().create_future())
-        self._divert(inflow)
+        self.inflow = Inflow(len(memory), memory, held, asyncio.get_running_loop().create_future())
+        self.inflow.advance(early)
+        self._divert(self.inflow)
+
+    async def received(self) -> memoryview:
+        """The memory of `receive_into`, once it is full. The caller releases its bytes from those that are held."""
+        inflow, self.inflow = self.inflow, None
+        assert inflow is not None
         try:
             await inflow.done
+            return cast(memoryview, inflow.memory)
+        except BaseException:
+            inflow.drop()
+            raise
         finally:
-            inflow.memory = None
-            del inflow  # With a refusal's traceback it would form a cycle, and keep the memory from reuse.
+            del inflow  # With a refusal's traceback it would form a cycle.
+
+    def reply_at_once(self, body: bytes, headers: Headers) -> None:
+        """As `reply`, for a small answer to a client that has taken those before it."""
+        self._cycle.response_started = True
+        if not self._cycle.transport.is_closing():
+            self._cycle.transport.write(self._head((*headers, (b"content-length", b"%d" % len(body)))) + body)
+        self._complete()
 
     async def reply(self, pieces: Pieces, size: int, headers: Headers) -> None:
         """Answer with status 200, in one system call. Returns once the client has taken nearly all, or has gone."""

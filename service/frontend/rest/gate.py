@@ -1,10 +1,11 @@
 """The front door: it checks access, sends inference down a path of its own, and leaves all else to FastAPI."""
 
 import re
+from collections.abc import Callable
 
 from starlette.types import Receive, Scope, Send
 
-from service.errors import NotFound, WrongMethod, as_api_error
+from service.errors import ApiError, NotFound, WrongMethod, as_api_error
 from service.frontend.access import Role
 from service.frontend.operations import Operations
 from service.frontend.rest import swagger
@@ -13,6 +14,7 @@ from service.frontend.rest.app import create_app
 from service.frontend.rest.body import Buffers
 from service.frontend.rest.exchange import EXCHANGE, Exchange
 from service.frontend.rest.infer import infer
+from service.frontend.rest.repeats import Repeat, Repeats
 from service.frontend.rest.replies import send_error
 from service.frontend.rest.tasks.routes import ROUTES as TASK_ROUTES
 from service.frontend.rest.tasks.routes import run_task
@@ -29,27 +31,42 @@ class Gate:
         self._operations = operations
         self._metrics_port = operations.settings.metrics_port
         self._buffers = Buffers(operations.settings.max_request_bytes)
+        self._repeats = Repeats(operations, self._buffers)
         self._app = create_app(operations, self._buffers)
+
+    def repeat(self, scope: Scope, exchange: Exchange, hand_over: Callable[[], None]) -> Repeat | None:
+        """For a request whose headers have come, if it may need no task. One that is refused needs one."""
+        if scope["path"] not in self._repeats.routes or scope["method"] != "POST":
+            return None
+        try:
+            self._admit(scope, exchange.headers, Role.USER)
+            return self._repeats.consider(exchange, hand_over)
+        except ApiError:
+            return None
+
+    def _admit(self, scope: Scope, headers: dict[bytes, bytes], role: Role) -> None:
+        if scope["server"][1] == self._metrics_port and scope["path"] != "/metrics":
+            raise NotFound("this is the metrics port, which serves only /metrics")
+        if scope["path"] not in _HEALTH:
+            access = self._operations.access
+            access.check_browser(scope["method"], headers)
+            access.check_key(role, headers.get(b"authorization"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope.pop(EXCHANGE)
         method, path, headers = scope["method"], scope["path"], exchange.headers
         inference = _INFER.fullmatch(path)
         try:
-            if scope["server"][1] == self._metrics_port and path != "/metrics":
-                raise NotFound("this is the metrics port, which serves only /metrics")
-            if path not in _HEALTH:
-                access = self._operations.access
-                access.check_browser(method, headers)
-                access.check_key(Role.USER if inference else role_for(method, path), headers.get(b"authorization"))
+            self._admit(scope, headers, Role.USER if inference else role_for(method, path))
         except Exception as error:
             await send_error(send, as_api_error(error), path=path)
             return
         if method == "POST" and (inference or path in TASK_ROUTES):
-            operations, record = self._operations, RequestRecord("http", headers, started_ns=exchange.started_ns)
+            operations = self._operations
+            record = exchange.record or RequestRecord("http", headers, started_ns=exchange.started_ns)
             if inference:
                 name, version = inference.groups("")
-                work = infer(operations, self._buffers, name, version, exchange, record)
+                work = infer(operations, self._buffers, self._repeats, name, version, exchange, record)
             else:
                 work = run_task(operations, self._buffers, exchange, record)
             await answer(operations, exchange, record, work)

@@ -2,35 +2,37 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
 from functools import partial
 
-from service.errors import BadRequest, quote
 from service.frontend.helpers import MANY_VALUES
 from service.frontend.operations import Operations
 from service.frontend.rest.answering import AS_JSON, Reply
-from service.frontend.rest.body import Buffers
+from service.frontend.rest.body import Buffers, header_length, memory_for_body
 from service.frontend.rest.exchange import Exchange
+from service.frontend.rest.repeats import Repeats
+from service.frontend.rest.replies import binary_headers
 from service.frontend.telemetry.record import RequestRecord
 from service.protocol import http_codec
 from service.protocol.known_headers import KnownHeaders
 from service.protocol.large_json import LARGE_JSON
 
-_HEADER_LENGTH = http_codec.HEADER_LENGTH.lower().encode()
-_AS_BYTES = (b"content-type", b"application/octet-stream")
-_ALIGNMENT = 256
-"""Devices copy at full speed from a multiple of this."""
 _KNOWN_HEADERS = KnownHeaders()
 
 
 async def infer(
-    operations: Operations, buffers: Buffers, name: str, version: str, exchange: Exchange, record: RequestRecord
+    operations: Operations,
+    buffers: Buffers,
+    repeats: Repeats,
+    name: str,
+    version: str,
+    exchange: Exchange,
+    record: RequestRecord,
 ) -> Reply:
     operations.label(record, name, version)
-    split = _header_length(record.headers)
-    allocate = None if split is None or split > LARGE_JSON else partial(_allocate, operations, split)
+    split = header_length(record.headers)
+    allocate = None if split is None or split > LARGE_JSON else partial(memory_for_body, operations, split)
     body = await buffers.read_whole(exchange, allocate)
-    record.received_ns = time.perf_counter_ns()
+    record.received_ns = record.received_ns or time.perf_counter_ns()
     try:
         if split == 0:
             plan = (await operations.find(name, version)).plan
@@ -52,19 +54,6 @@ async def infer(
             break
     else:
         pieces = http_codec.encode(*arguments)
-    return pieces, AS_JSON if len(pieces) == 1 else (_AS_BYTES, (_HEADER_LENGTH, b"%d" % len(pieces[0])))
-
-
-def _header_length(headers: Mapping[bytes, bytes]) -> int | None:
-    text = headers.get(_HEADER_LENGTH)
-    if text is None:
-        return None
-    if not (text.isdigit() and len(text) < 20):
-        raise BadRequest(f"{http_codec.HEADER_LENGTH} is {quote(text.decode('latin-1'))}; use the JSON's size in bytes")
-    return int(text)
-
-
-def _allocate(operations: Operations, header_length: int, size: int) -> memoryview:
-    """Memory for a body, in which the tensors that follow its JSON begin at an aligned address."""
-    margin = -header_length % _ALIGNMENT
-    return operations.input_buffer(margin + size).data[margin:]
+    if split:
+        repeats.learn(exchange.path, (name, version), body[:split], len(body) - split, request, record, outputs)
+    return pieces, AS_JSON if len(pieces) == 1 else binary_headers(len(pieces[0]))

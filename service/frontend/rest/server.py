@@ -23,8 +23,9 @@ class HttpServer(uvicorn.Server):
     @classmethod
     async def start(cls, operations: Operations, listeners: list[socket.socket]) -> "HttpServer":
         settings = Connection.settings = operations.settings
+        gate = Connection.gate = Gate(operations)
         config = uvicorn.Config(
-            Gate(operations),
+            gate,
             interface="asgi3",
             http=Connection,
             ws="none",

@@ -68,10 +68,10 @@ def typed_values(message: Any) -> int:
     return sum(len(values) for entry in message.inputs for _, values in entry.contents.ListFields())
 
 
-def encode(model: str, version: str, request: InferRequest, outputs: Mapping[str, Array], in_stream: bool) -> bytes:
+def encode(model: str, version: str, request_id: str, outputs: Mapping[str, Array], in_stream: bool) -> bytes:
     message = MESSAGES["ModelStreamInferResponse" if in_stream else "ModelInferResponse"]()
     response = message.infer_response if in_stream else message
-    response.model_name, response.model_version, response.id = model, version, request.id
+    response.model_name, response.model_version, response.id = model, version, request_id
     for name, tensor in outputs.items():
         response.outputs.add(name=name, datatype=DATATYPES[tensor.dtype], shape=tensor.shape)
         response.raw_output_contents.append(bytes(tensors.to_bytes(tensor)))

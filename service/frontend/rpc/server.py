@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,11 +17,13 @@ from service.frontend.helpers import MANY_VALUES
 from service.frontend.operations import Operations
 from service.frontend.rpc import codec
 from service.frontend.rpc.calls import Context, abort, disconnect, is_worth_logging
+from service.frontend.rpc.repeats import Repeats
 from service.frontend.rpc.stream import EncodedAnswer, Stream
 from service.frontend.telemetry.record import RequestRecord
 from service.protocol import metadata
 from service.protocol.protobuf import MESSAGES, SERVICE
 from service.protocol.request import MAX_ID_LENGTH, sequence_step
+from service.protocol.tensors import Array
 
 Method = Callable[[Any], Awaitable[Any]]
 
@@ -75,6 +77,7 @@ class _Service:
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
         self._requests = HeldBytes.of_requests(operations.settings.max_request_bytes)
+        self._repeats = Repeats(operations)
         self._unsent = operations.unsent
         self._patience = _SLOW_LINK * operations.settings.read_timeout
         self._turns: WeakValueDictionary[tuple[str, int | str], asyncio.Lock] = WeakValueDictionary()
@@ -169,6 +172,8 @@ class _Service:
         """The caller releases what the answer holds."""
         operations, taken, turn, record.received_ns = self._operations, 0, None, time.perf_counter_ns()
         try:
+            if (outputs := await self._repeats.run(data, record)) is not None:
+                return self._encode(record, outputs, in_stream)
             message = codec.parse("ModelInferRequest", data)
             record.request_id = message.id[:MAX_ID_LENGTH]
             operations.label(record, message.model_name, message.model_version)
@@ -182,9 +187,8 @@ class _Service:
             large = not message.raw_input_contents and codec.typed_values(message) > MANY_VALUES
             request = await operations.helpers.run(codec.parse_and_decode, data) if large else codec.decode(message)
             outputs = await operations.infer(record, message.model_name, message.model_version, request)
-            encoded = codec.encode(record.model, record.version, request, outputs, in_stream)
-            self._unsent.take(len(encoded))
-            return EncodedAnswer(encoded, len(encoded), partial(operations.lose_answer, record) if step else None)
+            self._repeats.learn(data, message, request, record)
+            return self._encode(record, outputs, in_stream, partial(operations.lose_answer, record) if step else None)
         except asyncio.CancelledError:
             record.error = ClientGone("the client cancelled the call, or its deadline passed")
             raise
@@ -193,6 +197,8 @@ class _Service:
             raise record.error from None
         finally:
             self._requests.release(taken)
+            if record.begun:
+                record.begun[1].close()
             operations.recorder.finish(record)
             try:
                 if record.error:
@@ -200,6 +206,17 @@ class _Service:
             finally:
                 if turn:
                     turn.release()
+
+    def _encode(
+        self,
+        record: RequestRecord,
+        outputs: Mapping[str, Array],
+        in_stream: bool,
+        lose: Callable[[], Awaitable[None]] | None = None,
+    ) -> EncodedAnswer:
+        encoded = codec.encode(record.model, record.version, record.request_id, outputs, in_stream)
+        self._unsent.take(len(encoded))
+        return EncodedAnswer(encoded, len(encoded), lose)
 
     async def _take_turn(self, model: str, sequence_id: int | str) -> asyncio.Lock:
         """A stream's requests run side by side, but the steps of one sequence must not overtake each other."""

@@ -27,6 +27,7 @@ class RequestCounters:
             series.generated_tokens += record.generated_tokens
         if record.error or answer is None:
             return
+        series.repeats += record.is_repeat
         series.rows += answer.rows
         series.input_seconds += answer.input_ns / 1e9
         series.output_seconds += answer.output_ns / 1e9

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpu_runtime import Answer
+from gpu_runtime.client.tickets import Ticket
 from service.errors import ApiError
 from service.telemetry.series import STEPS
 
@@ -30,6 +31,10 @@ class RequestRecord:
     """Rows, the size of the batch, and the times spent in the queue, on copies and on compute."""
     at_stake: Sequence[tuple[str, int | str]] = ()
     """The sequences that must end unless the client gets a good answer, each as a model's key and an id."""
+    begun: tuple[str, Ticket] | None = None
+    """If it went to a worker as a repeat, and has left that path: the model's key, and that try."""
+    is_repeat: bool = False
+    """Whether it was answered as one."""
     error: ApiError | None = None
     started_ns: int = field(default_factory=time.perf_counter_ns)
     received_ns: int = 0

@@ -1,0 +1,68 @@
+"""Requests like one that has been checked. They need no arrays and no task: bytes go in, and a callback gets bytes."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from gpu_runtime.ipc.request_layout import RequestLayout
+from gpu_runtime.records import Answer
+
+
+class Signature(NamedTuple):
+    """All that requests of one shape to one model have in common."""
+
+    key: str
+    sizes: tuple[int, ...]
+    outputs: tuple[str, ...]
+    layout: RequestLayout
+    lengths: tuple[int, ...] = ()
+
+
+class Form(NamedTuple):
+    """A request that has been checked, without its values. Its inputs come end to end, in the client's order."""
+
+    signature: Signature
+    priority: int
+    starts: tuple[int, ...]
+    """Where each input begins among those bytes, in the plan's order."""
+    size: int
+
+    @classmethod
+    def of(cls, signature: Signature, priority: int, order: list[str]) -> "Form":
+        sizes = {shared.name: shared.bytes for shared in signature.layout.inputs}
+        starts, end = {}, 0
+        for name in order:
+            starts[name], end = end, end + sizes[name]
+        return cls(signature, priority, tuple([starts[name] for name in sizes]), end)
+
+
+class Listener(Protocol):
+    def answered(self, answer: Answer, outputs: list[memoryview]) -> None:
+        """The outputs' memory is reused once this returns."""
+
+    def failed(self) -> None:
+        """The ticket has the reason."""
+
+
+class Ticket(asyncio.Future[Answer]):
+    """One try of a request. If it fails, `Client.infer` can go on from it. Cancelling it drops the work."""
+
+    listener: Listener | None = None
+    """While there is one, it gets the answer in the future's place, as soon as that is read from the worker."""
+    withdraw: Callable[[], None]
+
+    def set_exception(self, exception: type | BaseException, /) -> None:
+        super().set_exception(exception)
+        if self.listener:
+            self.listener.failed()
+
+    def cancel(self, msg: Any = None) -> bool:
+        self.withdraw()
+        return super().cancel(msg)
+
+    def close(self) -> None:
+        """For one that has been awaited, or never will be."""
+        if not self.done():
+            self.cancel()
+        elif not self.cancelled() and (error := self.exception()):
+            error.__traceback__ = None  # It leads back here. The cycle would keep the inputs' memory from reuse.
