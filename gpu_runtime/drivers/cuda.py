@@ -35,12 +35,13 @@ log = logging.getLogger(__name__)
 
 _FIRST_NVRTC_WITH_MAPS = (12, 6)
 """Earlier ones write a tensor map's strides wrongly."""
+_SUCCESS = cu.CUresult.CUDA_SUCCESS
 _thread = threading.local()
 
 
 def _ok(result: tuple[Any, ...]) -> Any:
     """The bindings return a status, then any values. This returns the last of them."""
-    if result[0] != cu.CUresult.CUDA_SUCCESS:
+    if result[0] != _SUCCESS:
         if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise OverBudget(OUT_OF_MEMORY)
         raise DeviceError(f"CUDA: {result[0].name}")
@@ -221,11 +222,11 @@ class CudaQueue(Queue):
 
     def write(self, buffer: Buffer, offset: int, source: Bytes) -> None:
         self._device.enter()
-        _ok(cu.cuMemcpyHtoDAsync(buffer.handle + offset, source.ctypes.data, source.size, self._stream))
+        _ok(cu.cuMemcpyHtoDAsync(buffer.handle + offset, source, source.size, self._stream))
 
     def read(self, buffer: Buffer, offset: int, destination: Bytes) -> None:
         self._device.enter()
-        _ok(cu.cuMemcpyDtoHAsync(destination.ctypes.data, buffer.handle + offset, destination.size, self._stream))
+        _ok(cu.cuMemcpyDtoHAsync(destination, buffer.handle + offset, destination.size, self._stream))
 
     def copy(self, destination: Pitched, source: Pitched, width: int, height: int) -> None:
         """CUDA may refuse a pitch that it has not chosen itself. The stretches are then copied one by one."""
