@@ -54,7 +54,7 @@ class Target:
 
         NVIDIA's cards widen both to floats, since their bodies have no integer forms.
         """
-        return not self.capability
+        return True
 
     @property
     def multiplies_bytes(self) -> bool:

@@ -148,7 +148,10 @@ class Contract(Computed):
 
 @dataclass(frozen=True, eq=False)
 class ByteContract(Contract):
-    """An integer product whose operands fit the bytes of a processor's dot product. Only the layout makes these."""
+    """A product whose operands fit the bytes of a processor's dot product. Only the layout makes these."""
+
+    types: tuple[DType, DType] = (DType.I8, DType.I8)
+    """Those in which tensor cores read the left operand and the right one."""
 
 
 @dataclass(frozen=True, eq=False)

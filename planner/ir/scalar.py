@@ -173,6 +173,23 @@ def cast(value: Operand, dtype: DType) -> Expr:
     return node("cast", dtype, (value,))
 
 
+def nearest_byte(value: Expr, dtype: DType) -> Expr:
+    low, high = dtype.limits
+    return cast(minimum(maximum(apply("round", value), low), high), dtype)
+
+
+def before_saturation(e: Expr) -> Expr | None:
+    """The float32 of which this is the `nearest_byte`, if it is one."""
+    if e.dtype not in (DType.I8, DType.U8):
+        return None
+    value = e
+    for op in ("cast", "min", "max", "round"):
+        if value.op != op:
+            return None
+        value = value.args[0]
+    return value if value.dtype is DType.F32 and nearest_byte(value, e.dtype) is e else None
+
+
 def clamped(value: Expr, low: Expr | int, high: Expr | int) -> Expr:
     """Any number as an index from `low` to `high`. Floats round toward zero."""
     low, high = as_expr(low), as_expr(high)

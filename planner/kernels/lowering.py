@@ -9,7 +9,7 @@ from planner.ir import index
 from planner.ir.control import Assignment
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, const, node, variable, walk
-from planner.ir.primitives import Appended, Attention, Contract, Copy, Input, RaggedAttention, Winograd
+from planner.ir.primitives import Appended, Attention, ByteContract, Contract, Copy, Input, RaggedAttention, Winograd
 from planner.ir.rewrite import binding, substitute, transform
 from planner.ir.tensor import Tensor, extents
 from planner.kernels.spec import Parameter, RowRanges, Spec, Statement, Store
@@ -90,9 +90,9 @@ def lower(
         Parameter(t.stored_as, t in lowering.written, t in weights, isinstance(t.op, Appended))
         for t in lowering.parameters
     )
-    spec = replace(
-        spec, parameters=parameters, operand_type=operand_type(group.components[0].tensor, target, precision)
-    )
+    left = operand_type(group.components[0].tensor, target, precision)
+    right = root.types[1] if isinstance(root, ByteContract) else left
+    spec = replace(spec, parameters=parameters, operand_type=left, right_type=right)
     return Lowered(group, replace(spec, relaxed=precision != "fp32" and _may_relax(spec)), list(lowering.parameters))
 
 
@@ -185,7 +185,9 @@ class _Lowering:
             spec = self.spec("contraction", batch, rows, columns, at | by_point, (op.left, op.right))
             return replace(spec, over=(depth, point), depth_shape=extents(op.over), winograd=op.image)
         spec = self.spec("contraction", batch, rows, columns, at, (op.left, op.right))
-        parts = op.right.loads if target.few_bits and op.right.loads else (op.right,)
+        # Where there are tensor cores, the scales of quantised weights are not padded as their levels are.
+        all_padded = not target.tensor_cores or isinstance(op, ByteContract)
+        parts = op.right.loads if all_padded and op.right.loads else (op.right,)
         packed = all(e.op == "load" and isinstance(e.value.op, Copy) and e.value in self.weights for e in parts)
         return replace(spec, over=(depth,), depth_shape=extents(op.over), packed=packed)
 

@@ -109,6 +109,8 @@ class Spec:
     operands: tuple[Expr, ...] = ()
     """The root's expressions, in the order of its primitive's fields."""
     operand_type: DType = DType.F32
+    right_type: DType = DType.F32
+    """A product's right operand has the same type, but that one of bytes may differ in sign."""
     packed: bool = False
     """Whether the right operand may be read past its last column, up to the edge of its packing."""
     winograd: tuple[Expr, ...] = ()

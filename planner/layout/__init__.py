@@ -7,6 +7,7 @@ from planner.layout.operands import arrange_operands, put_weights_right
 from planner.layout.order import choose_orders
 from planner.layout.outputs import settle_outputs
 from planner.layout.precision import choose_stored_types
+from planner.layout.requantisation import shorten_requantisation
 from planner.target import Target
 
 
@@ -18,6 +19,6 @@ def choose_layout(graph: Graph, target: Target, precision: str, winograd_tiles: 
     choose_orders(graph)
     settle_outputs(graph)
     arrange_operands(graph, target, precision, winograd_tiles)
-    if target.few_bits:
-        dequantise_late(graph)
+    shorten_requantisation(graph, exactly=precision == "fp32")
+    dequantise_late(graph)
     choose_stored_types(graph, target, precision)

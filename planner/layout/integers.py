@@ -1,13 +1,14 @@
 """Lays out the operands of integer products, and keeps quantised activations in bytes between kernels.
 
 The bodies multiply 16-bit integers, which hold any level less any zero point. So an operand is a load of bytes and a
-subtraction, which a kernel makes as it widens them. Where a processor multiplies bytes as they are, the zero points are
-instead taken from the finished sums.
+subtraction, which a kernel makes as it widens them. Where a processor or a tensor core multiplies bytes as they are,
+the zero points are instead taken from the finished sums.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr
@@ -21,6 +22,19 @@ from planner.simplify.integers import Dequantised, as_dequantised, outside_sum
 from planner.target import Target
 
 _LOW_ZERO, _PICTURE_CHANNELS = 32, 4
+
+
+class Levels(NamedTuple):
+    """An operand that is `load - zero` where `guard` holds, and 0 elsewhere. The zero point is the same along a sum."""
+
+    load: Expr
+    guard: Expr
+    zero: Expr
+
+    @property
+    def uncentred(self) -> Expr:
+        levels = cast(self.load, DType.I32)
+        return levels if self.zero.constant == 0 else select(self.guard, levels, self.zero)
 
 
 def from_bytes(operand: Expr, arrange: Callable[[Expr], Expr]) -> Expr:
@@ -70,28 +84,49 @@ def multiply_bytes(product: Tensor, left_zero: Expr, right_zero: Expr, target: T
     offset = left_zero + 128 * (not takes_signed_bytes(target))
     guard, centred, padding = op.left.args if op.left.op == "select" else (TRUE, op.left, op.left)
     shifted = ByteContract(op.axes, op.over, select(guard, centred + offset, padding + offset), op.right + right_zero)
-    sums = replace(product, op=shifted, name=f"{product.name}#bytes")
-    weights = cast(as_matrix(sums, cast(shifted.right, DType.I8), op.batch, op.over, target, DType.I8), DType.I32)
-    sums.op = replace(shifted, right=weights)
+    weights = pack_bytes(replace(product, op=shifted), target)
+    correct_for_zeros(product, replace(shifted, right=weights), (offset, right_zero), op.left, op.over)
 
-    def total(operand: Expr, name: str) -> Expr:
+
+def pack_bytes(product: Tensor, target: Target) -> Expr:
+    """The right operand of a ByteContract, from packed signed bytes."""
+    op = product.op
+    assert isinstance(op, ByteContract)
+    return cast(as_matrix(product, cast(op.right, DType.I8), op.batch, op.over, target, DType.I8), DType.I32)
+
+
+def correct_for_zeros(
+    product: Tensor, op: ByteContract, zeros: tuple[Expr, Expr], centred_left: Expr, over: Sequence[Expr]
+) -> None:
+    """Make the product from `op`, whose operands are the product's plus `zeros`. `centred_left` runs along `over`."""
+    sums = replace(product, op=op, name=f"{product.name}#bytes")
+
+    def total(operand: Expr, over: Sequence[Expr], name: str) -> Expr:
         own = [axis for axis in op.axes if axis in operand.variables]
         tensor = reduce(
             "add",
             extents(own),
-            extents(op.over),
-            lambda i, r: substitute(operand, binding((*own, *op.over), (*i, *r))),
+            extents(over),
+            lambda i, r: substitute(operand, binding((*own, *over), (*i, *r))),
         )
         tensor.name = f"{product.name}#{name}"
         return tensor[own]
 
     body = sums[op.axes]
-    for zero, other, name in ((offset, weights, "column_sums"), (right_zero, op.left, "row_sums")):
-        body = body if zero.constant == 0 else body - zero * total(other, name)
+    for zero, other in zip(zeros, ((op.right, op.over, "column_sums"), (centred_left, over, "row_sums")), strict=True):
+        body = body if zero.constant == 0 else body - zero * total(*other)
     if body.op == "load":
         product.op = sums.op
     else:
         product.op, product.origins = Map(op.axes, body), ()
+
+
+def as_levels(operand: Expr, over: Sequence[Expr]) -> Levels | None:
+    load = expand(operand, is_view)
+    if (found := _centred(load)) is None or (zero := outside_sum(found.zero, load, over)) is None:
+        return None
+    at = binding(load.value.op.axes, load.args[1:])
+    return Levels(under(load.args[0], substitute(found.levels, at)), load.args[0], zero)
 
 
 def _centred(load: Expr) -> Dequantised | None:

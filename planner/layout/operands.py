@@ -9,17 +9,36 @@ from functools import partial
 
 from planner.ir import index
 from planner.ir.dtypes import DType
-from planner.ir.expr import ZERO, Expr, const, variable
+from planner.ir.expr import Expr
 from planner.ir.graph import Graph, expand, is_view, static_tensors
 from planner.ir.polynomial import content
-from planner.ir.primitives import Appended, Attention, Contract, Copy, Input, Reduce, Sequential
-from planner.ir.rewrite import binding, branch, substitute
-from planner.ir.scalar import cast, less
+from planner.ir.primitives import (
+    Appended,
+    Attention,
+    ByteContract,
+    Contract,
+    Input,
+    Reduce,
+    Sequential,
+)
+from planner.ir.rewrite import branch
+from planner.ir.scalar import cast
 from planner.ir.shaping import stored_copy
-from planner.ir.tensor import Tensor, axes_for, extents
-from planner.layout.integers import from_bytes, multiply_bytes, pack_integers, signed_zero, suits_bytes
-from planner.layout.order import in_memory_order, sorted_by_stride
-from planner.layout.packing import VECTOR_BYTES, pack_weights, pack_window, uses_tensor_cores
+from planner.ir.tensor import Tensor, extents
+from planner.layout.integers import (
+    Levels,
+    as_levels,
+    correct_for_zeros,
+    from_bytes,
+    multiply_bytes,
+    pack_bytes,
+    pack_integers,
+    signed_zero,
+    suits_bytes,
+)
+from planner.layout.order import in_memory_order
+from planner.layout.packing import VECTOR_BYTES, is_vectorisable, pack_weights, pack_window, uses_tensor_cores
+from planner.layout.padding import padded, padded_load
 from planner.layout.precision import operand_type
 from planner.layout.quantised_weights import pack_quantised, read_tables_quantised
 from planner.layout.tied import read_tables_packed
@@ -50,7 +69,8 @@ def arrange_operands(graph: Graph, target: Target, precision: str, winograd_tile
         if tensor in arranger.static:
             continue
         if isinstance(op, Contract) and tensor.dtype is DType.I32:
-            arranger.integer_contract(tensor, op)
+            if not (target.tensor_cores and arranger.byte_contract(tensor, op)):
+                arranger.integer_contract(tensor, op)
         elif isinstance(op, Contract):
             arranger.contract(tensor, op, operand_type(tensor, target, precision))
         elif isinstance(op, Attention):
@@ -65,21 +85,6 @@ def arrange_operands(graph: Graph, target: Target, precision: str, winograd_tile
         read_tables_quantised(tensors, products, arranger.static)
 
 
-def is_vectorisable(load: Expr, axes: Sequence[Expr], width: int) -> bool:
-    """Whether each run of `width` steps along the flattened `axes` is one aligned piece of memory, under one guard."""
-    size = index.product(extents(axes))
-    if load.op != "load" or content(size) % width:
-        return False
-    lane = variable("lane", width)
-    moved = substitute(
-        load, binding(axes, index.unflatten(variable("run", size // width) * width + lane, extents(axes)))
-    )
-    if moved.op != "load":
-        return False
-    start = moved.value.address(moved.args[1:]) - lane
-    return lane not in start.variables and lane not in moved.args[0].variables and content(start) % width == 0
-
-
 class _Arranger:
     def __init__(self, graph: Graph, target: Target, static: set[Tensor], winograd_tiles: dict[str, int]) -> None:
         self.target, self.static, self.winograd_tiles = target, static, winograd_tiles
@@ -89,13 +94,15 @@ class _Arranger:
 
     def contract(self, tensor: Tensor, op: Contract, wanted: DType) -> None:
         on_cpu, tensor_cores = self.target.kind == "cpu", uses_tensor_cores(self.target, wanted)
+        if wanted is DType.F8_E4M3:
+            op = ByteContract(op.axes, op.over, op.left, op.right, (wanted, wanted))
         width = 1 if on_cpu else VECTOR_BYTES // wanted.size if tensor_cores else 4
         large = index.product(extents((*op.over, *op.columns))).high >= _WORTH_A_KERNEL
         weighted = is_static(op.right, self.static)
         channels = op.over[-1].extent
         awkward = channels.high < _FEW_CHANNELS if on_cpu else content(channels) % width != 0
         if weighted and awkward and (len(op.over) > 1 or (large and not on_cpu)):
-            op = _padded(op, width, tensor.name) or op
+            op = padded(op, width, tensor.name) or op
         along, has_taps = op.over[-1:] if on_cpu else op.over, len(op.over) > 1
         left = self._operand(tensor, op.left, along, width, wanted, large or has_taps, contiguous=has_taps)
         op = replace(op, left=left)
@@ -111,6 +118,33 @@ class _Arranger:
             right = self._operand(tensor, op.right, along, width, wanted, large, contiguous=True)
         tensor.op = replace(op, right=right)
 
+    def byte_contract(self, tensor: Tensor, op: Contract) -> bool:
+        """Arrange an integer product for tensor cores, which take levels of either sign as they are stored."""
+        weighted, has_taps = is_static(op.right, self.static), len(op.over) > 1
+        left, right = as_levels(op.left, op.over), as_levels(op.right, op.over)
+        right_zero = signed_zero(op.right, op.over) if weighted else right and right.zero
+        if left is None or right_zero is None:
+            return False
+        large = index.product(extents((*op.over, *op.columns))).high >= _WORTH_A_KERNEL
+
+        def arranged(levels: Levels) -> Expr:
+            load = self._operand(tensor, levels.load, op.over, VECTOR_BYTES, levels.load.dtype, large or has_taps)
+            return levels._replace(load=load).uncentred
+
+        awkward = weighted and content(op.over[-1].extent) % VECTOR_BYTES and (has_taps or large)
+        types = left.load.dtype, DType.I8 if weighted or right is None else right.load.dtype
+        shifted = ByteContract(op.axes, op.over, left.load, op.right + right_zero, types)
+        if awkward and not left.zero.variables and (copied := padded(shifted, VECTOR_BYTES, tensor.name, left.zero)):
+            shifted = replace(copied, left=cast(copied.left, DType.I32))
+        else:
+            shifted = replace(shifted, left=arranged(left))
+        if weighted or right is None:
+            shifted = replace(shifted, right=pack_bytes(replace(tensor, op=shifted), self.target))
+        else:
+            shifted = replace(shifted, right=arranged(right))
+        correct_for_zeros(tensor, shifted, (left.zero, right_zero), left.uncentred - left.zero, op.over)
+        return True
+
     def integer_contract(self, tensor: Tensor, op: Contract) -> None:
         on_cpu, weighted = self.target.kind == "cpu", is_static(op.right, self.static)
         large = index.product(extents((*op.over, *op.columns))).high >= _WORTH_A_KERNEL
@@ -121,7 +155,7 @@ class _Arranger:
             return from_bytes(operand, partial(reader, contiguous=True))
 
         few_channels = on_cpu and weighted and has_taps and op.over[-1].extent.high < _FEW_CHANNELS
-        left = _padded_load(op.left, {}, op.over[-1], f"{tensor.name}#padded", DType.I16) if few_channels else None
+        left = padded_load(op.left, {}, op.over[-1], f"{tensor.name}#padded", DType.I16) if few_channels else None
         left = arranged(op.left, op.over[-1:] if on_cpu else op.over) if left is None else cast(left, DType.I32)
         left_zero, right_zero = signed_zero(op.left, op.over), signed_zero(op.right, op.over)
         tensor.op = op = replace(op, left=left)
@@ -180,50 +214,6 @@ class _Arranger:
         if (source, order) not in self.copies:
             copy = self.copies[source, order] = stored_copy(source, order)
             copy.name = f"{source.name}#staged"
-            if wanted is not DType.F32:
+            if wanted is not DType.F32 and wanted.is_float:
                 copy.dtype = copy.stored_as = DType.F32
         return branch(load.args[0], self.copies[source, order][at], 0)
-
-
-def _padded(op: Contract, width: int, name: str) -> Contract | None:
-    """The same product over a channels-last copy of its input with the padding written out, so reads need no guard.
-
-    Channels are filled up to a whole vector. An image's three fill half of one, and then taps are read in pairs.
-    """
-    channels = op.over[-1].extent
-    choices = [(*extents(op.over[:-1]), index.ceil_div(channels, width) * width)]
-    if len(op.over) > 1 and 2 * channels.high <= width:
-        choices.insert(0, (*extents(op.over[:-2]), index.ceil_div(op.over[-2].extent, 2) * 2, const(width // 2)))
-    for sizes in choices:
-        over = axes_for(sizes, "r")
-        moved = binding(op.over, over)
-        left = _padded_load(op.left, moved, over[-1], f"{name}#padded")
-        if left is not None and (width == 1 or is_vectorisable(left, over, width)):
-            right = substitute(op.right, moved)
-            for old, new in moved.items():
-                right = branch(less(new, old.extent), right, 0)
-            return replace(op, over=over, left=left, right=right)
-    return None
-
-
-def _padded_load(
-    load: Expr, moved: dict[Expr, Expr], channel: Expr, name: str, dtype: DType = DType.F32
-) -> Expr | None:
-    if load.op != "load" or len(load.loads) > 1:
-        return None
-    source = load.value
-    inside = source.padded(load.args[1:])
-    at = [substitute(position, moved) for position in load.args[1:]]
-    tops = [index.greatest(position) for position in at]
-    if inside is not load or any(top is None for top in tops):
-        return None
-    starts = [const(min(position.low, 0)) for position in at]
-    shape = [top - start + 1 for top, start in zip(tops, starts, strict=True) if top is not None]
-    axes = axes_for(source.shape)
-    order = sorted(sorted_by_stride(source.address(axes), axes), key=lambda p: channel in at[p].variables)
-    if len(order) > 2 and shape[order[-2]] is not ZERO:
-        shape[order[-2]] = index.ceil_div(shape[order[-2]], 2) * 2
-    axes = axes_for(shape)
-    body = source.padded([axis + start for axis, start in zip(axes, starts, strict=True)])
-    copy = Tensor(extents(axes), dtype, Copy(axes, cast(body, dtype)), name, order=tuple(order))
-    return copy[[position - start for position, start in zip(at, starts, strict=True)]]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from planner.ir import index
 from planner.ir.dtypes import DType
-from planner.ir.expr import TRUE, Expr
+from planner.ir.expr import TRUE, Expr, variable
 from planner.ir.graph import expand
+from planner.ir.polynomial import content
 from planner.ir.primitives import ByteContract, Contract, Copy, Map
 from planner.ir.rewrite import binding, branch, replace, substitute
 from planner.ir.scalar import less
@@ -27,7 +28,24 @@ def tile_rows(target: Target) -> int:
 
 
 def uses_tensor_cores(target: Target, operand: DType) -> bool:
-    return target.tensor_cores and operand in (DType.F16, DType.TF32)
+    if operand is DType.F8_E4M3:
+        return target.capability >= 89
+    return target.tensor_cores and operand in (DType.F16, DType.TF32, DType.I8, DType.U8)
+
+
+def is_vectorisable(load: Expr, axes: Sequence[Expr], width: int) -> bool:
+    """Whether each run of `width` steps along the flattened `axes` is one aligned piece of memory, under one guard."""
+    size = index.product(extents(axes))
+    if load.op != "load" or content(size) % width:
+        return False
+    lane = variable("lane", width)
+    moved = substitute(
+        load, binding(axes, index.unflatten(variable("run", size // width) * width + lane, extents(axes)))
+    )
+    if moved.op != "load":
+        return False
+    start = moved.value.address(moved.args[1:]) - lane
+    return lane not in start.variables and lane not in moved.args[0].variables and content(start) % width == 0
 
 
 def pack_weights(product: Tensor, batch: Sequence[Expr], target: Target, stored_as: DType) -> Expr:
@@ -63,7 +81,8 @@ def as_matrix(
         axes = axes_for((*outer, index.ceil_div(width, panel), depth, panel))
         at, k_packed, n_packed = [n // panel, k, n % panel], axes[-2], axes[-3] * panel + axes[-1]
     elif target.tensor_cores and stored_as is not DType.F32:
-        axes = axes_for((*outer, width, _round_up(depth, VECTOR_BYTES // 2)))
+        piece = VECTOR_BYTES if isinstance(op, ByteContract) else VECTOR_BYTES // 2
+        axes = axes_for((*outer, width, _round_up(depth, piece)))
         at, k_packed, n_packed = [n, k], axes[-1], axes[-2]
     else:
         axes = axes_for((*outer, depth, _round_up(width, 4)))

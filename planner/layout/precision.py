@@ -5,6 +5,7 @@ from planner.ir.expr import Expr
 from planner.ir.graph import Graph, in_order, operands_of, static_tensors
 from planner.ir.primitives import Attention, ByteContract, Contract, Map, Primitive, Reduce, RowTable, Sequential
 from planner.ir.tensor import Tensor
+from planner.layout.packing import uses_tensor_cores
 from planner.target import Target
 
 
@@ -16,15 +17,24 @@ def resolve_precision(requested: str, target: Target) -> str:
 
 def operand_type(product: Tensor, target: Target, precision: str) -> DType:
     """The type in which a Contract or an Attention wants its operands."""
-    if product.dtype is DType.I32 and isinstance(product.op, Contract):
-        return DType.I8 if isinstance(product.op, ByteContract) else DType.I16
+    op = product.op
+    if isinstance(op, ByteContract):
+        return op.types[0]
+    if isinstance(op, Contract) and product.dtype is DType.I32:
+        return DType.I16
+    if isinstance(op, Contract) and uses_tensor_cores(target, DType.F8_E4M3) and all(map(_is_e4m3, op.expressions)):
+        return DType.F8_E4M3
     if product.full_range:
         return DType.TF32 if target.tensor_cores else DType.F32
     # A file's own halves multiply exactly on tensor cores, but attention would round its softmax to halves there.
-    exact = precision == "fp32" and isinstance(product.op, Attention)
+    exact = precision == "fp32" and isinstance(op, Attention)
     if precision == "fp16" or (product.dtype is DType.F16 and target.tensor_cores and not exact):
         return DType.F16
     return DType.TF32 if precision == "tf32" else DType.F32
+
+
+def _is_e4m3(operand: Expr) -> bool:
+    return operand.op == "load" and operand.value.dtype is DType.F8_E4M3
 
 
 def choose_stored_types(graph: Graph, target: Target, precision: str) -> None:

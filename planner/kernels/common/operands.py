@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.rewrite import binding, substitute, under
 from planner.ir.scalar import select
@@ -18,7 +17,7 @@ def operand_at(operand: Expr, axes: Sequence[Expr], positions: Sequence[Expr], l
 def fetch_tile(block: Lanes, value: Expr, lane: Expr) -> str:
     """Put an operand's lanes into a new tile, and give its name."""
     name = block.source.fresh("operand")
-    block.tile(name, DType.F32, lane)
+    block.tile(name, value.dtype, lane)
     block.assign(name, value, lane)
     return name
 

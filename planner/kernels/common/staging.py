@@ -2,6 +2,7 @@
 
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, Expr
+from planner.ir.scalar import cast, conjuncts
 from planner.kernels.common.operands import fetch_tile
 from planner.kernels.spec import Spec
 from planner.kernels.writer.block import bare
@@ -17,25 +18,43 @@ def piece_lane(spec: Spec) -> Expr:
     return lane_of(VECTOR_BYTES // spec.operand_type.size)
 
 
+def is_stored_as_wanted(spec: Spec, value: Expr) -> bool:
+    """Whether it is a read of bytes that tensor cores take as they are."""
+    return value.op == "read" and spec.parameters[value.value].dtype in (spec.operand_type, spec.right_type)
+
+
+def levels_and_padding(operand: Expr) -> tuple[Expr, Expr | None]:
+    """An integer operand as a read of bytes, if it is one, and its value where that read's guard fails, unless 0."""
+    guard, levels, padding = operand.args if operand.op == "select" else (None, operand, None)
+    if levels.dtype is not DType.I32 or levels.op != "cast" or (read := levels.args[0]).op != "read":
+        return operand, None
+    if read.dtype.size > 1 or (guard is not None and conjuncts(guard) != conjuncts(read.args[0])):
+        return operand, None
+    return read, None if padding is None or padding.constant == 0 else padding
+
+
 def plain_start(block: Lanes, value: Expr) -> Expr | None:
     """The piece's address, if its bytes can be copied as they are."""
     spec = block.source.spec
-    if value.op != "read" or spec.parameters[value.value].dtype is not spec.operand_type:
+    if not is_stored_as_wanted(spec, value):
         return None
     return block.vector_start(value.args[1], value.args[0], spec.operand_type, piece_lane(spec))
 
 
-def stage(block: Lanes, to: str, value: Expr, reused: bool = False) -> None:
-    """A plain piece is copied asynchronously, through L1 if it is `reused` soon. Any other is computed in registers."""
+def stage(block: Lanes, to: str, value: Expr, reused: bool = False, padding: Expr | None = None) -> None:
+    """A plain piece is copied asynchronously, through L1 if it is `reused` soon. Any other is computed in registers.
+
+    `padding` is the byte that a plain piece is filled with where its guard fails, if that is not 0.
+    """
     source = block.source
     if (start := plain_start(block, value)) is not None:
-        copy = source.helper("copy_async", "ca" if reused else "cg")
-        block.add(
-            f"{copy}({to}, {source.pointer(value.value)} + {block.value(start)}, {bare(block.value(value.args[0]))});"
-        )
+        copy = source.helper("copy_async" if padding is None else "copy_or_fill", "ca" if reused else "cg")
+        arguments = [to, f"{source.pointer(value.value)} + {block.value(start)}", bare(block.value(value.args[0]))]
+        arguments += [] if padding is None else [bare(block.value(padding))]
+        block.add(f"{copy}({', '.join(arguments)});")
     else:
-        assert value.dtype is DType.F32
         spec, lane = source.spec, piece_lane(source.spec)
+        value = cast(value, DType.I32) if spec.operand_type.is_integer else value
         tile = fetch_tile(block, value, lane)
         if spec.overflow and spec.operand_type is DType.F16 and spec.may_exceed_half(value):
             block.check_range(block.register(tile, DType.F32, lane), TRUE, lane)

@@ -15,18 +15,26 @@ from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.partition import place_block
 from planner.kernels.common.staging import LINE_BYTES
 from planner.kernels.contraction.costs import PIPELINED_COSTS, PipelinedFeatures
-from planner.kernels.contraction.tensor_epilogue import LOOP_REGISTERS, Epilogue, OutputTile, write_epilogue
+from planner.kernels.contraction.tensor_epilogue import (
+    LOOP_REGISTERS,
+    Epilogue,
+    OutputTile,
+    result_lanes,
+    write_epilogue,
+)
 from planner.kernels.contraction.tensor_operands import (
     LEFT,
     RIGHT,
     Copier,
     column_group,
     matrix_of,
+    operand_types,
     right_is_weights,
     tensor_map,
 )
 from planner.kernels.contraction.tensor_tilings import epilogue_arithmetic, slices_of, steps_of
 from planner.kernels.spec import Dims, Spec
+from planner.kernels.writer.block import c_type
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
 from planner.kernels.writer.source import Source, WrittenVariant
@@ -105,8 +113,9 @@ def tilings(spec: Spec, target: Target) -> Iterator[PipelinedTiling]:
     if target.capability != 90 or not spec.over[0].extent.constant or not _has_plain_operands(spec, target):
         return
     with_maps = target.tensor_maps and spec.whole_regions
-    left, right = (with_maps and matrix_of(spec, side) is not None for side in (LEFT, RIGHT))
     for rows, columns, consumers, alternating in _TILES:
+        lanes = result_lanes(spec, columns)
+        left, right = (with_maps and matrix_of(spec, side, lanes) is not None for side in (LEFT, RIGHT))
         stages = min((target.local_bytes - _OTHER_SHARED_BYTES) // ((rows + columns) * LINE_BYTES), _MOST_STAGES)
         if columns < spec.column.extent.high + 32 and stages >= 3:
             mapped = left, right and (left or columns >= 128)
@@ -114,7 +123,7 @@ def tilings(spec: Spec, target: Target) -> Iterator[PipelinedTiling]:
 
 
 def _has_plain_operands(spec: Spec, target: Target) -> bool:
-    tile = OutputTile(spec, variable("batch", spec.batch.extent), 1, 1)
+    tile = OutputTile(spec, variable("batch", spec.batch.extent), 1, 1, result_lanes(spec, 32))
     return Copier(Lanes(Source(spec, target)), tile, _TEAM, const(steps_of(spec, 1))).is_plain()
 
 
@@ -144,6 +153,8 @@ class _Holes(BodyHoles):
     name = "contraction_pipelined"
 
     t: PipelinedTiling
+    kind: str
+    """The C type of the sums: float, or int."""
     outer: Lanes
     tiles: str
     setup: Lanes
@@ -166,6 +177,8 @@ class _Holes(BodyHoles):
     copy_left: Lanes | None
     copy_right: Lanes | None
     """None for an operand that comes through a tensor map."""
+    pads: bool
+    """Whether the producer also stores zero points."""
     epilogue: Epilogue
 
 
@@ -176,13 +189,14 @@ def write(source: Source, t: PipelinedTiling) -> WrittenVariant:
     tile_count = outer.value(index.product((spec.batch.extent, *blocks)))
     setup = outer.inner()
     tiles, batch, _ = place_block(setup, t.rows, t.columns, number="tile")
-    tile = OutputTile(spec, batch, t.rows, t.columns)
+    tile = OutputTile(spec, batch, t.rows, t.columns, result_lanes(spec, t.columns))
 
     right_setup = setup.inner()
     right = None if t.mapped[RIGHT] else Copier(right_setup, tile, _TEAM, const(steps)).right(t.rows, t.columns)
     left_setup = right_setup.inner()
-    left = None if t.mapped[LEFT] else Copier(left_setup, tile, _TEAM, const(steps)).left(t.rows)
-    maps = [tensor_map(spec, side, lines) for side, lines in enumerate((t.rows, t.columns)) if t.mapped[side]]
+    left_copier = Copier(left_setup, tile, _TEAM, const(steps))
+    left = None if t.mapped[LEFT] else left_copier.left(t.rows)
+    maps = [tensor_map(spec, side, n, tile.lanes) for side, n in enumerate((t.rows, t.columns)) if t.mapped[side]]
 
     kept, given = t.registers(source.target)
     down, early = t.rows // t.sharers // 64, setup.inner()
@@ -194,14 +208,15 @@ def write(source: Source, t: PipelinedTiling) -> WrittenVariant:
         registers=given,
         maps=tuple(maps),
         t=t,
+        kind=c_type(spec.operands[0]),
         down=down,
         steps=steps,
         slices=slices_of(spec),
         map_pitch=TENSOR_MAP_BYTES,
-        column_group=column_group(spec),
+        column_group=column_group(tile.lanes),
         producer_registers=kept,
         early_steps=min(t.stages, steps) * right_is_weights(spec),
-        multiply=source.helper("wgmma", spec.operand_type.value, t.columns),
+        multiply=source.helper("wgmma", operand_types(spec), t.columns),
         outer=outer,
         tiles=tile_count,
         setup=setup,
@@ -209,6 +224,7 @@ def write(source: Source, t: PipelinedTiling) -> WrittenVariant:
         left_setup=left_setup,
         copy_left=left,
         copy_right=right,
+        pads=left_copier.pads,
         epilogue=write_epilogue(early, places, given - t.sums - LOOP_REGISTERS),
     )
     return source.finish(t.label, index.minimum(tiles, const(source.target.compute_units)), holes)

@@ -9,11 +9,19 @@ from planner.ir import index
 from planner.ir.expr import TRUE
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.partition import place_block
-from planner.kernels.contraction.tensor_epilogue import LOOP_REGISTERS, Epilogue, OutputTile, Place, write_epilogue
-from planner.kernels.contraction.tensor_operands import PIECES, Copier, right_is_weights
+from planner.kernels.common.staging import LINE_BYTES
+from planner.kernels.contraction.tensor_epilogue import (
+    LOOP_REGISTERS,
+    Epilogue,
+    OutputTile,
+    Place,
+    result_lanes,
+    write_epilogue,
+)
+from planner.kernels.contraction.tensor_operands import Copier, operand_types, right_is_weights
 from planner.kernels.contraction.tensor_tilings import TensorTiling, cost, slices_of, steps_of, tilings
 from planner.kernels.spec import Spec
-from planner.kernels.writer.block import flag
+from planner.kernels.writer.block import c_type, flag
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
 from planner.kernels.writer.source import Source, WrittenVariant
@@ -30,6 +38,8 @@ class _Holes(BodyHoles):
     name = "contraction_tensor"
 
     setup: Lanes
+    kind: str
+    """The C type of the sums: float, or int."""
     rows: int
     columns: int
     stages: int
@@ -68,9 +78,10 @@ def write(source: Source, tiling: TensorTiling) -> WrittenVariant:
     down, wide = t.rows // t.teams[0] // (64 if t.wgmma else 16), t.columns // t.teams[1]
     team = "warp / 4" if t.wgmma else "warp"
     refills = steps_of(spec, t.split) > t.stages
-    stored = spec.operand_type.value
+    types = operand_types(spec)
     copier = Copier(block.setup, block.tile, t.threads, block.steps, block.part)
     load_left, load_right = copier.left(t.rows), copier.right(t.rows, t.columns)
+    kind = c_type(spec.operands[0])
     row_pitch = 64 if t.wgmma else 16
     epilogue, registers = block.epilogue(down, wide, row_pitch)
     holes = _Holes(
@@ -80,6 +91,7 @@ def write(source: Source, tiling: TensorTiling) -> WrittenVariant:
         cluster=t.split,
         hopper=t.wgmma,
         registers=registers,
+        kind=kind,
         rows=t.rows,
         columns=t.columns,
         stages=t.stages,
@@ -94,9 +106,9 @@ def write(source: Source, tiling: TensorTiling) -> WrittenVariant:
         lanes=block.tile.lanes,
         turns=block.turns,
         slices=slices_of(spec),
-        multiply=source.helper("wgmma", stored, wide) if t.wgmma else source.helper("mma", stored),
+        multiply=source.helper("wgmma", types, wide) if t.wgmma else source.helper("mma", types),
         load_matrices=None if t.wgmma else source.helper("load_matrices", "plain"),
-        send=source.helper("send") if t.split > 1 else None,
+        send=source.helper("send", kind) if t.split > 1 else None,
         steps=block.steps_text,
         setup=block.setup,
         load_left=load_left,
@@ -113,9 +125,9 @@ class _Block:
     def __init__(self, source: Source, t: TensorTiling) -> None:
         spec, self.t, self.setup = source.spec, t, Lanes(source)
         self.groups, batch, self.part = place_block(self.setup, t.rows, t.columns, t.split)
-        self.tile = tile = OutputTile(spec, batch, t.rows, t.columns)
+        self.tile = tile = OutputTile(spec, batch, t.rows, t.columns, result_lanes(spec, t.columns // t.teams[1]))
         self.turns = ceil(t.rows // t.split * t.columns // tile.lanes / t.threads)
-        self.steps = index.ceil_div(spec.over[0].extent, PIECES * tile.lanes * t.split)
+        self.steps = index.ceil_div(spec.over[0].extent, LINE_BYTES // spec.operand_type.size * t.split)
         self.steps_text = self.setup.value(self.steps)
 
     def epilogue(self, down: int, wide: int, row_pitch: int) -> tuple[Epilogue, int]:

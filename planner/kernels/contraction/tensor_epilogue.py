@@ -1,16 +1,17 @@
 """The epilogue of a product on tensor cores, which runs from the registers that hold its sums."""
 
 from collections.abc import Iterator
+from math import gcd
 from typing import NamedTuple
 
 from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.polynomial import content
 from planner.kernels.common.operands import finish_elements
 from planner.kernels.common.partition import run_of
-from planner.kernels.common.staging import piece_lane
 from planner.kernels.spec import Spec
 from planner.kernels.writer.elements import Elements
-from planner.kernels.writer.lanes import Lanes
+from planner.kernels.writer.lanes import Lanes, lane_of
+from planner.layout.packing import VECTOR_BYTES
 
 LOOP_REGISTERS = 48
 """What a main loop needs beside its sums."""
@@ -21,15 +22,22 @@ Place = tuple[Elements, str]
 """One vector of results, and the C expression for its sum in lane `l`."""
 
 
+def result_lanes(spec: Spec, wide: int) -> int:
+    """The neighbouring columns that a thread ends with, where four threads share `wide`. They fill a vector."""
+    if spec.operand_type.size > 1:
+        return VECTOR_BYTES // spec.operand_type.size
+    narrowest = min(spec.parameters[store.parameter].dtype.size for s in spec.statements for store in s.stores)
+    return max(gcd(VECTOR_BYTES // narrowest, wide // 4, content(spec.column.extent)), 4)
+
+
 class OutputTile:
     """Positions in the block of results that starts at `first_row` and `first_column`.
 
     `rows` and `columns` are the steps in which blocks cover the results. An extent that they divide needs no guard.
     """
 
-    def __init__(self, spec: Spec, batch: Expr, rows: int, columns: int) -> None:
-        self.spec, self.batch, self.lane = spec, batch, piece_lane(spec)
-        self.lanes = int(self.lane.extent)
+    def __init__(self, spec: Spec, batch: Expr, rows: int, columns: int, lanes: int) -> None:
+        self.spec, self.batch, self.lanes, self.lane = spec, batch, lanes, lane_of(lanes)
         self._whole_rows = content(spec.row.extent) % rows == 0
         self._whole_columns = content(spec.column.extent) % columns == 0
 
@@ -91,7 +99,11 @@ def write_epilogue(early_weights: Lanes, places: list[Place], spare_registers: i
 
 def _words(spec: Spec, places: list[Place], constant: bool) -> int:
     """Registers that the epilogue's weights, or its other inputs, would take."""
-    steps, lanes = [step for step in spec.statements if step.value is not None], int(piece_lane(spec).extent)
+    steps, lane = [step for step in spec.statements if step.value is not None], places[0][0].lane
     reads = {read for elements, _ in places for step in steps for read in elements.placed(step).loads}
-    parameters = [spec.parameters[read.value] for read in reads if read.op == "read"]
-    return sum(lanes * parameter.dtype.size // 4 for parameter in parameters if parameter.constant == constant)
+    parameters = {read: spec.parameters[read.value] for read in reads if read.op == "read"}
+    return sum(
+        int(lane.extent) * parameter.dtype.size // 4 if lane in read.variables else 1
+        for read, parameter in parameters.items()
+        if parameter.constant == constant
+    )

@@ -8,9 +8,17 @@ from typing import NamedTuple
 
 from planner.ir import index
 from planner.ir.expr import TRUE, ZERO, Expr, variable
+from planner.ir.rewrite import binding, substitute, under
 from planner.ir.scalar import less
 from planner.kernels.common.operands import operand_at
-from planner.kernels.common.staging import LINE_BYTES, plain_start, stage
+from planner.kernels.common.staging import (
+    LINE_BYTES,
+    is_stored_as_wanted,
+    levels_and_padding,
+    piece_lane,
+    plain_start,
+    stage,
+)
 from planner.kernels.contraction.tensor_epilogue import OutputTile
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes
@@ -23,13 +31,21 @@ _LONGEST_PITCH = 1 << 25
 """In elements. A tensor map is written from strides of 32 bits, and its longest spans a group of columns."""
 
 
+class _Piece(NamedTuple):
+    value: Expr
+    padding: Expr | None = None
+    """As for `stage`."""
+
+
 class Copier:
     """Writes the copies by which `threads` fill the stage at `to` with step `next`. Each has a `line` and a `piece`."""
 
     def __init__(self, setup: Lanes, tile: OutputTile, threads: int, steps: Expr, part: Expr = ZERO) -> None:
         self._setup, self._tile, self._lines = setup, tile, threads // PIECES
-        self._step = variable("next", steps)
-        self._k = ((part * steps + self._step) * PIECES + variable("piece", PIECES)) * tile.lanes + tile.lane
+        self._step, self._lane = variable("next", steps), piece_lane(tile.spec)
+        self._k = ((part * steps + self._step) * PIECES + variable("piece", PIECES)) * self._lane.extent + self._lane
+        self.pads = False
+        """Whether any piece so far may be filled with a zero point, by an ordinary store."""
 
     def left(self, rows: int) -> Lanes:
         runs = self._tile.spec.depth_shape
@@ -41,33 +57,51 @@ class Copier:
 
     def is_plain(self) -> bool:
         """Whether both operands' bytes can be copied as they are."""
-        return all(plain_start(self._setup, piece) is not None for piece in (self._left(0), self._right(0)))
+        return all(plain_start(self._setup, piece.value) is not None for piece in (self._left(0), self._right(0)))
 
-    def _left(self, first: int) -> Expr:
+    def _left(self, first: int) -> _Piece:
         spec, (depth,) = self._tile.spec, self._tile.spec.over
         row, live = self._tile.row(self._setup, f"line + {first}")
         at = self._tile.batch, row, self._k
-        return operand_at(spec.operands[LEFT], (spec.batch, spec.row, depth), at, live & less(self._k, depth.extent))
+        axes, inside = (spec.batch, spec.row, depth), less(self._k, depth.extent)
+        levels, padding = levels_and_padding(spec.operands[LEFT])
+        if padding is None:
+            return _Piece(operand_at(levels, axes, at, live & inside))
+        piece = operand_at(levels, axes, at, live & inside)
+        if depth in padding.variables or plain_start(self._setup, piece) is None:
+            return _Piece(operand_at(spec.operands[LEFT], axes, at, live & inside))
+        # Past the depth's end the right operand is 0, so padding there does no harm.
+        return _Piece(piece, under(live, substitute(padding, binding(axes, at))))
 
-    def _right(self, first: int) -> Expr:
+    def _right(self, first: int) -> _Piece:
         spec, (depth,), lanes = self._tile.spec, self._tile.spec.over, self._tile.lanes
         line, group = f"(line + {first})", 4 * lanes
         permuted = f"{line} / {group} * {group} + {line} % 8 / 2 * {lanes} + {line} % {group} / 8 * 2 + line % 2"
         column, live = self._tile.column(self._setup, permuted, ZERO)
         # Packed weights have zeros up to a whole piece.
-        inside = less(self._k - self._tile.lane if spec.packed else self._k, depth.extent)
+        inside = less(self._k - self._lane if spec.packed else self._k, depth.extent)
         at = self._tile.batch, self._k, column
-        return operand_at(spec.operands[RIGHT], (spec.batch, depth, spec.column), at, live & inside)
+        levels, padding = levels_and_padding(spec.operands[RIGHT])
+        operand = levels if padding is None else spec.operands[RIGHT]
+        return _Piece(operand_at(operand, (spec.batch, depth, spec.column), at, live & inside))
 
-    def _copies(self, pieces: dict[int, Expr], reused: bool) -> Lanes:
-        for piece in pieces.values():
+    def _copies(self, pieces: dict[int, _Piece], reused: bool) -> Lanes:
+        for piece, padding in pieces.values():
+            if padding is not None:
+                self.pads = True
+                self._setup.named(padding)
             if (start := plain_start(self._setup, piece)) is not None and not start.loads:
                 self._setup.hoist(start, [self._step])
                 self._setup.hoist(piece.args[0], [self._step])
         block = self._setup.inner()
-        for line, piece in pieces.items():
-            stage(block, f"to + {line} * 128", piece, reused)
+        for line, (piece, padding) in pieces.items():
+            stage(block, f"to + {line} * 128", piece, reused, padding)
         return block
+
+
+def operand_types(spec: Spec) -> str:
+    """As the helpers that multiply take them: one name, or two if they differ."""
+    return "_by_".join(dict.fromkeys((spec.operand_type.value, spec.right_type.value)))
 
 
 def right_is_weights(spec: Spec) -> bool:
@@ -82,14 +116,11 @@ class _Matrix(NamedTuple):
     """With `start`, in bytes."""
 
 
-def matrix_of(spec: Spec, side: int) -> _Matrix | None:
+def matrix_of(spec: Spec, side: int, lanes: int) -> _Matrix | None:
     """The operand as lines of depth at an even pitch, if a tensor map can describe it so."""
-    operand, line, size = spec.operands[side], (spec.row, spec.column)[side], spec.operand_type.size
-    if (
-        operand.op != "read"
-        or operand.args[0] is not TRUE
-        or spec.parameters[operand.value].dtype is not spec.operand_type
-    ):
+    operand, _ = levels_and_padding(spec.operands[side])
+    line, size = (spec.row, spec.column)[side], spec.operand_type.size
+    if not is_stored_as_wanted(spec, operand) or operand.args[0] is not TRUE:
         return None
     if line.extent.high < 2 or spec.over[0].extent.high * size % LINE_BYTES:  # The engine is slow on parts of lines.
         return None
@@ -99,22 +130,22 @@ def matrix_of(spec: Spec, side: int) -> _Matrix | None:
     start = (operand.args[1] - line * pitch - spec.over[0]).constant
     if start is None or (start | pitch.value) * size % VECTOR_BYTES:
         return None
-    if side == RIGHT and (line.extent.constant or 1) % column_group(spec):
+    if side == RIGHT and (line.extent.constant or 1) % column_group(lanes):
         return None
     return _Matrix(operand.value, start * size, pitch.value * size)
 
 
-def column_group(spec: Spec) -> int:
-    """Columns that are permuted among themselves."""
-    return 4 * VECTOR_BYTES // spec.operand_type.size
+def column_group(lanes: int) -> int:
+    """Columns that are permuted among themselves, so that each of four threads has `lanes` neighbours."""
+    return 4 * lanes
 
 
-def tensor_map(spec: Spec, side: int, lines: int) -> TensorMap:
+def tensor_map(spec: Spec, side: int, lines: int, lanes: int) -> TensorMap:
     """One box fills `lines` of a stage. On the right, three axes within each group of columns permute them.
 
     It reaches to the bound of the rows. Those past a request's last give sums that are never stored.
     """
-    matrix, group = matrix_of(spec, side), column_group(spec) if side == RIGHT else 1
+    matrix, group = matrix_of(spec, side, lanes), column_group(lanes) if side == RIGHT else 1
     assert matrix is not None
     sizes, steps = ((2, 4, group // 8), (1, group // 4, 2)) if side == RIGHT else ((), ())
     count = (spec.row, spec.column)[side].extent.high // group

@@ -46,7 +46,7 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     small = 1 < _taps(spec).high <= 9 and not _taps(spec).symbols
     row_counts = [count for count in (1, 2, 4, 7) if content(width) % count == 0 and (small or count == 1)]
     narrowest = min(p.dtype.size for p in spec.parameters if p.dtype.is_float or p.writes)
-    widest = widest_lanes(columns, 8 if narrowest < 4 else 4)
+    widest = widest_lanes(columns, max(16 // narrowest, 4) if target.capability else 8 if narrowest < 4 else 4)
     for lanes, rows in product(sorted({widest, max(widest // 2, 1), max(widest // 4, 1)}), row_counts):
         if spec.over or lanes == widest:
             yield Candidate(partial(write, lanes=lanes, rows=rows), partial(_cost, spec, target, lanes, rows))

@@ -4,22 +4,23 @@ Whatever does not depend on the lane is computed once. Lanes that lie side by si
 computes lane by lane in an unrolled loop; a CPU computes on whole vector registers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from planner.ir.dtypes import DType
-from planner.ir.expr import TRUE, ZERO, Expr, node, variable, walk
+from planner.ir.expr import TRUE, ZERO, Expr, const, node, variable, walk
 from planner.ir.polynomial import content
-from planner.ir.scalar import as_index
+from planner.ir.scalar import as_index, before_saturation
 from planner.kernels.writer.block import Block, bare, c_type
 from planner.kernels.writer.dialect import C_TYPES, INFIX, VECTOR_ELEMENTS
 from planner.kernels.writer.source import Source
 
-_PACKED = (DType.F32, DType.TF32, DType.F16, DType.I8, DType.U8)
+_PACKED = (DType.F32, DType.TF32, DType.F16, DType.I8, DType.U8, DType.I32)
 """Stored types that move as vectors."""
 _INTEGERS = (DType.I8, DType.U8, DType.I16, DType.I32)
 """On a CPU these do too."""
+_BYTES = (DType.I8, DType.U8)
 _NOT_ARITHMETIC = {"read", "register", "cast", "narrow", "reinterpret", "select"}
 
 Fetched = Literal["all", "weights", "inputs"]
@@ -41,6 +42,8 @@ class Lanes(Block):
         self.elements: dict[Expr, str] = dict(outer.elements) if isinstance(outer, Lanes) else {}
         """How to spell lane `l` of each read that was fetched as a vector."""
         self.vectors: dict[Expr, str] = dict(outer.vectors) if isinstance(outer, Lanes) else {}
+        self.words: dict[str, str] = dict(outer.words) if isinstance(outer, Lanes) else {}
+        """For a tile of bytes, an array that holds the same ones four to a word."""
         self.on_cpu = source.target.kind == "cpu"
         self._range_checks: _RangeChecks | None = None
 
@@ -66,6 +69,10 @@ class Lanes(Block):
                     self.value(read)
 
     def assign(self, name: str, expr: Expr, lane: Expr) -> None:
+        in_words = self.source.target.capability >= 75 and int(lane.extent) % 4 == 0
+        if in_words and (steps := _steps_of(expr)) is not None:
+            self._quantise(name, expr, steps, lane)
+            return
         if lane is ZERO:
             self.add(f"{name} = {bare(self.value(expr))};")
         elif self.on_cpu and expr.dtype is DType.F32 and expr.op not in ("cast", "narrow"):
@@ -74,22 +81,32 @@ class Lanes(Block):
             self.add(f"*({_vector_type(expr, lane)} *){name} = {bare(self.vector(expr, lane))};")
         else:
             self.each_lane(lane, f"{name}[l] = {{0}};", expr)
+        self.words.pop(name, None)
+
+    def _quantise(self, name: str, expr: Expr, steps: Expr, lane: Expr) -> None:
+        floats, words, count = self.source.fresh("steps"), self.source.fresh("v"), int(lane.extent)
+        self.tile(floats, DType.F32, lane)
+        self.assign(floats, steps, lane)
+        nearest = "~" * (expr.op == "not") + self.source.helper("nearest_bytes", expr.dtype.value)
+        self.add(f"uint {words}[{count // 4}]; EACH(l, {count // 4}) {words}[l] = {nearest}({floats} + 4 * l);")
+        self.add(f"EACH(l, {count}) {name}[l] = {_byte_in(words, expr)};")
+        self.words[name] = words
 
     def store(self, parameter: int, address: Expr, guard: Expr, tile: Expr, lane: Expr) -> None:
         """Write a register to memory."""
         pointer, stored = self.source.pointer(parameter), self.source.spec.parameters[parameter].dtype
-        integers = self.on_cpu and stored in _INTEGERS
-        start = self.vector_start(address, guard, stored, lane) if (stored.is_float or integers) and tile.args else None
+        start = self.vector_start(address, guard, stored, lane) if tile.args else None
         if (report := self.source.spec.overflow) and parameter in report.results:
             self.check_range(tile, guard, lane)
         condition = "" if guard is TRUE else "if ({2}) "
         if start is None:
             self.each_lane(lane, f"{condition}{pointer}[{{0}}] = {self.rounded('{1}', stored)};", address, tile, guard)
-        else:
-            helper = self.source.helper("store_vector", stored.value, int(lane.extent))
-            self.each_lane(
-                ZERO, f"{condition}{helper}({pointer} + {{1}}, {tile.value[0]});", ZERO, start, guard, whole=True
-            )
+            return
+        name, count = tile.value[0], int(lane.extent)
+        if name in self.words:
+            name, stored, count = self.words[name], DType.I32, count // 4
+        helper = self.source.helper("store_vector", stored.value, count)
+        self.each_lane(ZERO, f"{condition}{helper}({pointer} + {{1}}, {name});", ZERO, start, guard, whole=True)
 
     def check_range(self, tile: Expr, guard: Expr, lane: Expr) -> None:
         """Fail the request if a register holds a finite value that is infinite as a half."""
@@ -140,9 +157,22 @@ class Lanes(Block):
             if lane not in e.variables:
                 self.named(e)
         body = Block(self.source, self)
-        body.names |= self.elements
+        body.names |= self.elements | self._bytes_as_floats(exprs)
         body.add(statement.format(*(bare(body.value(expr)) for expr in exprs)))
         self.add(f"EACH(l, {lane.extent}) " + (str(body) if len(body.lines) == 1 else f"{{\n{body}\n}}"))
+
+    def _bytes_as_floats(self, exprs: Iterable[Expr]) -> dict[Expr, str]:
+        """NVIDIA's spelling of each byte that is taken from a word and made a float, with or without a zero point."""
+        texts = {}
+        for e in walk(exprs) if self.source.target.capability else ():
+            whole = e.op == "sub" and (zero := e.args[1].constant) is not None and abs(zero) < 256 and zero % 1 == 0
+            widened, less = e.args if whole else (e, const(0, DType.F32))
+            if widened.op != "cast" or widened.dtype is not DType.F32 or (byte := widened.args[0]).dtype not in _BYTES:
+                continue
+            if words := self.words.get(byte.value[0]) if byte.op == "register" else self.vectors.get(byte):
+                helper = self.source.helper("float_of_byte", byte.dtype.value)
+                texts[e] = f"{helper}({words}[l / 4], l % 4, {self.value(less)})"
+        return texts
 
     def vector_start(self, address: Expr, guard: Expr, stored: DType, lane: Expr) -> Expr | None:
         """Lane 0's address, if the lanes can move as one."""
@@ -173,11 +203,11 @@ class Lanes(Block):
         words = count * stored.size // 4
         self.add(f"uint {name}[{words}]; {self.source.helper('load_words', words)}({name}, {pointer}, {condition});")
         if stored.size == 4:
-            self.elements[read] = f"AS_FLOAT({name}[l])"
+            self.elements[read] = f"AS_FLOAT({name}[l])" if stored.is_float else f"((int){name}[l])"
         elif stored.size == 2:
             self.elements[read] = f"{self.source.helper('half_of')}({name}[l / 2], l % 2)"
         else:
-            self.elements[read] = f"(({c_type(read)})({name}[l / 4] >> l % 4 * 8))"
+            self.vectors[read], self.elements[read] = name, _byte_in(name, read)
 
     def vector(self, expr: Expr, lane: Expr) -> str:
         """On a CPU, an expression or a condition on floats as one vector. Other parts go lane by lane."""
@@ -228,6 +258,15 @@ class Lanes(Block):
             self.tile(name, DType.I32 if is_mask else e.dtype, lane)
             self.each_lane(lane, f"{name}[l] = -(int)({{0}});" if is_mask else f"{name}[l] = {{0}};", e)
         return f"VECTOR({lane.extent}, {name})" if e.dtype is DType.F32 else f"(*({_vector_type(e, lane)} *){name})"
+
+
+def _byte_in(words: str, e: Expr) -> str:
+    return f"(({c_type(e)})({words}[l / 4] >> l % 4 * 8))"
+
+
+def _steps_of(e: Expr) -> Expr | None:
+    """The float that a byte is nearest to, or whose nearest byte it is the complement of."""
+    return before_saturation(e.args[0] if e.op == "not" else e)
 
 
 def _vector_type(e: Expr, lane: Expr) -> str:

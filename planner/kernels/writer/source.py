@@ -17,7 +17,9 @@ from planner.plan import Parts, Pointer, Program
 from planner.target import Target
 
 MOST_SCALARS = 48
-_HELPERS = tuple(f"writer/{name}.jinja" for name in ("helpers", "tensor_helpers", "integer_helpers", "small_types"))
+_HELPERS = tuple(
+    f"writer/{name}.jinja" for name in ("helpers", "tensor_helpers", "integer_helpers", "byte_helpers", "small_types")
+)
 
 
 @dataclass(frozen=True)
