@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.ir.dtypes import DType
-from planner.ir.expr import TRUE, Expr, const
+from planner.ir.expr import ONE, TRUE, Expr, const
 from planner.ir.graph import Graph, axes_of, static_tensors
-from planner.ir.primitives import Map, Reduce, identity_of
+from planner.ir.primitives import Constant, Map, Reduce, identity_of
 from planner.ir.rewrite import inline
 from planner.ir.scalar import apply, before_saturation, cast, nearest_byte, select
-from planner.ir.tensor import Tensor, constant
+from planner.ir.tensor import Tensor
 from planner.simplify.constants import is_static, tabulated
 from planner.simplify.integers import BYTES, as_dequantised
 
@@ -114,10 +114,9 @@ class _Folder:
         """Even a lone number is a weight. As text, it would keep repeated layers from sharing a program."""
         if value.op != "const" or value.value == 0:
             return tabulated(value, self.tensor, role, self.static)
-        table = constant(np.array([value.value], np.float32))
-        table.name = f"{self.tensor.name}#{role}"
+        table = Tensor((ONE,), DType.F32, Constant(np.float32([value.value])), f"{self.tensor.name}#{role}")
         self.static.add(table)
-        return table[(0,)]
+        return table[0]
 
     def _add(self, e: Expr, factor: Expr) -> bool:
         """Add `e` times `factor` to the sum, if it has that form."""

@@ -319,6 +319,21 @@ def types_and_broadcasts():
 
 
 @case
+def quantised_residual():
+    """Scales are powers of two, so onnxruntime's floats are exact. Padding reads a zero point that is not 0."""
+    g = Graph()
+
+    def convolved(x, size):
+        weights = g.DequantizeLinear(g.random.integers(-128, 128, (128, 128, size, size), np.int8), 2.0**-10)
+        return g.Conv(x, weights, pads=[size // 2] * 4)
+
+    x = g.DequantizeLinear(g.input("x", "rows", 128, 11, 13, dtype=np.uint8), 0.5, np.uint8(131))
+    inner = g.DequantizeLinear(g.QuantizeLinear(convolved(x, 3), 2.0, np.int8(-7)), 2.0, np.int8(-7))
+    y = g.QuantizeLinear(g.Add(convolved(inner, 1), x), 2.0, np.uint8(128))
+    return Case(g.model(y), [{"rows": 3}, {"rows": 1}], {"x": integers(0, 256)})
+
+
+@case
 def scan_sort_and_scatter():
     g = Graph()
     x = g.input("x", "rows", 37)

@@ -68,11 +68,16 @@ def after_a_relu():
     return Product(model, {"x": x}, {"y": (less(x, 3) @ less(w, 0)).astype(np.int32)})
 
 
-def two_inputs():
+def two_inputs(depth=19):
     """Both factors and their zero points come with the request, and there is a batch axis."""
-    inputs = {"x": levels(I8, 2, 7, 19), "w": levels(U8, 2, 19, 21), "a": np.array(127, I8), "b": np.array(0, U8)}
-    text = "(int8[n,7,19] x, uint8[n,19,21] w, int8 a, uint8 b) => (y) { y = MatMulInteger(x, w, a, b) }"
-    return Product(model_of(text), inputs, {"y": (less(inputs["x"], 127) @ less(inputs["w"], 0)).astype(np.int32)})
+    inputs = {
+        "x": levels(I8, 2, 7, depth),
+        "w": levels(U8, 2, depth, 21),
+        "a": np.array(127, I8),
+        "b": np.array(255, U8),
+    }
+    text = f"(int8[n,7,{depth}] x, uint8[n,{depth},21] w, int8 a, uint8 b) => (y) {{ y = MatMulInteger(x, w, a, b) }}"
+    return Product(model_of(text), inputs, {"y": (less(inputs["x"], 127) @ less(inputs["w"], 255)).astype(np.int32)})
 
 
 def siblings():
@@ -101,6 +106,24 @@ def qdq_block():
     return Product(model, {"x": x}, {"y": y.astype(U8)})
 
 
+def qdq_stem(kind, zero):
+    """A picture is quantised, convolved with a stride and pooled. Unlike onnxruntime's files, it keeps its ReLU."""
+    x, w, bias = (levels(I8, 2, 3, 15, 14) * 0.375).astype(np.float32), levels(I8, 64, 3, 7, 7), np.arange(64) - 9.0
+    text = """(float[n,3,15,14] x) => (y) {
+        a = QuantizeLinear(x, quarter, zero)  b = DequantizeLinear(a, quarter, zero)  c = DequantizeLinear(w, small)
+        d = Conv<pads = [3, 3, 3, 3], strides = [2, 2]>(b, c, bias)  e = Relu(d)
+        f = QuantizeLinear(e, half, zero)  g = DequantizeLinear(f, half, zero)
+        h = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], strides = [2, 2]>(g)
+        y = QuantizeLinear(h, half, zero) }"""
+    floats = {"quarter": 0.25, "half": 0.5, "small": 2**-8, "bias": bias}
+    model = model_of(text, w=w, zero=kind(zero), **{name: np.float32(value) for name, value in floats.items()})
+    low, high = np.iinfo(kind).min - zero, np.iinfo(kind).max - zero
+    d = convolved(np.clip(np.rint(x * 4), low, high) / 4, w / 256, 3, 2) + bias[:, None, None]
+    f = np.pad(np.clip(np.rint(d * 2), 0, high), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    y = sliding_window_view(f, (3, 3), (2, 3))[:, :, ::2, ::2].max((4, 5)) + zero
+    return Product(model, {"x": x}, {"y": y.astype(kind)})
+
+
 PRODUCTS = {
     "odd_product": lambda: matrix_product(9, 37, 21, U8, 0, I8, levels(I8, 21)[::-1]),
     "deep_product": lambda: matrix_product(13, 1040, 272, I8, -128, U8, 255),
@@ -112,6 +135,11 @@ PRODUCTS = {
     "two_inputs": two_inputs,
     "siblings": siblings,
     "qdq_block": qdq_block,
+    "unsigned_stem": lambda: qdq_stem(U8, 130),
+    "signed_stem": lambda: qdq_stem(I8, -7),
+    "two_deep_inputs": lambda: two_inputs(144),
+    "whole_lines": lambda: matrix_product(397, 384, 192, U8, 255, I8, 0),
+    "convolution_of_whole_lines": lambda: convolution(128, 128, 3, 77, 0, pad=1),
 }
 
 
@@ -120,23 +148,32 @@ def with_byte_products(device, target):
     return replace(like, byte_products=BYTE_PRODUCTS[like.vector_width])
 
 
-def check(device, target, name, in_bytes=False):
+def check(device, target, name, in_bytes=False, **options):
     """Runs all of the product's rows, and then its first alone.
 
     With `in_bytes` the target has a dot product of bytes. The processor may lack it, so the helper's plain C runs.
     """
-    model, inputs, expected = PRODUCTS[name]()
+    product = PRODUCTS[name]()
     like = with_byte_products(device, target) if in_bytes else target_like(device, target)
-    built = compiled(model, like, max={"n": len(inputs["x"])})
+    built = planned(product, like, **options)
     for key, program in built.plan.programs.items() if in_bytes else ():
         built.plan.programs[key] = replace(program, source=re.sub("#ifdef __(AVX|ARM).*", "#if 0", program.source))
-    with Session(built, device) as session:
+    check_variant(device, built, product)
+    return built.plan
+
+
+def planned(product, target, **options):
+    return compiled(product.model, target, max={"n": len(product.inputs["x"])}, **options)
+
+
+def check_variant(device, built, product, choose=None):
+    _, inputs, expected = product
+    with Session(built, device, variant=choose) as session:
         for rows in (None, 1):
             session.poison()
             outputs = session.run({key: array[:rows] if array.ndim else array for key, array in inputs.items()})
             for key, wanted in expected.items():
                 np.testing.assert_array_equal(outputs[key], wanted[:rows], key, strict=True)
-    return built.plan
 
 
 if __name__ == "__main__":

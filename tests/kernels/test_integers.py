@@ -1,11 +1,16 @@
 """Integer products are exact under every body, and stay integers from one kernel to the next."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
-from tests.kernels.integers import PRODUCTS, check
-from tests.kernels.nvidia import AMPERE
+from planner.ir.expr import walk
+from planner.kernels import variants
+from tests.kernels.compare import assert_close
+from tests.kernels.integers import PRODUCTS, check, check_variant, planned
+from tests.kernels.nvidia import AMPERE, HOPPER, choosers, every_program, open_card
+from tests.planner.emulator import Emulator
 from tests.planner.graphs import compiled, run_kernels, stored
 
 ALL = bool(os.environ.get("FUSELINE_TEST_ALL_KERNELS"))
@@ -60,6 +65,38 @@ def test_activations_stay_bytes(precision):
     assert {tensor.dtype for tensor in stored(plan.general, "aux")} == {"uint8", "int8"}
 
 
-def test_tensor_cores_are_never_handed_integers():
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_layout_for_tensor_cores(name):
+    """In tf32 the scales are folded together. They are powers of two, so nothing may change, not even a tie."""
+    model, inputs, expected = PRODUCTS[name]()
+    emulator = Emulator(model, HOPPER, precision="tf32", max={"n": len(inputs["x"])})
+    assert_close(emulator.run(inputs), expected, 0)
+    specs = [kernel.spec for kernel in emulator.stage.kernels]
+    assert {spec.operand_type.size for spec in specs if spec.kind == "contraction"} == {1}
+    if name == "qdq_block" or name.endswith("stem"):
+        assert {tensor.stored_as.size for kernel in emulator.stage.kernels for tensor in kernel.writes} == {1}
+        assert all(e.op != "div" for spec in specs[1:] for e in walk(spec.expressions))
+
+
+def test_bytes_compile_for_ampere():
+    nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
     plan = compiled(PRODUCTS["qdq_block"]().model, AMPERE).plan
-    assert "tfloat32" in {tensor.dtype for tensor in stored(plan.general, "aux")}
+    for product in products_of(plan):
+        source = plan.programs[product.variants[0].program].source
+        assert "mma.sync.aligned.m16n8k32" in source and "cvt.pack.sat" in source
+        nvrtc.compile_cuda(source, "sm_80")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("card", ["cuda native", "cuda ampere", "opencl native"])
+def test_on_tensor_cores(card, name, monkeypatch):
+    """The large ones in every tiling, planned for few multiprocessors, so that a block has many tiles."""
+    (device, target), product = open_card(*card.split()), PRODUCTS[name]()
+    if "whole_lines" in name:
+        monkeypatch.setattr(variants, "SHORT_LIST", 1000)
+        target = replace(target, compute_units=2)
+    built = planned(product, target)
+    device.programs.build(every_program(built.plan))
+    for choose in choosers(built.plan):
+        check_variant(device, built, product, choose)

@@ -20,11 +20,11 @@ _REDUCERS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.max
 
 
 class Emulator:
-    def __init__(self, model, target, fused=True, **options):
+    def __init__(self, model, target, fused=True, precision="fp32", **options):
         with saved(model) as path:
             file, options = ModelFile(path), Options(**options)
             graph = import_graph(file, options, Dimensions.declared(request_inputs(file, options), options))
-        self.stage = plan_run(graph, target, "fp32", Shared(), fused)
+        self.stage = plan_run(graph, target, precision, Shared(), fused)
         weights = zip(self.stage.weights, interpreter.run(self.stage.weights), strict=True)
         self.weights = {
             tensor: array.transpose(tensor.order or range(tensor.rank)).ravel() for tensor, array in weights

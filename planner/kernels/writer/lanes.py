@@ -42,14 +42,12 @@ class Lanes(Block):
         self.elements: dict[Expr, str] = dict(outer.elements) if isinstance(outer, Lanes) else {}
         """How to spell lane `l` of each read that was fetched as a vector."""
         self.vectors: dict[Expr, str] = dict(outer.vectors) if isinstance(outer, Lanes) else {}
-        self.words: dict[str, str] = dict(outer.words) if isinstance(outer, Lanes) else {}
-        """For a tile of bytes, an array that holds the same ones four to a word."""
         self.on_cpu = source.target.kind == "cpu"
         self._range_checks: _RangeChecks | None = None
 
     def tile(self, name: str, dtype: DType, lane: Expr) -> None:
         size = "" if lane is ZERO else f"[{lane.extent}]"
-        aligned = " ALIGNED" if self.on_cpu and size else ""
+        aligned = "" if not size else " ALIGNED" if self.on_cpu else " __attribute__((aligned(4)))" * (dtype in _BYTES)
         self.add(f"{C_TYPES[dtype]} {name}{size}{aligned};")
 
     def register(self, name: str, dtype: DType, lane: Expr) -> Expr:
@@ -69,11 +67,9 @@ class Lanes(Block):
                     self.value(read)
 
     def assign(self, name: str, expr: Expr, lane: Expr) -> None:
-        in_words = self.source.target.capability >= 75 and int(lane.extent) % 4 == 0
-        if in_words and (steps := _steps_of(expr)) is not None:
-            self._quantise(name, expr, steps, lane)
-            return
-        if lane is ZERO:
+        if (word := self._word(expr, lane) if _is_worth_words(expr) else None) is not None:
+            self.add(f"EACH(w, {int(lane.extent) // 4}) ((uint *){name})[w] = {word};")
+        elif lane is ZERO:
             self.add(f"{name} = {bare(self.value(expr))};")
         elif self.on_cpu and expr.dtype is DType.F32 and expr.op not in ("cast", "narrow"):
             self.add(f"VECTOR({lane.extent}, {name}) = {bare(self.vector(expr, lane))};")
@@ -81,16 +77,33 @@ class Lanes(Block):
             self.add(f"*({_vector_type(expr, lane)} *){name} = {bare(self.vector(expr, lane))};")
         else:
             self.each_lane(lane, f"{name}[l] = {{0}};", expr)
-        self.words.pop(name, None)
 
-    def _quantise(self, name: str, expr: Expr, steps: Expr, lane: Expr) -> None:
-        floats, words, count = self.source.fresh("steps"), self.source.fresh("v"), int(lane.extent)
-        self.tile(floats, DType.F32, lane)
-        self.assign(floats, steps, lane)
-        nearest = "~" * (expr.op == "not") + self.source.helper("nearest_bytes", expr.dtype.value)
-        self.add(f"uint {words}[{count // 4}]; EACH(l, {count // 4}) {words}[l] = {nearest}({floats} + 4 * l);")
-        self.add(f"EACH(l, {count}) {name}[l] = {_byte_in(words, expr)};")
-        self.words[name] = words
+    def _word(self, e: Expr, lane: Expr, word: str = "w") -> str | None:
+        """On NVIDIA's cards, four lanes of bytes as one word, if they can be had without taking any apart."""
+        source, kind = self.source, e.dtype.value
+        if source.target.capability < 75 or e.dtype not in _BYTES or int(lane.extent) % 4:
+            return None
+        if lane not in e.variables:
+            return f"((uchar){self.value(e)} * 0x01010101u)"
+        if e.op == "register":
+            return f"((const uint *){e.value[0]})[{word}]"
+        if e.op == "read":
+            self._fetch_vector(e, lane)
+            return f"{self.vectors[e]}[{word}]" if e in self.vectors else None
+        if (steps := before_saturation(e)) is not None:
+            self.tile(floats := source.fresh("steps"), DType.F32, lane)
+            self.assign(floats, steps, lane)
+            return f"{source.helper('nearest_bytes', kind)}({floats} + 4 * {word})"
+        if e.op == "select" and lane not in e.args[0].variables:
+            form, args = f"({self.value(e.args[0])} ? {{}} : {{}})", e.args[1:]
+        elif e.op in ("min", "max") and source.target.capability >= 90:
+            form, args = f"{source.helper('extreme_bytes', e.op, kind)}({{}}, {{}})", e.args
+        elif e.op == "not":
+            form, args = "~{}", e.args
+        else:
+            return None
+        words = [self._word(arg, lane, word) for arg in args]
+        return None if None in words else form.format(*words)
 
     def store(self, parameter: int, address: Expr, guard: Expr, tile: Expr, lane: Expr) -> None:
         """Write a register to memory."""
@@ -101,12 +114,11 @@ class Lanes(Block):
         condition = "" if guard is TRUE else "if ({2}) "
         if start is None:
             self.each_lane(lane, f"{condition}{pointer}[{{0}}] = {self.rounded('{1}', stored)};", address, tile, guard)
-            return
-        name, count = tile.value[0], int(lane.extent)
-        if name in self.words:
-            name, stored, count = self.words[name], DType.I32, count // 4
-        helper = self.source.helper("store_vector", stored.value, count)
-        self.each_lane(ZERO, f"{condition}{helper}({pointer} + {{1}}, {name});", ZERO, start, guard, whole=True)
+        else:
+            helper = self.source.helper("store_vector", stored.value, int(lane.extent))
+            self.each_lane(
+                ZERO, f"{condition}{helper}({pointer} + {{1}}, {tile.value[0]});", ZERO, start, guard, whole=True
+            )
 
     def check_range(self, tile: Expr, guard: Expr, lane: Expr) -> None:
         """Fail the request if a register holds a finite value that is infinite as a half."""
@@ -157,11 +169,11 @@ class Lanes(Block):
             if lane not in e.variables:
                 self.named(e)
         body = Block(self.source, self)
-        body.names |= self.elements | self._bytes_as_floats(exprs)
+        body.names |= self.elements | self._bytes_as_floats(exprs, lane)
         body.add(statement.format(*(bare(body.value(expr)) for expr in exprs)))
         self.add(f"EACH(l, {lane.extent}) " + (str(body) if len(body.lines) == 1 else f"{{\n{body}\n}}"))
 
-    def _bytes_as_floats(self, exprs: Iterable[Expr]) -> dict[Expr, str]:
+    def _bytes_as_floats(self, exprs: Iterable[Expr], lane: Expr) -> dict[Expr, str]:
         """NVIDIA's spelling of each byte that is taken from a word and made a float, with or without a zero point."""
         texts = {}
         for e in walk(exprs) if self.source.target.capability else ():
@@ -169,9 +181,9 @@ class Lanes(Block):
             widened, less = e.args if whole else (e, const(0, DType.F32))
             if widened.op != "cast" or widened.dtype is not DType.F32 or (byte := widened.args[0]).dtype not in _BYTES:
                 continue
-            if words := self.words.get(byte.value[0]) if byte.op == "register" else self.vectors.get(byte):
+            if byte.op in ("read", "register") and lane in byte.variables and (word := self._word(byte, lane, "l / 4")):
                 helper = self.source.helper("float_of_byte", byte.dtype.value)
-                texts[e] = f"{helper}({words}[l / 4], l % 4, {self.value(less)})"
+                texts[e] = f"{helper}({word}, l % 4, {self.value(less)})"
         return texts
 
     def vector_start(self, address: Expr, guard: Expr, stored: DType, lane: Expr) -> Expr | None:
@@ -207,7 +219,7 @@ class Lanes(Block):
         elif stored.size == 2:
             self.elements[read] = f"{self.source.helper('half_of')}({name}[l / 2], l % 2)"
         else:
-            self.vectors[read], self.elements[read] = name, _byte_in(name, read)
+            self.vectors[read], self.elements[read] = name, f"(({c_type(read)})({name}[l / 4] >> l % 4 * 8))"
 
     def vector(self, expr: Expr, lane: Expr) -> str:
         """On a CPU, an expression or a condition on floats as one vector. Other parts go lane by lane."""
@@ -260,13 +272,8 @@ class Lanes(Block):
         return f"VECTOR({lane.extent}, {name})" if e.dtype is DType.F32 else f"(*({_vector_type(e, lane)} *){name})"
 
 
-def _byte_in(words: str, e: Expr) -> str:
-    return f"(({c_type(e)})({words}[l / 4] >> l % 4 * 8))"
-
-
-def _steps_of(e: Expr) -> Expr | None:
-    """The float that a byte is nearest to, or whose nearest byte it is the complement of."""
-    return before_saturation(e.args[0] if e.op == "not" else e)
+def _is_worth_words(e: Expr) -> bool:
+    return e.op in ("const", "read", "register", "min", "max", "not") or before_saturation(e) is not None
 
 
 def _vector_type(e: Expr, lane: Expr) -> str:
