@@ -102,8 +102,10 @@ class PipelinedFeatures:
     tiles: int
     """For each multiprocessor."""
     steps: int
+    fetched: int
+    """Lines of a stage."""
     copied: int
-    """Lines of a stage that come by `cp.async`, not through a tensor map."""
+    """Those that come by `cp.async`, not through a tensor map."""
     results: int
     """Of one tile."""
     size: int
@@ -128,7 +130,7 @@ class PipelinedCosts:
     alternating_operation: float
 
     def nanoseconds(self, f: PipelinedFeatures) -> float:
-        fetch = self.fetch_step + self.fetched_line * (f.rows + f.columns) + self.copied_line * f.copied
+        fetch = self.fetch_step + self.fetched_line * f.fetched + self.copied_line * f.copied
         multiply = self.multiply_step + self.sum * f.rows * f.columns + self.copied_line_stall * f.copied
         loop = f.steps * max(fetch, multiply)
         arithmetic = f.arithmetic * (self.alternating_operation if f.alternating else self.shared_operation)

@@ -4,12 +4,12 @@ An operand that is a plain matrix comes through the copy engine (TMA). Any other
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 
 from planner.ir import index
-from planner.ir.expr import const, variable
+from planner.ir.expr import ONE, const, variable
 from planner.ir.index import value_at
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.partition import place_block
@@ -60,6 +60,17 @@ class PipelinedTiling:
     stages: int
     mapped: tuple[bool, bool]
     """Whether the left and the right operand come through tensor maps."""
+    kept_steps: int = 0
+    """All of the depth's, if a block's tiles share their columns and it fetches those only once. Otherwise 0."""
+
+    @property
+    def streamed(self) -> int:
+        """The lines of one stage."""
+        return self.rows + (0 if self.kept_steps else self.columns)
+
+    @property
+    def shared_bytes(self) -> int:
+        return (self.stages * self.streamed + self.kept_steps * self.columns) * LINE_BYTES + _OTHER_SHARED_BYTES
 
     @property
     def sharers(self) -> int:
@@ -74,7 +85,7 @@ class PipelinedTiling:
     @property
     def label(self) -> str:
         feed = "+".join(dict.fromkeys("tma" if mapped else "cp.async" for mapped in self.mapped))
-        return f"{feed} {self.rows}x{self.columns}{' alternating' * self.alternating}"
+        return f"{feed} {self.rows}x{self.columns}{' alternating' * self.alternating}{' kept' * bool(self.kept_steps)}"
 
     def registers(self, target: Target) -> tuple[int | None, int]:
         """What a thread of the producer keeps, unless it gives up none, and what one of a consumer then has."""
@@ -102,6 +113,7 @@ _TILES = (
     (64, 192, 2, True),
     (64, 128, 2, True),
 )
+_BYTE_TILES = ((256, 128, 2, False), (256, 64, 2, False), (192, 64, 3, False), (256, 64, 2, True), (64, 256, 2, True))
 
 
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
@@ -112,14 +124,24 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
 def tilings(spec: Spec, target: Target) -> Iterator[PipelinedTiling]:
     if target.capability != 90 or not spec.over[0].extent.constant or not _has_plain_operands(spec, target):
         return
-    with_maps = target.tensor_maps and spec.whole_regions
-    for rows, columns, consumers, alternating in _TILES:
+    with_maps, in_bytes = target.tensor_maps and spec.whole_regions, spec.operand_type.size == 1
+    for rows, columns, consumers, alternating in _TILES + _BYTE_TILES * in_bytes:
         lanes = result_lanes(spec, columns)
         left, right = (with_maps and matrix_of(spec, side, lanes) is not None for side in (LEFT, RIGHT))
-        stages = min((target.local_bytes - _OTHER_SHARED_BYTES) // ((rows + columns) * LINE_BYTES), _MOST_STAGES)
-        if columns < spec.column.extent.high + 32 and stages >= 3:
-            mapped = left, right and (left or columns >= 128)
-            yield PipelinedTiling(rows, columns, consumers, alternating, stages, mapped)
+        mapped = left, right and (left or columns >= 128)
+        across = index.ceil_div(spec.column.extent, columns).constant
+        may_keep = in_bytes and spec.batch.extent is ONE and across is not None and across <= target.compute_units
+        for kept_steps in (0, steps_of(spec, 1)) if may_keep else (0,):
+            t = PipelinedTiling(rows, columns, consumers, alternating, 0, mapped, kept_steps)
+            stages = min((target.local_bytes - t.shared_bytes) // (t.streamed * LINE_BYTES), _MOST_STAGES)
+            if columns < spec.column.extent.high + 32 and stages >= 3:
+                yield replace(t, stages=stages)
+
+
+def _most_blocks(spec: Spec, target: Target, t: PipelinedTiling) -> int:
+    """Tiles are numbered along rows, so a block stays with its columns if the blocks cover whole rows."""
+    across = ceil(spec.column.extent.high / t.columns) if t.kept_steps else 1
+    return target.compute_units // across * across
 
 
 def _has_plain_operands(spec: Spec, target: Target) -> bool:
@@ -134,9 +156,10 @@ def features(spec: Spec, target: Target, t: PipelinedTiling, dims: Dims) -> Pipe
         rows=t.rows,
         columns=t.columns,
         alternating=t.alternating,
-        tiles=ceil(batch * ceil(rows / t.rows) * ceil(columns / t.columns) / target.compute_units),
+        tiles=ceil(batch * ceil(rows / t.rows) * ceil(columns / t.columns) / _most_blocks(spec, target, t)),
         steps=steps_of(spec, 1),
-        copied=sum(lines for lines, mapped in zip((t.rows, t.columns), t.mapped, strict=True) if not mapped),
+        fetched=t.streamed,
+        copied=sum(lines for lines, mapped in zip((t.rows, t.streamed - t.rows), t.mapped, strict=True) if not mapped),
         results=t.rows * min(t.columns, columns),
         size=spec.operand_type.size,
         inputs=sum(not spec.parameters[read.value].constant for read in reads),
@@ -203,7 +226,7 @@ def write(source: Source, t: PipelinedTiling) -> WrittenVariant:
     places = list(tile.fragments(early, down, t.columns, 64))
     holes = _Holes(
         threads=_TEAM * (t.consumers + 1),
-        shared_bytes=t.stages * (t.rows + t.columns) * LINE_BYTES + _OTHER_SHARED_BYTES,
+        shared_bytes=t.shared_bytes,
         hopper=True,
         registers=given,
         maps=tuple(maps),
@@ -227,4 +250,4 @@ def write(source: Source, t: PipelinedTiling) -> WrittenVariant:
         pads=left_copier.pads,
         epilogue=write_epilogue(early, places, given - t.sums - LOOP_REGISTERS),
     )
-    return source.finish(t.label, index.minimum(tiles, const(source.target.compute_units)), holes)
+    return source.finish(t.label, index.minimum(tiles, const(_most_blocks(spec, source.target, t))), holes)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from math import ceil
 
 from planner.fusion import rules
+from planner.ir.expr import walk
 from planner.ir.index import value_at
+from planner.ir.rewrite import replace
+from planner.ir.scalar import before_saturation, cast
 from planner.kernels.common.staging import LINE_BYTES
 from planner.kernels.contraction.costs import TENSOR_COSTS, TensorFeatures
 from planner.kernels.spec import Dims, Spec
@@ -92,7 +95,10 @@ def slices_of(spec: Spec) -> int:
 
 
 def epilogue_arithmetic(spec: Spec) -> int:
-    return sum(rules.cost(step.value) for step in spec.statements if step.value is not None)
+    """Rounding to a byte takes less than one instruction."""
+    values = [step.value for step in spec.statements if step.value is not None]
+    for_bytes = {e: cast(steps, e.dtype) for e in walk(values) if (steps := before_saturation(e)) is not None}
+    return sum(rules.cost(replace(value, for_bytes)) for value in values)
 
 
 def tilings(spec: Spec, target: Target) -> Iterator[TensorTiling]:
