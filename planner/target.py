@@ -49,14 +49,6 @@ class Target:
         return self.capability >= 80
 
     @property
-    def few_bits(self) -> bool:
-        """Whether quantised products run as integers, and weights of under 8 bits share bytes.
-
-        NVIDIA's cards widen both to floats, since their bodies have no integer forms.
-        """
-        return True
-
-    @property
     def multiplies_bytes(self) -> bool:
         return self.kind == "cpu" and self.byte_products == BYTE_PRODUCTS.get(self.vector_width)
 

@@ -333,7 +333,7 @@ class _Model:
 
     def _proved(self, graph: Graph) -> Proof | None:
         """Where requests merge only if each keeps its quantisers' ranges, the graph is rewritten to see to that."""
-        proof = find_proof(graph, with_ranges=self.target.few_bits and not self.sequences_only)
+        proof = find_proof(graph, with_ranges=not self.sequences_only)
         if proof and proof.batching.whole_requests:
             give_rows_ranges(graph, proof)
         return proof

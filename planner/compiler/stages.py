@@ -105,7 +105,7 @@ def plan_run(
     log.debug("imported:\n%s", graph)
     results, values = dict(graph.outputs), _values(graph)
     if fused:
-        simplify(graph, target.few_bits)
+        simplify(graph)
     log.debug("simplified:\n%s", graph)
     packed = pack(graph) if pack else None
     if packed:
@@ -124,7 +124,7 @@ def plan_run(
     shared.weights.merge(graph, static.__contains__)
     log.debug("laid out:\n%s", graph)
     weights, faults = dict.fromkeys(weights_read_by(graph)), whole[0] if whole else Faults()
-    groups = fuse(list(graph.outputs.values()), {*given, *weights}, _most_arguments(target), fused, target.few_bits)
+    groups = fuse(list(graph.outputs.values()), {*given, *weights}, _most_arguments(target), fused)
     log.debug(
         "fused:\n%s",
         "\n".join(f"{group.kind} {group.tensors}" for group in groups) if log.isEnabledFor(logging.DEBUG) else "",

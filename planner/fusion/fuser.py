@@ -22,21 +22,21 @@ from planner.layout.order import in_memory_order, sorted_by_stride
 
 
 def fuse(
-    results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool = True, pairs: bool = False
+    results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool = True
 ) -> list[Group]:
     """Groups that store `results`, starting from the `given` tensors, in an order in which they can run.
 
-    With `fused` off, every component but an index map is a kernel of its own. With `pairs`, a maximum shares the
+    With `fused` off, every component but an index map is a kernel of its own. With it on, a maximum shares the
     kernel of a minimum over the same axes, though it does not depend on it.
     """
-    return _Fuser(results, given, most_arguments, fused, pairs and fused).run()
+    return _Fuser(results, given, most_arguments, fused).run()
 
 
 class _Fuser:
     def __init__(
-        self, results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool, pairs: bool
+        self, results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool
     ) -> None:
-        self.results, self.most_arguments, self.fused, self.pairs = results, most_arguments, fused, pairs
+        self.results, self.most_arguments, self.fused = results, most_arguments, fused
         self.tensors = [t for t in in_order(results, lambda t: t not in given) if t not in given]
         self.readers: dict[Tensor, list[Tensor]] = {}
         self.needs_memory = set(results)
@@ -115,7 +115,7 @@ class _Fuser:
         if self._join(tensor, body):
             return
         whole_axes = op.body.op == "load" and all(i is ZERO or i.op == "variable" for i in op.body.args[1:])
-        over, pairs = op.over, self.pairs and bool(self.groups)
+        over, pairs = op.over, self.fused and bool(self.groups)
         if whole_axes:
             address = op.body.value.address(op.body.args[1:])
             over = tuple(over[p] for p in sorted_by_stride(address, over))

@@ -81,8 +81,7 @@ def arrange_operands(graph: Graph, target: Target, precision: str, winograd_tile
                 order = (*op.over, *in_memory_order(tensor, op.axes))
                 tensor.op = replace(op, body=data * pack_window(tensor, weights, order))
     read_tables_packed(tensors, products, arranger.static)
-    if target.few_bits:
-        read_tables_quantised(tensors, products, arranger.static)
+    read_tables_quantised(tensors, products, arranger.static)
 
 
 class _Arranger:
@@ -109,7 +108,7 @@ class _Arranger:
         if on_cpu and weighted and wanted is DType.F32:
             op = as_winograd(tensor, op, self.target, self.winograd_tiles) or op
         tensor.op = op
-        if weighted and self.target.few_bits and (quantised := pack_quantised(tensor, self.target)) is not None:
+        if weighted and (quantised := pack_quantised(tensor, self.target)) is not None:
             right = quantised
         elif weighted and (op.right.loads or on_cpu):
             right = pack_weights(tensor, op.batch, self.target, wanted)

@@ -1,6 +1,6 @@
 """Quantised operators. Integer products are written as float32 products, in pieces short enough to stay exact.
 
-Where the device has integer bodies, `simplify/integers.py` makes them sums of integers.
+`simplify/integers.py` then makes them sums of integers.
 """
 
 import functools

@@ -11,14 +11,12 @@ from planner.simplify.scales import fold_scales
 from planner.simplify.siblings import merge_siblings
 
 
-def simplify(graph: Graph, few_bits: bool = False) -> None:
-    """`few_bits` is the target's property."""
+def simplify(graph: Graph) -> None:
     fold_constants(graph)
     Canonical().merge(graph)
     flatten_concats(graph)
     find_attention(graph)
     keep_last_positions(graph)
-    if few_bits:
-        multiply_integers(graph)
+    multiply_integers(graph)
     fold_scales(graph)
-    merge_siblings(graph, few_bits)
+    merge_siblings(graph)

@@ -20,8 +20,8 @@ _VECTOR = 16
 """Wide siblings merge only if no vector of columns would straddle two of them."""
 
 
-def merge_siblings(graph: Graph, few_bits: bool) -> None:
-    """With `few_bits`, quantised weights stay so, and therefore join only others of their form."""
+def merge_siblings(graph: Graph) -> None:
+    """Quantised weights stay so, and therefore join only others of their form."""
     consumers = graph.consumers()
     static = static_tensors(consumers)
     families: dict[Hashable, list[Tensor]] = {}
@@ -33,7 +33,7 @@ def merge_siblings(graph: Graph, few_bits: bool) -> None:
             axis, width = op.axes.index(op.columns[0]), int(op.columns[0].extent)
             if width % _VECTOR == 0 or width < 2 * _VECTOR:
                 key = (expand(op.left, is_view), op.over, axis, replaced(tensor.shape, axis), tensor.dtype)
-                quantised = as_quantised(op.right, op.over) if few_bits else None
+                quantised = as_quantised(op.right, op.over)
                 families.setdefault((key, quantised and quantised.form(op.over)), []).append(tensor)
     for family in families.values():
         separate = _with_separate_epilogues(family, consumers) if len(family) > 1 else []
