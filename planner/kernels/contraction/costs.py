@@ -28,6 +28,8 @@ class TensorFeatures:
     steps: int
     ahead: int
     """Steps that are being fetched while one is multiplied."""
+    unpacked: int
+    """Lines of a stage that are computed from quantised weights."""
     size: int
     """Bytes of an operand's element."""
     arithmetic: int
@@ -41,6 +43,7 @@ class TensorCosts:
     wgmma_sum: float
     mma_sum: float
     fetched_line: float
+    unpacked_line: float
     result_byte: float
     result_operation: float
     exchanged_sum: float
@@ -58,7 +61,7 @@ class TensorCosts:
         area = f.rows * f.columns
         per_unit = ceil(f.blocks * (self.large_cluster if f.split > 2 else 1) / f.units)
         multiply = area * (self.wgmma_sum if f.wgmma else self.mma_sum)
-        transfer = (f.rows + f.columns) * self.fetched_line
+        transfer = (f.rows + f.columns) * self.fetched_line + f.unpacked * self.unpacked_line
         per_result = self.result_byte * f.size + self.result_operation * f.arithmetic
         epilogue = f.rows * f.live_columns / f.split * per_result + self.exchanged_sum * area * (f.split > 1)
         alone = multiply + self.step + self.unoverlapped_step * (not f.overlapped)
@@ -77,6 +80,7 @@ TENSOR_COSTS = TensorCosts(
     wgmma_sum=0.0167,
     mma_sum=0.026,
     fetched_line=1.22,
+    unpacked_line=2,
     result_byte=0.0107,
     result_operation=0.0027,
     exchanged_sum=0.139,

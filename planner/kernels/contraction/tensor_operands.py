@@ -11,6 +11,7 @@ from planner.ir.expr import TRUE, ZERO, Expr, variable
 from planner.ir.rewrite import binding, substitute, under
 from planner.ir.scalar import less
 from planner.kernels.common.operands import operand_at
+from planner.kernels.common.partition import run_of
 from planner.kernels.common.staging import (
     LINE_BYTES,
     is_stored_as_wanted,
@@ -21,6 +22,7 @@ from planner.kernels.common.staging import (
 )
 from planner.kernels.contraction.tensor_epilogue import OutputTile
 from planner.kernels.spec import Spec
+from planner.kernels.writer.dialect import STORED_TYPES
 from planner.kernels.writer.lanes import Lanes
 from planner.layout.packing import VECTOR_BYTES
 from planner.plan import TensorMap
@@ -50,10 +52,21 @@ class Copier:
     def left(self, rows: int) -> Lanes:
         runs = self._tile.spec.depth_shape
         overlapping = len(runs) > 1 and runs[-1].high < 16
-        return self._copies({first: self._left(first) for first in range(0, rows, self._lines)}, overlapping)
+        return self._copies({first: self._left(first) for first in range(0, rows, self._lines)}, overlapping, {})
 
     def right(self, rows: int, columns: int) -> Lanes:
-        return self._copies({rows + first: self._right(first) for first in range(0, columns, self._lines)}, False)
+        pieces = {rows + first: self._right(first) for first in range(0, columns, self._lines)}
+        return self._copies(pieces, False, self._read_ahead(pieces) if unpacks_weights(self._tile.spec) else {})
+
+    def _read_ahead(self, pieces: dict[int, _Piece]) -> dict[Expr, str]:
+        """The words and scales of quantised weights wait in registers, since the step before. Steps come in order."""
+        reads = (read for piece in pieces.values() for read in piece.value.loads if len(read.loads) == 1)
+        held = {read: "" for read in reads if self._step in read.variables and self._lane not in read.variables}
+        for read in held:
+            held[read], stored = self._setup.source.fresh("held"), self._tile.spec.parameters[read.value].dtype
+            first = _raw(self._setup, substitute(read, {self._step: ZERO}))
+            self._setup.add(f"{STORED_TYPES[stored]} {held[read]} = {first};")
+        return held
 
     def is_plain(self) -> bool:
         """Whether both operands' bytes can be copied as they are."""
@@ -85,7 +98,7 @@ class Copier:
         operand = levels if padding is None else spec.operands[RIGHT]
         return _Piece(operand_at(operand, (spec.batch, depth, spec.column), at, live & inside))
 
-    def _copies(self, pieces: dict[int, _Piece], reused: bool) -> Lanes:
+    def _copies(self, pieces: dict[int, _Piece], reused: bool, held: dict[Expr, str]) -> Lanes:
         for piece, padding in pieces.values():
             if padding is not None:
                 self.pads = True
@@ -94,9 +107,27 @@ class Copier:
                 self._setup.hoist(start, [self._step])
                 self._setup.hoist(piece.args[0], [self._step])
         block = self._setup.inner()
+        for read, name in held.items():
+            block.names[read] = block.widened(name, self._tile.spec.parameters[read.value].dtype)
         for line, (piece, padding) in pieces.items():
             stage(block, f"to + {line} * 128", piece, reused, padding)
+        if held:
+            after, exists = run_of(block, "after", "next + 1", self._step.extent, ZERO)
+            for read, name in held.items():
+                block.add(f"{name} = {_raw(block, under(exists, substitute(read, {self._step: after})))};")
         return block
+
+
+def _raw(block: Lanes, read: Expr) -> str:
+    """An element as it is stored, so that nothing waits for it yet."""
+    if read.op != "read":
+        return "0"
+    return f"{block.value(read.args[0])} ? {block.source.pointer(read.value)}[{block.value(read.args[1])}] : 0"
+
+
+def unpacks_weights(spec: Spec) -> bool:
+    """Whether the right operand is computed from quantised weights on its way to a stage."""
+    return spec.operand_type.size > 1 and spec.operands[RIGHT].op != "read" and right_is_weights(spec)
 
 
 def operand_types(spec: Spec) -> str:

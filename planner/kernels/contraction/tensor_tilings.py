@@ -11,6 +11,7 @@ from planner.ir.rewrite import replace
 from planner.ir.scalar import before_saturation, cast
 from planner.kernels.common.staging import LINE_BYTES
 from planner.kernels.contraction.costs import TENSOR_COSTS, TensorFeatures
+from planner.kernels.contraction.tensor_operands import unpacks_weights
 from planner.kernels.spec import Dims, Spec
 from planner.target import Target
 
@@ -133,6 +134,7 @@ def features(spec: Spec, target: Target, t: TensorTiling, dims: Dims) -> TensorF
         resident=t.resident(target),
         steps=steps,
         ahead=max(t.stages - 1 - t.overlapped if steps > t.stages else steps, 1),
+        unpacked=t.columns * unpacks_weights(spec),
         size=spec.operand_type.size,
         arithmetic=epilogue_arithmetic(spec),
     )
