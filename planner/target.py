@@ -45,7 +45,10 @@ class Target:
 
     @property
     def tensor_cores(self) -> bool:
-        """Whether the device has the `mma.sync` shapes and `cp.async` that the tensor-core kernels use."""
+        """Whether the device has the `mma.sync` shapes and `cp.async` that all tensor-core kernels can use.
+
+        A T4 lacks them. Only its products of halves or integers run on tensor cores: see `uses_tensor_cores`.
+        """
         return self.capability >= 80
 
     @property

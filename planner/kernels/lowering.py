@@ -13,6 +13,7 @@ from planner.ir.primitives import Appended, Attention, ByteContract, Contract, C
 from planner.ir.rewrite import binding, substitute, transform
 from planner.ir.tensor import Tensor, extents
 from planner.kernels.spec import Parameter, RowRanges, Spec, Statement, Store
+from planner.layout.packing import uses_tensor_cores
 from planner.layout.precision import operand_type
 from planner.target import Target
 
@@ -74,9 +75,9 @@ def lower(
 ) -> Lowered:
     """Without `faults`, a bad index reads as 0 and goes unreported."""
     lowering = _Lowering(group, weights, faults)
-    root = group.root
+    root, left = group.root, operand_type(group.components[0].tensor, target, precision)
     if isinstance(root, Contract):
-        spec = lowering.contraction(root, target)
+        spec = lowering.contraction(root, uses_tensor_cores(target, left))
     elif isinstance(root, Attention):
         spec = lowering.attention(root)
     elif root is not None:
@@ -90,7 +91,6 @@ def lower(
         Parameter(t.stored_as, t in lowering.written, t in weights, isinstance(t.op, Appended))
         for t in lowering.parameters
     )
-    left = operand_type(group.components[0].tensor, target, precision)
     right = root.types[1] if isinstance(root, ByteContract) else left
     spec = replace(spec, parameters=parameters, operand_type=left, right_type=right)
     return Lowered(group, replace(spec, relaxed=precision != "fp32" and _may_relax(spec)), list(lowering.parameters))
@@ -177,7 +177,7 @@ class _Lowering:
                 return spec
         return self.loop("window")
 
-    def contraction(self, op: Contract, target: Target) -> Spec:
+    def contraction(self, op: Contract, on_tensor_cores: bool) -> Spec:
         batch, rows, columns = ([a for a in self.group.axes if a in axes] for axes in (op.batch, op.rows, op.columns))
         depth, at = _flattened("k", op.over)
         if isinstance(op, Winograd):
@@ -185,8 +185,8 @@ class _Lowering:
             spec = self.spec("contraction", batch, rows, columns, at | by_point, (op.left, op.right))
             return replace(spec, over=(depth, point), depth_shape=extents(op.over), winograd=op.image)
         spec = self.spec("contraction", batch, rows, columns, at, (op.left, op.right))
-        # Where there are tensor cores, the scales of quantised weights are not padded as their levels are.
-        all_padded = not target.tensor_cores or isinstance(op, ByteContract)
+        # For tensor cores, the scales of quantised weights are not padded as their levels are.
+        all_padded = isinstance(op, ByteContract) or not on_tensor_cores
         parts = op.right.loads if all_padded and op.right.loads else (op.right,)
         packed = all(e.op == "load" and isinstance(e.value.op, Copy) and e.value in self.weights for e in parts)
         return replace(spec, over=(depth,), depth_shape=extents(op.over), packed=packed)

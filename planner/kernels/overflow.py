@@ -24,6 +24,7 @@ def with_overflow_check(kernel: Lowered, target: Target, faults: Faults) -> Lowe
     spec, tensors = kernel.spec, list(kernel.tensors)
     results = [t for t in kernel.writes if t.stored_as is DType.F16 and t.dtype is DType.F32]
     in_halves = spec.operand_type is DType.F16 and uses_tensor_cores(target, spec.operand_type)
+    in_halves &= spec.kind != "attention" or target.tensor_cores
     rounds_operands = in_halves and any(map(spec.may_exceed_half, spec.operands[:3]))
     if not results and not rounds_operands:
         return kernel

@@ -37,7 +37,14 @@ from planner.layout.integers import (
     suits_bytes,
 )
 from planner.layout.order import in_memory_order
-from planner.layout.packing import VECTOR_BYTES, is_vectorisable, pack_weights, pack_window, uses_tensor_cores
+from planner.layout.packing import (
+    VECTOR_BYTES,
+    is_vectorisable,
+    pack_weights,
+    pack_window,
+    packing_for,
+    uses_tensor_cores,
+)
 from planner.layout.padding import padded, padded_load
 from planner.layout.precision import operand_type
 from planner.layout.quantised_weights import pack_quantised, read_tables_quantised
@@ -69,7 +76,7 @@ def arrange_operands(graph: Graph, target: Target, precision: str, winograd_tile
         if tensor in arranger.static:
             continue
         if isinstance(op, Contract) and tensor.dtype is DType.I32:
-            if not (target.tensor_cores and arranger.byte_contract(tensor, op)):
+            if not (uses_tensor_cores(target, DType.I8) and arranger.byte_contract(tensor, op)):
                 arranger.integer_contract(tensor, op)
         elif isinstance(op, Contract):
             arranger.contract(tensor, op, operand_type(tensor, target, precision))
@@ -107,11 +114,11 @@ class _Arranger:
         op = replace(op, left=left)
         if on_cpu and weighted and wanted is DType.F32:
             op = as_winograd(tensor, op, self.target, self.winograd_tiles) or op
-        tensor.op = op
-        if weighted and (quantised := pack_quantised(tensor, self.target)) is not None:
+        tensor.op, packing = op, packing_for(self.target, wanted)
+        if weighted and (quantised := pack_quantised(tensor, packing)) is not None:
             right = quantised
         elif weighted and (op.right.loads or on_cpu):
-            right = pack_weights(tensor, op.batch, self.target, wanted)
+            right = pack_weights(tensor, op.batch, packing, wanted)
         else:
             along = op.over if tensor_cores else op.columns
             right = self._operand(tensor, op.right, along, width, wanted, large, contiguous=True)
@@ -161,11 +168,12 @@ class _Arranger:
         if weighted and left_zero is not None and right_zero is not None and suits_bytes(op, left_zero, self.target):
             multiply_bytes(tensor, left_zero, right_zero, self.target)
             return
-        right = pack_integers(tensor, self.target, weighted) if weighted or on_cpu else arranged(op.right, op.columns)
+        packing = packing_for(self.target, DType.I16)
+        right = pack_integers(tensor, packing, weighted) if weighted or on_cpu else arranged(op.right, op.columns)
         tensor.op = replace(op, right=right)
 
     def attention(self, tensor: Tensor, op: Attention, wanted: DType) -> None:
-        fast = uses_tensor_cores(self.target, wanted)
+        fast = self.target.tensor_cores and uses_tensor_cores(self.target, wanted)
         width = VECTOR_BYTES // wanted.size if fast else 1
         query, key, value = (
             self._operand(tensor, operand, along, width, wanted, fast)

@@ -1,5 +1,6 @@
 """Packs weights into the form that each kind of device reads fastest. The prepare stage does the work."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from planner.ir import index
@@ -15,6 +16,7 @@ from planner.target import Target
 
 VECTOR_BYTES = 16
 """What one GPU thread moves at once."""
+_FIRST_CAPABILITY = {DType.F16: 75, DType.I8: 75, DType.U8: 75, DType.TF32: 80, DType.F8_E4M3: 89}
 
 
 def panel_width(target: Target) -> int:
@@ -28,9 +30,13 @@ def tile_rows(target: Target) -> int:
 
 
 def uses_tensor_cores(target: Target, operand: DType) -> bool:
-    if operand is DType.F8_E4M3:
-        return target.capability >= 89
-    return target.tensor_cores and operand in (DType.F16, DType.TF32, DType.I8, DType.U8)
+    """Whether a product of such operands runs on them. Attention also needs `target.tensor_cores`."""
+    return operand in _FIRST_CAPABILITY and target.capability >= _FIRST_CAPABILITY[operand]
+
+
+def packing_for(target: Target, operand: DType) -> Target:
+    """The device for which such operands are packed: any GPU, unless tensor cores multiply them."""
+    return target if uses_tensor_cores(target, operand) else dataclasses.replace(target, capability=0)
 
 
 def is_vectorisable(load: Expr, axes: Sequence[Expr], width: int) -> bool:
@@ -80,7 +86,7 @@ def as_matrix(
         panel = panel_width(target)
         axes = axes_for((*outer, index.ceil_div(width, panel), depth, panel))
         at, k_packed, n_packed = [n // panel, k, n % panel], axes[-2], axes[-3] * panel + axes[-1]
-    elif target.tensor_cores and stored_as is not DType.F32:
+    elif target.capability and stored_as is not DType.F32:
         piece = VECTOR_BYTES if isinstance(op, ByteContract) else VECTOR_BYTES // 2
         axes = axes_for((*outer, width, _round_up(depth, piece)))
         at, k_packed, n_packed = [n, k], axes[-1], axes[-2]

@@ -114,7 +114,7 @@ class _Folder:
         """Even a lone number is a weight. As text, it would keep repeated layers from sharing a program."""
         if value.op != "const" or value.value == 0:
             return tabulated(value, self.tensor, role, self.static)
-        table = Tensor((ONE,), DType.F32, Constant(np.float32([value.value])), f"{self.tensor.name}#{role}")
+        table = Tensor((ONE,), DType.F32, Constant(np.array([value.value], np.float32)), f"{self.tensor.name}#{role}")
         self.static.add(table)
         return table[0]
 

@@ -16,6 +16,7 @@ from tests.planner.graphs import compiled, run_kernels
 
 HOPPER = Target("gpu", "cuda", 132, max_group_size=1024, local_bytes=227 * 1024, capability=90, tensor_maps=True)
 AMPERE = dataclasses.replace(HOPPER, local_bytes=163 * 1024, capability=80)
+TURING = dataclasses.replace(HOPPER, compute_units=40, local_bytes=64 * 1024, capability=75)
 
 
 @functools.cache

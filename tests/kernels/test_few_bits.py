@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from gpu_runtime import Session
-from tests.kernels.compare import assert_close, check, reference, target_like
+from tests.kernels.compare import assert_close, check, check_compiled, reference, target_like
+from tests.kernels.nvidia import HOPPER, choosers, open_card
 from tests.operators.support import integers, model_of, normal
 from tests.planner.graphs import CPU, GPU, compiled, run_kernels
 
@@ -99,13 +100,15 @@ def inputs_for(model, rows):
     return {"x": normal(rows, port.type.tensor_type.shape.dim[1].dim_value)}
 
 
-@pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("target", [CPU, GPU, HOPPER], ids=["cpu", "gpu", "hopper"])
 @pytest.mark.parametrize("name", LARGE)
 def test_weights_stay_as_small_as_in_the_file(name, target):
     model = LARGE[name]()
     plan = compiled(model, target).plan
     assert plan.persistent_bytes <= 1.1 * sum(len(weight.raw_data) for weight in model.graph.initializer)
-    assert len(run_kernels(plan.general)) == {"unlike_siblings": 3, "tied": 2}.get(name, 1)
+    roundings_to_tf32 = [("Copy",)] * (target is HOPPER)
+    kernels = [kernel for kernel in run_kernels(plan.general) if kernel.ops not in roundings_to_tf32]
+    assert len(kernels) == {"unlike_siblings": 3, "tied": 2}.get(name, 1)
 
 
 @pytest.mark.parametrize(("name", "target"), EVERY_RUN if os.environ.get("FUSELINE_TEST_ALL_KERNELS") else USUAL_RUNS)
@@ -113,6 +116,17 @@ def test_answers(cpu, name, target):
     model = ODD[name]()
     examples = [(inputs := inputs_for(model, rows), reference(model)(inputs)) for rows in (1, 3, 6, 13)]
     check(cpu, target_like(cpu, target), model, examples, max={"n": 13})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*ODD, "symmetric"])
+@pytest.mark.parametrize("precision", ["fp16", "tf32", "fp32"])
+def test_answers_on_nvidia(name, precision):
+    (device, target), model = open_card("cuda"), (LARGE | ODD)[name]()
+    built = compiled(model, target, precision=precision, max={"n": 70})
+    examples = [(inputs := inputs_for(model, rows), reference(model)(inputs)) for rows in (1, 70)]
+    for choose in choosers(built.plan):
+        check_compiled(device, built, examples, choose)
 
 
 def test_a_row_has_the_same_bits_alone_and_in_a_batch(cpu):

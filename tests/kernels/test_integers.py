@@ -9,7 +9,7 @@ from planner.ir.expr import walk
 from planner.kernels import variants
 from tests.kernels.compare import assert_close
 from tests.kernels.integers import PRODUCTS, check, check_variant, planned
-from tests.kernels.nvidia import AMPERE, HOPPER, choosers, every_program, open_card
+from tests.kernels.nvidia import AMPERE, HOPPER, TURING, choosers, every_program, open_card
 from tests.planner.emulator import Emulator
 from tests.planner.graphs import compiled, run_kernels, stored
 
@@ -78,18 +78,19 @@ def test_the_layout_for_tensor_cores(name):
         assert all(e.op != "div" for spec in specs[1:] for e in walk(spec.expressions))
 
 
-def test_bytes_compile_for_ampere():
+@pytest.mark.parametrize(("target", "shape"), [(AMPERE, "m16n8k32"), (TURING, "m8n8k16")])
+def test_bytes_compile_for_earlier_cards(target, shape):
     nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
-    plan = compiled(PRODUCTS["qdq_block"]().model, AMPERE).plan
+    plan = compiled(PRODUCTS["qdq_block"]().model, target).plan
     for product in products_of(plan):
         source = plan.programs[product.variants[0].program].source
-        assert "mma.sync.aligned.m16n8k32" in source and "cvt.pack.sat" in source
-        nvrtc.compile_cuda(source, "sm_80")
+        assert f"mma.sync.aligned.{shape}" in source and "cvt.pack.sat" in source
+        nvrtc.compile_cuda(source, nvrtc.architecture_of(target.capability))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PRODUCTS)
-@pytest.mark.parametrize("card", ["cuda native", "cuda ampere", "opencl native"])
+@pytest.mark.parametrize("card", ["cuda native", "cuda ampere", "cuda turing", "opencl native"])
 def test_on_tensor_cores(card, name, monkeypatch):
     """The large ones in every tiling, planned for few multiprocessors, so that a block has many tiles."""
     (device, target), product = open_card(*card.split()), PRODUCTS[name]()

@@ -11,7 +11,7 @@ from planner.kernels.writer.holes import BodyHoles
 from tests.kernels import each_skeleton
 from tests.kernels.cases import CASES
 from tests.kernels.compare import TOLERANCES
-from tests.kernels.nvidia import AMPERE, HOPPER, check_every_variant, open_card
+from tests.kernels.nvidia import AMPERE, HOPPER, TURING, check_every_variant, open_card
 from tests.operators.support import model_of
 from tests.planner.graphs import compiled, run_kernels
 
@@ -25,6 +25,7 @@ ONE_OF_EACH_SKELETON = ["wide_and_deep_product", "stem_and_pool", "encoder", "we
         (HOPPER, "fp16", "wgmma.mma_async"),
         (HOPPER, "tf32", "wgmma.mma_async"),
         (AMPERE, "fp16", "mma.sync"),
+        (TURING, "fp16", "mma.sync.aligned.m16n8k8"),
         (AMPERE, "tf32", "mma.sync"),
         (AMPERE, "fp32", "sums[i][j] += a[i] * b[j]"),
     ],
@@ -58,9 +59,9 @@ def test_the_sanitizers_runs_reach_every_gpu_skeleton_and_compile():
         assert "Potential Performance Loss" not in log and "setmaxnreg" not in log
 
 
-def test_a_card_without_tensor_cores_gets_the_portable_body():
-    case, turing = CASES["encoder"](), dataclasses.replace(AMPERE, local_bytes=48 * 1024, capability=75)
-    model = compiled(case.model, turing, **case.options).plan
+def test_a_card_without_tf32_gets_the_portable_body():
+    case = CASES["encoder"]()
+    model = compiled(case.model, TURING, **case.options).plan
     assert model.precision == "fp32"
     assert not any("mma" in program.source for program in model.programs.values())
 
@@ -82,6 +83,12 @@ def card(request):
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
 def test_listed_variants(card, precision, name):
     check_every_variant(card, name, precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_a_t4s_variants(name):
+    check_every_variant(open_card("cuda", "turing"), name, "fp16")
 
 
 WHOLE_SPACES = [

@@ -29,7 +29,8 @@ def candidates(spec: Spec, target: Target) -> list[Candidate]:
 
 def _for_many_queries(spec: Spec, target: Target) -> list[Candidate]:
     """Heads that are too large for the tensor-core body take the one for any GPU."""
-    if uses_tensor_cores(target, spec.operand_type) and (found := list(tensor.candidates(spec, target))):
+    fast = target.tensor_cores and uses_tensor_cores(target, spec.operand_type)
+    if fast and (found := list(tensor.candidates(spec, target))):
         return found
     return list(local.candidates(spec, target))
 

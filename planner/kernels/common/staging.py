@@ -41,13 +41,22 @@ def plain_start(block: Lanes, value: Expr) -> Expr | None:
     return block.vector_start(value.args[1], value.args[0], spec.operand_type, piece_lane(spec))
 
 
+def load_piece(block: Lanes, to: str, read: Expr, padding: Expr | None) -> None:
+    """Put a plain piece into the four registers at `to`."""
+    start = plain_start(block, read)
+    wanted = "false" if start is None else block.value(read.args[0])
+    pointer = "0" if start is None else f"{block.source.pointer(read.value)} + {block.value(start)}"
+    filler = "0" if padding is None else f"(uchar){block.value(padding)} * 0x01010101u"
+    block.add(f"{block.source.helper('load_or_fill')}({to}, {pointer}, {bare(wanted)}, {filler});")
+
+
 def stage(block: Lanes, to: str, value: Expr, reused: bool = False, padding: Expr | None = None) -> None:
     """A plain piece is copied asynchronously, through L1 if it is `reused` soon. Any other is computed in registers.
 
     `padding` is the byte that a plain piece is filled with where its guard fails, if that is not 0.
     """
     source = block.source
-    if (start := plain_start(block, value)) is not None:
+    if (start := plain_start(block, value)) is not None and source.target.tensor_cores:
         copy = source.helper("copy_async" if padding is None else "copy_or_fill", "ca" if reused else "cg")
         arguments = [to, f"{source.pointer(value.value)} + {block.value(start)}", bare(block.value(value.args[0]))]
         arguments += [] if padding is None else [bare(block.value(padding))]

@@ -1,4 +1,4 @@
-"""The contraction body for NVIDIA's tensor cores: `mma.sync` from Ampere on, and `wgmma` on Hopper."""
+"""The contraction body for NVIDIA's tensor cores: `mma.sync` from Turing on, and `wgmma` on Hopper."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -135,6 +135,8 @@ class _Block:
         t, early = self.t, self.setup.inner()
         places = self._bands(early) if t.split > 1 else self.tile.fragments(early, down, wide, row_pitch)
         needed = t.sums + LOOP_REGISTERS + (0 if t.wgmma else 4 * down + wide // 4)
+        if not early.source.target.tensor_cores:
+            needed += (t.rows + t.columns) * LINE_BYTES // 4 // t.threads
         available = min(65536 // (t.threads * t.resident(early.source.target)), 248)
         epilogue = write_epilogue(early, list(places), available - needed)
         return epilogue, needed + epilogue.registers

@@ -16,6 +16,7 @@ from planner.kernels.common.staging import (
     LINE_BYTES,
     is_stored_as_wanted,
     levels_and_padding,
+    load_piece,
     piece_lane,
     plain_start,
     stage,
@@ -109,6 +110,11 @@ class Copier:
         block = self._setup.inner()
         for read, name in held.items():
             block.names[read] = block.widened(name, self._tile.spec.parameters[read.value].dtype)
+        if not block.source.target.tensor_cores and all(
+            plain_start(block, p.value) is not None for p in pieces.values()
+        ):
+            self._through_registers(block, pieces)
+            return block
         for line, (piece, padding) in pieces.items():
             stage(block, f"to + {line} * 128", piece, reused, padding)
         if held:
@@ -116,6 +122,23 @@ class Copier:
             for read, name in held.items():
                 block.add(f"{name} = {_raw(block, under(exists, substitute(read, {self._step: after})))};")
         return block
+
+    def _through_registers(self, block: Lanes, pieces: dict[int, _Piece]) -> None:
+        """With no `cp.async`, each step's pieces are loaded during the step before."""
+        source, held = block.source, block.source.fresh("held")
+        self._setup.add(f"uint {held}[{len(pieces)}][4];")
+
+        def loads(inner: Lanes, step: Expr, live: Expr) -> Lanes:
+            for number, (piece, padding) in enumerate(pieces.values()):
+                read = under(live, substitute(piece, {self._step: step}))
+                load_piece(inner, f"{held}[{number}]", read, padding)
+            return inner
+
+        block.add(f"if (next == 0) {{\n{loads(block.inner(), ZERO, TRUE)}\n}}")
+        for number, line in enumerate(pieces):
+            block.add(f"{source.helper('stash_words')}(to + {line} * 128, {held}[{number}]);")
+        if self._step is not ZERO:
+            loads(block, *run_of(block, "after", "next + 1", self._step.extent, ZERO))
 
 
 def _raw(block: Lanes, read: Expr) -> str:

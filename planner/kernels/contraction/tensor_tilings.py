@@ -83,6 +83,17 @@ _MMA = (
     (32, 64, (2, 2), (8,)),
     (32, 32, (2, 1), (8,)),
 )
+_TURING = (
+    (128, 64, (4, 2), (2,)),
+    (128, 64, (2, 2), (2,)),
+    (64, 128, (2, 2), (2,)),
+    (64, 64, (2, 2), (2,)),
+    (128, 32, (4, 1), (2,)),
+    (64, 32, (4, 1), (2,)),
+    (32, 64, (2, 2), (2,)),
+    (32, 32, (2, 1), (2,)),
+)
+"""With no `cp.async`, one more step waits in registers."""
 
 
 def steps_of(spec: Spec, split: int) -> int:
@@ -106,7 +117,7 @@ def tilings(spec: Spec, target: Target) -> Iterator[TensorTiling]:
     wgmma = target.capability == 90
     clusters = wgmma and target.dialect == "cuda" and not target.chains and not spec.over[0].extent.symbols
     found: dict[TensorTiling, None] = {}
-    for rows, columns, teams, depths in _WGMMA if wgmma else _MMA:
+    for rows, columns, teams, depths in _WGMMA if wgmma else _MMA if target.tensor_cores else _TURING:
         if columns >= spec.column.extent.high + 32 and columns > 32:
             continue
         for split in (1, 2, 4, 8) if clusters and rows * columns <= 128 * 128 else (1,):
