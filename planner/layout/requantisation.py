@@ -13,12 +13,12 @@ import numpy as np
 
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, TRUE, Expr, const
-from planner.ir.graph import Graph, axes_of, static_tensors
+from planner.ir.graph import Graph, axes_of, is_view, static_tensors
 from planner.ir.primitives import Constant, Map, Reduce, identity_of
 from planner.ir.rewrite import inline
 from planner.ir.scalar import apply, before_saturation, cast, nearest_byte, select
 from planner.ir.tensor import Tensor
-from planner.simplify.constants import is_static, tabulated
+from planner.simplify.constants import as_weight, is_static, tabulated
 from planner.simplify.integers import BYTES, as_dequantised
 
 _SCALES = 1e-18, 1e18
@@ -50,7 +50,10 @@ def shorten_requantisation(graph: Graph, exactly: bool) -> None:
     consumers = graph.consumers()
     static = static_tensors(consumers)
     for tensor in consumers:
-        if tensor in static or (found := _as_quantised(tensor)) is None:
+        if tensor in static:
+            continue
+        if (found := _as_quantised(tensor)) is None:
+            _shorten_dynamic(tensor, consumers, exactly)
             continue
         if found.steps.op == "mul" and is_static(factor := found.steps.args[1], static):
             steps = found.steps.args[0] * tabulated(factor, tensor, "scale", static)
@@ -59,6 +62,25 @@ def shorten_requantisation(graph: Graph, exactly: bool) -> None:
             pooled = _pool_levels(tensor, found)
             if not pooled and not exactly:
                 _Folder(tensor, consumers, static).fold(found)
+
+
+def _shorten_dynamic(tensor: Tensor, consumers: dict[Tensor, list[Tensor]], exactly: bool) -> None:
+    """Where a request decides the scale and the zero point, one division serves all of a work-item's elements."""
+    whole = before_saturation(tensor.op.body) if type(tensor.op) is Map else None
+    if whole is None or whole.op != "add" or whole.args[0].op != "round":
+        return
+    (steps,), zero = whole.args[0].args, whole.args[1]
+    if steps.op != "div" or (scale := steps.args[1]).op != "load" or not scale.variables < steps.args[0].variables:
+        return
+    if not exactly:
+        reciprocal = apply("min", 1 / scale, float(np.finfo(np.float32).max))
+        tensor.op = Map(axes_of(tensor), nearest_byte(steps.args[0] * reciprocal + zero, tensor.dtype))
+    readers = list(consumers.get(scale.value, ()))
+    for reader in readers:  # Some multiply it by the scale of a product's weights.
+        if is_view(reader):
+            readers += [later for later in consumers.get(reader, ()) if later is not reader]
+        elif type(op := reader.op) is Map and op.body.op == "mul" and op.body.args[1].op == "const":
+            reader.op = Map(op.axes, op.body.args[0] * as_weight(op.body.args[1], f"{reader.name}#scale"))
 
 
 def _pool_levels(tensor: Tensor, found: _Quantised) -> bool:

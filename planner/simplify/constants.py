@@ -1,9 +1,11 @@
 """Constant folding. Small results are computed here; work on large weights is left to the prepare stage."""
 
+import numpy as np
+
 from planner.importer.known_values import absorb_formulas, interpreted_bytes, is_formula
 from planner.ir import interpreter
 from planner.ir.dtypes import DType
-from planner.ir.expr import Expr
+from planner.ir.expr import Expr, const
 from planner.ir.graph import Graph, is_view, static_tensors
 from planner.ir.primitives import Computed, Constant, Copy, Map
 from planner.ir.rewrite import binding, substitute
@@ -69,6 +71,12 @@ def tabulated(expr: Expr, owner: Tensor, role: str, static: set[Tensor]) -> Expr
     if interpreted_bytes(table) <= _MOST_BYTES and all(_is_at_hand(source) for source in table.sources):
         table.op = Constant(interpreter.run([table])[0].copy())
     return table[used]
+
+
+def as_weight(expr: Expr, name: str) -> Expr:
+    """A load that equals a formula of at most one axis. As text, it would keep layers from sharing programs."""
+    table = np.atleast_1d(values_of(expr)).copy()
+    return Tensor((const(len(table)),), expr.dtype, Constant(table), name)[tuple(expr.variables) or 0]
 
 
 def _is_at_hand(tensor: Tensor) -> bool:

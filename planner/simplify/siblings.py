@@ -7,17 +7,18 @@ from planner.ir import scalar
 from planner.ir.expr import ZERO, Expr
 from planner.ir.graph import Graph, axes_of, expand, is_view, static_tensors
 from planner.ir.primitives import Contract, Map
-from planner.ir.rewrite import branch, substitute
+from planner.ir.rewrite import branch, inline, rebuild, substitute
 from planner.ir.shaping import narrow, replaced
 from planner.ir.tensor import Tensor, axes_for
-from planner.simplify.constants import is_static, tabulated
+from planner.simplify.constants import as_weight, is_static, tabulated
 from planner.simplify.quantised_weights import as_quantised
-from planner.simplify.scales import with_constant
 
 _MOST_SIBLINGS = 4
 """More would keep results alive long before they are needed."""
 _VECTOR = 16
 """Wide siblings merge only if no vector of columns would straddle two of them."""
+_SCALING = ("cast", "mul", "add")
+"""The operations after siblings that merge with them: scales and biases."""
 
 
 def merge_siblings(graph: Graph) -> None:
@@ -78,21 +79,46 @@ def _merge(family: list[Tensor], consumers: dict[Tensor, list[Tensor]], static: 
         return Tensor(shape, family[0].dtype, op, "+".join(part.name for part in parts), origins)
 
     merged = joined(family, Contract(axes, ops[0].over, ops[0].left, side_by_side([op.right for op in ops])))
-    biases = [_bias(tensor, axis, consumers, static) for tensor in family]
-    if all(biases):
-        family = [found[0] for found in biases if found]
-        bias = tabulated(side_by_side([found[1] for found in biases if found]), merged, "bias", static)
-        merged = joined(family, Map(axes, merged[axes] + bias))
+
+    def in_common(pieces: Sequence[Expr]) -> Expr | None:
+        """One expression for all columns, from those of the siblings, if they differ only in weights."""
+        first, own = pieces[0], [{op.columns[0]} for op in ops]
+        if all(piece is tensor[axes_of(tensor)] for piece, tensor in zip(pieces, family, strict=True)):
+            return merged[axes]
+        if all(piece is first for piece in pieces) and first.variables.isdisjoint(set().union(*own)):
+            return first
+        if all(is_static(p, static) and p.variables <= columns for p, columns in zip(pieces, own, strict=True)):
+            whole, role = side_by_side(pieces), f"columns{len(static)}"
+            if whole.loads or not whole.dtype.is_float:
+                return tabulated(whole, merged, role, static)
+            static.add((table := as_weight(whole, f"{merged.name}#{role}")).value)
+            return table
+        pieces = [_opened_scale(piece, family[0]) for piece in pieces]
+        if (first := pieces[0]).op not in _SCALING or any((p.op, p.dtype) != (first.op, first.dtype) for p in pieces):
+            return None
+        args = [in_common(same) for same in zip(*(piece.args for piece in pieces), strict=True)]
+        return None if None in args else rebuild(first, tuple(arg for arg in args if arg is not None))
+
+    while (readers := _only_readers(family, consumers)) and (
+        body := in_common([reader.op.expressions[0] for reader in readers])
+    ) is not None:
+        family = readers
+        merged = joined(family, Map(axes, body))
     for tensor, start in zip(family, starts, strict=False):
         tensor.op, tensor.origins = narrow(merged, axis, start, tensor.shape[axis]).op, ()
 
 
-def _bias(
-    product: Tensor, axis: int, consumers: dict[Tensor, list[Tensor]], static: set[Tensor]
-) -> tuple[Tensor, Expr] | None:
-    """The product's only reader and what it adds, if that is one constant for each column."""
-    reader, *others = consumers[product]
-    found = None if others or reader is product else with_constant(reader, ("add",), static)
-    if found is None or reader.dtype is not product.dtype or not found[1].variables <= {axes_of(product)[axis]}:
-        return None
-    return reader, found[1]
+def _only_readers(family: list[Tensor], consumers: dict[Tensor, list[Tensor]]) -> list[Tensor]:
+    """Empty unless each tensor has one reader, which is elementwise work of its shape, and all are of one type."""
+    readers = [consumers[tensor][0] for tensor in family]
+    for tensor, reader in zip(family, readers, strict=True):
+        alone = len(consumers[tensor]) == 1 and reader is not tensor and readers.count(reader) == 1
+        if not alone or type(reader.op) is not Map or (reader.shape, reader.dtype) != (tensor.shape, readers[0].dtype):
+            return []
+    return readers
+
+
+def _opened_scale(piece: Expr, product: Tensor) -> Expr:
+    """A dynamically quantised product's scale is its input's times its weights'. Siblings share the first."""
+    op = piece.value.op if piece.op == "load" and piece.value.shape != product.shape else None
+    return inline(piece, op.axes, op.body) if type(op) is Map and op.body.op == "mul" else piece
