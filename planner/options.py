@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from planner.errors import InvalidOptions
 
-Precision = Literal["auto", "fp32", "tf32", "fp16"]
+Precision = Literal["auto", "fp32", "tf32", "fp16", "fp8"]
 Task = Literal["auto", "embed", "rerank", "classify", "generate"]
 Pooling = Literal["auto", "mean", "cls", "last", "max"]
 _CHOICES = {"precision": get_args(Precision), "task": get_args(Task), "pooling": get_args(Pooling)}

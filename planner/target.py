@@ -37,6 +37,8 @@ class Target:
     """Whether, at capability 90, the compiler has the instructions that write a tensor map."""
     group_limit_varies: bool = False
     """Whether a kernel that needs many registers may be allowed fewer work-items than `max_group_size`."""
+    emulates_fp8: bool = False
+    """Whether `precision=fp8` keeps its roundings without fp8 instructions. That is slow, but shows their effect."""
     workspace_limit: int | None = field(default=None, compare=False)
     """The bytes that a memory budget leaves for one model's workspace, if they are too few for its usual plans.
 
@@ -50,6 +52,11 @@ class Target:
         A T4 lacks them. Only its products of halves or integers run on tensor cores: see `uses_tensor_cores`.
         """
         return self.capability >= 80
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the tensor cores multiply e4m3, as Ada's and Hopper's do."""
+        return self.capability >= 89
 
     @property
     def multiplies_bytes(self) -> bool:

@@ -50,6 +50,8 @@ class Entry:
     task: ServedTask | None = None
     created: float = 0
     """When it was stored, in seconds since the Unix epoch."""
+    check_error: float | None = None
+    """The largest relative error that the upload check measured."""
 
     @property
     def keys(self) -> tuple[str, ...]:

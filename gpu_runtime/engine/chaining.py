@@ -13,7 +13,7 @@ _SHORT_BYTES = 160_000
 """A short kernel's most work for each multiprocessor, about 6 µs. Longer ones need more threads than a chain has."""
 _SINGLE_WAVE_BYTES = 600_000
 """The same for a kernel with one work-group on each multiprocessor, which has all its threads in a chain too."""
-_FLOPS_PER_BYTE = {"fp16": 150, "tf32": 75, "fp32": 10}
+_FLOPS_PER_BYTE = {"fp8": 300, "fp16": 150, "tf32": 75, "fp32": 10}
 _FEWEST_KERNELS = 3
 _MOST_MEMBERS = 10
 _MOST_CHARACTERS = 100_000

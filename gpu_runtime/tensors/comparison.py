@@ -20,13 +20,14 @@ _TOLERANCES = {
     "fp32": Tolerances(1e-4, 2e-3),
     "tf32": Tolerances(3e-3, 3e-2),
     "fp16": Tolerances(5e-3, 6e-2),
+    "fp8": Tolerances(2e-2, 0.25),
     "narrow": Tolerances(1e-2, 6e-2),
 }
 
 
 def tolerances(precision: str, narrow: bool) -> Tolerances:
     """`narrow` says that the results themselves have only 16 bits, whatever the precision."""
-    return _TOLERANCES["narrow" if narrow else precision]
+    return max(_TOLERANCES[precision], _TOLERANCES["narrow" if narrow else precision])
 
 
 def relative_error(actual: NDArray[np.generic], expected: NDArray[np.generic]) -> float:

@@ -12,7 +12,7 @@ _COPY_BYTES = 256 << 20
 _CPU_COPY_SPAN = 4096
 _SUMS = 12
 """Independent accumulators: enough to fill the pipelines, and few enough for 16 registers."""
-_MATRIX_SHAPES = {"fp16": ("m16n8k16", "f16", 16), "tf32": ("m16n8k8", "tf32", 8)}
+_MATRIX_SHAPES = {"fp8": ("m16n8k32", "e4m3", 32), "fp16": ("m16n8k16", "f16", 16), "tf32": ("m16n8k8", "tf32", 8)}
 
 
 @dataclass(frozen=True)

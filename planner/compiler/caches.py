@@ -26,6 +26,7 @@ from planner.ir.interpreter import Space
 from planner.ir.primitives import Input
 from planner.ir.rewrite import substitute
 from planner.ir.tensor import Tensor
+from planner.layout.precision import IN_HALVES
 from planner.options import Options, written
 from planner.packed_batch import Caches, NotPackable, PackedGraph, pack_rows
 from planner.plan import Plan
@@ -272,7 +273,7 @@ def _lookups(graph: Graph, total: Expr) -> dict[Expr, str]:
 def _bytes_at_one_position(cache: Tensor, past: Expr, precision: str) -> tuple[int, int]:
     """As it is likely to be stored, and if it must keep the file's type."""
     elements, dtype = int(substitute(cache.size, {past: ONE})), cache.stored_as
-    halved = precision == "fp16" and dtype is DType.F32
+    halved = precision in IN_HALVES and dtype is DType.F32
     return max(elements * (2 if halved else dtype.size), 1), max(elements * dtype.size, 1)
 
 

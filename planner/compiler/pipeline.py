@@ -35,6 +35,7 @@ from planner.ir.noise import Noise
 from planner.ir.scalar import Array
 from planner.kernels.formulas import formula
 from planner.kernels.variants import KernelLibrary
+from planner.layout.fp8 import describe_fp8
 from planner.layout.precision import resolve_precision
 from planner.options import LARGEST_DIMENSION, Options
 from planner.packed_batch import NotPackable, PackedGraph
@@ -140,7 +141,8 @@ class _Model:
         self.notes: list[str] = []
         self.conditions: tuple[Requirement, ...] = ()
         if options.precision not in ("auto", self.precision):
-            self.notes.append(f"the device has no tensor cores, so {options.precision} runs as {self.precision}")
+            missing = "tensor cores for 8-bit floats" if options.precision == "fp8" else "tensor cores"
+            self.notes.append(f"the device has no {missing}, so {options.precision} runs as {self.precision}")
         if limit := target.workspace_limit:
             self.notes.append(
                 f"default bounds and further plans keep to the {limit} bytes that the memory budget leaves"
@@ -234,6 +236,8 @@ class _Model:
 
     def plans(self, assembler: Assembler, drafts: Sequence[_Draft]) -> list[Plan]:
         plans = [self.plan(assembler, draft) for draft in drafts if not draft.extra]
+        if self.precision == "fp8":
+            self.notes.append(describe_fp8(kernel.group.components[0].tensor for kernel in drafts[0].run.kernels))
         for draft in drafts:
             if extra := draft.extra:
                 with suppress(UnsupportedModel):

@@ -14,6 +14,7 @@ from planner.kernels.lowering import Faults, Lowered, Sizes, lower
 from planner.kernels.overflow import with_overflow_check
 from planner.kernels.writer.source import MOST_SCALARS
 from planner.layout import choose_layout
+from planner.layout.precision import IN_HALVES
 from planner.memory.lifetimes import Lifetimes
 from planner.memory.ordering import lowest_peak_with
 from planner.memory.weights import PrepareStage, weights_read_by
@@ -132,7 +133,7 @@ def plan_run(
     shapes = [size for tensor in (*graph.inputs, *graph.tensors()) for size in tensor.shape]
     sizes = whole[1] if whole else Sizes((packed.rows, packed.length, packed.tokens) if packed else shapes)
     kernels = [lower(group, target, precision, weights, faults, sizes) for group in groups]
-    if precision == "fp16":
+    if precision in IN_HALVES:
         kernels = [with_overflow_check(kernel, target, faults) for kernel in kernels]
         weights |= dict.fromkeys(k.tensors[k.spec.overflow.code] for k in kernels if k.spec.overflow)
     elsewhere = {

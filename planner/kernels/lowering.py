@@ -13,6 +13,7 @@ from planner.ir.primitives import Appended, Attention, ByteContract, Contract, C
 from planner.ir.rewrite import binding, substitute, transform
 from planner.ir.tensor import Tensor, extents
 from planner.kernels.spec import Parameter, RowRanges, Spec, Statement, Store
+from planner.layout.fp8 import E4M3, before_rounding
 from planner.layout.packing import uses_tensor_cores
 from planner.layout.precision import operand_type
 from planner.target import Target
@@ -93,17 +94,33 @@ def lower(
     )
     right = root.types[1] if isinstance(root, ByteContract) else left
     spec = replace(spec, parameters=parameters, operand_type=left, right_type=right)
-    return Lowered(group, replace(spec, relaxed=precision != "fp32" and _may_relax(spec)), list(lowering.parameters))
+    unrounded = _rounded_by_stores(spec)
+    relaxed = precision != "fp32" and _may_relax(unrounded if precision == "fp8" else spec, precision)
+    return Lowered(group, replace(unrounded if target.fp8 else spec, relaxed=relaxed), list(lowering.parameters))
 
 
-def _may_relax(spec: Spec) -> bool:
-    rounded = all(
-        parameter.dtype in (DType.F16, DType.TF32)
-        for parameter in spec.parameters
-        if parameter.writes and parameter.dtype is not DType.I32
-    )
+def _rounded_by_stores(spec: Spec) -> Spec:
+    """Where e4m3 is native, a store rounds and saturates two values at once. What is only stored need not do it too."""
+    reused = {use.value for e in spec.expressions for use in e.loads if use.op == "result"}
+
+    def unrounded(statement: Statement) -> Statement:
+        value = None if statement.value is None or statement.reduction else before_rounding(statement.value)
+        stored = {spec.parameters[store.parameter].dtype for store in statement.stores}
+        only_stored = stored == {E4M3} and statement.id not in reused
+        return replace(statement, value=value) if value is not None and only_stored else statement
+
+    return replace(spec, statements=tuple(map(unrounded, spec.statements)))
+
+
+def _may_relax(spec: Spec, precision: str) -> bool:
+    """In fp8 a row's scale is a float, but is only as exact as the e4m3 values that it goes with need."""
+    coarse = {DType.F16, DType.TF32, DType.I32}
+    written = {parameter.dtype for parameter in spec.parameters if parameter.writes}
+    if precision == "fp8" and E4M3 in written:
+        stores = (store for statement in spec.statements if not statement.per_row for store in statement.stores)
+        written = {spec.parameters[store.parameter].dtype for store in stores} - {E4M3}
     values = walk(statement.value for statement in spec.statements if statement.value is not None)
-    return rounded and not any(map(_jumps, values))
+    return written <= coarse and not any(map(_jumps, values))
 
 
 def _jumps(e: Expr) -> bool:

@@ -1,12 +1,13 @@
 """Chooses how each tensor would lie in memory: the order of its axes, its stored type, and how weights are packed."""
 
 from planner.ir.graph import Graph
+from planner.layout.fp8 import multiply_in_fp8
 from planner.layout.half_range import mark_full_range
 from planner.layout.integers import dequantise_late
 from planner.layout.operands import arrange_operands, put_weights_right
 from planner.layout.order import choose_orders
 from planner.layout.outputs import settle_outputs
-from planner.layout.precision import choose_stored_types
+from planner.layout.precision import IN_HALVES, choose_stored_types
 from planner.layout.requantisation import shorten_requantisation
 from planner.target import Target
 
@@ -14,8 +15,10 @@ from planner.target import Target
 def choose_layout(graph: Graph, target: Target, precision: str, winograd_tiles: dict[str, int]) -> None:
     """Afterwards, `graph.outputs` holds the tensors that own the outputs' memory."""
     put_weights_right(graph)
-    if precision == "fp16":
+    if precision in IN_HALVES:
         mark_full_range(graph)
+    if precision == "fp8":
+        multiply_in_fp8(graph, target)
     choose_orders(graph)
     settle_outputs(graph)
     arrange_operands(graph, target, precision, winograd_tiles)

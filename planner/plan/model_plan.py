@@ -47,7 +47,7 @@ class Batching:
 class ModelPlan:
     target: Target
     precision: str
-    """As resolved for the target: `fp32`, `tf32` or `fp16`."""
+    """As resolved for the target: `fp32`, `tf32`, `fp16` or `fp8`."""
     symbols: tuple[Symbol, ...]
     inputs: tuple[Port, ...]
     """Each dimension is a number, a symbol's name or a sum of symbols. Inputs that `fix` made constant are absent."""

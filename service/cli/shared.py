@@ -19,7 +19,7 @@ EXPECTED = (CommandError, ApiError, PlannerError, RuntimeFailure, StoreError, OS
 _OPTIONS = {
     "max": ("DIM:SIZE,...", "upper bounds, as in batch_size:32,sequence_length:512"),
     "hot": ("DIM:SIZE,...", "a shape that gets a plan of its own; repeatable"),
-    "precision": ("auto|fp32|tf32|fp16", "auto is tf32 on tensor cores and fp32 elsewhere"),
+    "precision": ("auto|fp32|tf32|fp16|fp8", "auto is tf32 on tensor cores and fp32 elsewhere"),
     "fix": ("INPUT:VALUE", "turn an input into a constant"),
     "override": ("WEIGHT,...", "let requests send these weights, which the file also lists as inputs"),
     "pad": ("DIM", "changes nothing: different lengths share a batch wherever that is proved safe"),

@@ -219,6 +219,13 @@ def test_pad_is_accepted_without_a_proof_and_a_note_says_why_lengths_stay_apart(
     assert [note for note in version["notes"] if "only requests of equal sizes" in note and "'pool' (MaxPool)" in note]
 
 
+def test_fp8_falls_back_with_a_note_and_the_answer_has_the_checks_error(server):
+    version = server.upload("coarse", LINEAR.onnx, f"{EIGHT_ROWS}&precision=fp8")
+    assert version["precision"] == "fp16" and 0 < version["check_error"] < 0.01
+    assert "so fp8 runs as fp16" in " ".join(version["notes"])
+    assert f"relative error of {version['check_error']:.2g}" in version["notes"][-1]
+
+
 def test_a_version_that_differs_from_the_interpreter_is_refused(server):
     """All its weights but one vanish in fp16."""
     nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node("Sign", ["h"], ["y"])]

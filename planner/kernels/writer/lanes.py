@@ -16,7 +16,7 @@ from planner.kernels.writer.block import Block, bare, c_type
 from planner.kernels.writer.dialect import C_TYPES, INFIX, VECTOR_ELEMENTS
 from planner.kernels.writer.source import Source
 
-_PACKED = (DType.F32, DType.TF32, DType.F16, DType.I8, DType.U8, DType.I32)
+_PACKED = (DType.F32, DType.TF32, DType.F16, DType.I8, DType.U8, DType.I32, DType.F8_E4M3)
 """Stored types that move as vectors."""
 _INTEGERS = (DType.I8, DType.U8, DType.I16, DType.I32)
 """On a CPU these do too."""
@@ -113,7 +113,9 @@ class Lanes(Block):
             self.check_range(tile, guard, lane)
         condition = "" if guard is TRUE else "if ({2}) "
         if start is None:
-            self.each_lane(lane, f"{condition}{pointer}[{{0}}] = {self.rounded('{1}', stored)};", address, tile, guard)
+            saturates = stored is DType.F8_E4M3 and self.source.target.fp8
+            value = f"{self.source.helper('e4m3_pair')}({{1}}, 0.0f)" if saturates else self.rounded("{1}", stored)
+            self.each_lane(lane, f"{condition}{pointer}[{{0}}] = {value};", address, tile, guard)
         else:
             helper = self.source.helper("store_vector", stored.value, int(lane.extent))
             self.each_lane(
@@ -191,6 +193,8 @@ class Lanes(Block):
         start = address - lane
         if lane is ZERO or lane in start.variables or lane in guard.variables:
             return None
+        if stored is DType.F8_E4M3 and not self.source.target.fp8:
+            return None
         if self.on_cpu:
             return start if int(lane.extent) in (2, 4, 8, 16) and stored in (*_PACKED, *_INTEGERS) else None
         if stored not in _PACKED:
@@ -218,6 +222,8 @@ class Lanes(Block):
             self.elements[read] = f"AS_FLOAT({name}[l])" if stored.is_float else f"((int){name}[l])"
         elif stored.size == 2:
             self.elements[read] = f"{self.source.helper('half_of')}({name}[l / 2], l % 2)"
+        elif stored.is_float:
+            self.elements[read] = self.widened(f"(uchar)({name}[l / 4] >> l % 4 * 8)", stored)
         else:
             self.vectors[read], self.elements[read] = name, f"(({c_type(read)})({name}[l / 4] >> l % 4 * 8))"
 
@@ -250,6 +256,8 @@ class Lanes(Block):
             return f"CONVERT({kind}, {bare(args[0]) if direct else f'CONVERT(int{lane.extent}, {bare(args[0])})'})"
         if e.dtype is DType.BOOL:
             return f"(~{args[0]})" if e.op == "not" else f"({args[0]} {INFIX[e.op]} {args[1]})"
+        if e.op in ("min", "max") and e.dtype.is_integer:
+            return f"({args[0]} {'<' if e.op == 'min' else '>'} {args[1]} ? {args[0]} : {args[1]})"
         if e.op == "shift_right":
             return f"({args[0]} >> {args[1]})"
         if e.dtype is DType.I32:
@@ -288,6 +296,8 @@ def _is_native(e: Expr, lane: Expr) -> bool:
         return e.op in ("and", "or", "xor", "not") or (e.op in INFIX and e.args[0].dtype is DType.F32)
     if e.op == "cast":
         return e.dtype in VECTOR_ELEMENTS and e.args[0].dtype in VECTOR_ELEMENTS
+    if e.dtype in _INTEGERS and e.op in ("min", "max"):
+        return True
     if e.dtype is DType.I32 and e.op in ("shift_left", "shift_right"):
         return (places := as_index(e.args[1])) is not None and places.low >= 0 and places.high < 32
     if e.dtype is DType.I32:

@@ -122,6 +122,7 @@ def _describe(entry: Entry, workers: list[WorkerStatus]) -> schemas.Version:
         states = [worker.models[key].state for worker in workers for key in entry.keys if key in worker.models]
         version.resident = "resident" in states
         version.precision = plan.precision
+        version.check_error = entry.check_error
         version.bounds = plan.bounds
         version.hot = [hot.bound for hot in plan.hot]
         version.batching = plan.batching.symbol if plan.batching else None
@@ -133,6 +134,8 @@ def _describe(entry: Entry, workers: list[WorkerStatus]) -> schemas.Version:
         version.inputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.inputs]
         version.outputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.outputs]
         version.notes = list(plan.notes)
+        if ("precision", "fp8") in entry.options and entry.check_error is not None:
+            version.notes.append(f"the upload check measured a relative error of {entry.check_error:.2g}")
         if served := entry.task:
             version.task = served.task.kind
             version.notes += served.task.notes

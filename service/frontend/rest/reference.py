@@ -41,7 +41,7 @@ _OPTIONS = {
     "sequence_idle": "The seconds without a step after which a sequence ends. The default is 60.",
 }
 _CHOICES = {
-    "precision": (Precision, "`auto` is tf32 on tensor cores and fp32 elsewhere."),
+    "precision": (Precision, "`auto` is tf32 on tensor cores and fp32 elsewhere. `fp8` is fp16 without fp8 cores."),
     "task": (Task, "What the model does with texts or pictures. `auto` reads that from its files."),
     "pooling": (Pooling, "How tokens become one vector. `auto` reads that from the files, or else is `mean`."),
 }

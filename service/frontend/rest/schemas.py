@@ -169,6 +169,7 @@ class Version(BaseModel):
     resident: bool | None = Field(None, description="False while it is evicted. Its next request brings it back.")
     task: Kind | None = Field(None, description="What it does with texts or pictures, if it takes those.")
     precision: str | None = None
+    check_error: float | None = Field(None, description="The largest relative error that the upload check measured.")
     bounds: dict[str, int] | None = Field(None, description="The largest size of each dimension.")
     hot: list[dict[str, int]] | None = None
     batching: str | None = Field(None, description="The dimension along which requests merge and split, if any.")

@@ -120,6 +120,7 @@ class Lifecycle:
         if version.loaded:
             plan = replace(version.loaded.plan, programs={})
             entry = replace(entry, key=version.loaded.key, plan=plan, labels=version.labels)
+            entry = replace(entry, check_error=version.loaded.check_error)
             if task := version.loaded.task:
                 entry = replace(entry, task=replace(task, plan=replace(task.plan, programs={})))
             log.info("version %d of %s is ready", version.number, version.name)

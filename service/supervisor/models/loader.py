@@ -42,6 +42,8 @@ class Loaded:
     folders: dict[Target, Path]
     stamp: Stamp
     task: ServedTask | None
+    check_error: float | None = None
+    """The largest relative error that the upload check measured."""
 
     @property
     def models(self) -> list[tuple[str, ModelPlan, dict[Target, Path]]]:
@@ -142,6 +144,7 @@ class Loader:
         loaded = Loaded(key, replace(plan, notes=(*plan.notes, *notes)), folders, stamp, task)
         self._in_use[loaded.key] = loaded
         report("loading", None)
+        errors: list[float | None] = []
         held = []  # A load that fails or is cancelled undoes itself.
         try:
             for key, _, own_folders in loaded.models:
@@ -154,12 +157,16 @@ class Loader:
             if check:
                 report("checking", None)
                 for key, plan, own_folders in loaded.models:
-                    generates = task and task.task.generation and key == task.key
-                    await (self._check_tokens if generates else self._check)(key, plan, own_folders[plan.target])
+                    if task and task.task.generation and key == task.key:
+                        await self._check_tokens(key, plan, own_folders[plan.target])
+                    else:
+                        errors.append(await self._check(key, plan, own_folders[plan.target]))
         except BaseException:
             del self._in_use[loaded.key]
             await asyncio.gather(*map(self._pool.unload, held))
             raise
+        loaded = replace(loaded, check_error=max((error for error in errors if error is not None), default=None))
+        self._in_use[loaded.key] = loaded
         return loaded
 
     async def _report_loading(self, key: str, report: Report) -> None:
@@ -190,15 +197,15 @@ class Loader:
                     await asyncio.to_thread(scratch.remove, draft)
         return next(plan for plan in plans.values() if plan)
 
-    async def _check(self, key: str, plan: ModelPlan, folder: Path) -> None:
+    async def _check(self, key: str, plan: ModelPlan, folder: Path) -> float | None:
         sample = await asyncio.to_thread(Sample.read, folder, plan)
         if not sample.outputs:
-            return
+            return None
         try:
             answer = await self._client.infer(key, plan, sample.inputs, seed=SAMPLE_SEED)
         except InvalidInput as error:
             raise Unsupported(f"the device refused a trial input that the interpreter takes: {error}") from None
-        await asyncio.to_thread(compare, answer.outputs, sample, plan.precision)
+        return await asyncio.to_thread(compare, answer.outputs, sample, plan.precision)
 
     async def _check_tokens(self, key: str, plan: ModelPlan, folder: Path) -> None:
         trial = await asyncio.to_thread(Continuation.read, folder)

@@ -55,9 +55,13 @@ def is_narrow(tensors: Mapping[str, Array]) -> bool:
     return any(tensor.itemsize == 2 and is_float(tensor) for tensor in tensors.values())
 
 
-def compare(outputs: Mapping[str, Array], sample: Sample, precision: str) -> None:
-    """Raise `Unsupported` unless the device's outputs are the interpreter's, up to rounding."""
+def compare(outputs: Mapping[str, Array], sample: Sample, precision: str) -> float | None:
+    """Raise `Unsupported` unless the device's outputs are the interpreter's, up to rounding.
+
+    Gives the largest relative error among the outputs that are floats, if there are any.
+    """
     usual = tolerances(precision, is_narrow(outputs)).interpreter
+    errors = []
     for name, reference in sample.outputs.items():
         output, allowed = outputs[name], MARGIN * sample.drift.get(name, 0.0)
         distance = distance_between(output, reference)
@@ -71,6 +75,9 @@ def compare(outputs: Mapping[str, Array], sample: Sample, precision: str) -> Non
                 raise _differs(name, f"has a relative error of {distance:.2g}", precision)
         elif distance > allowed + _TIPPED_SHARE:
             raise _differs(name, f"differs in {round(distance * output.size)} of {output.size} values", precision)
+        if is_float(output):
+            errors.append(distance)
+    return max(errors, default=None)
 
 
 def _has_magnitude(tensor: Array) -> bool:

@@ -52,7 +52,7 @@ def routes(operations: Operations) -> APIRouter:
         return answers.Info(
             model_id=entry.name,
             model_sha=entry.version,
-            model_dtype="float16" if plan.precision == "fp16" else "float32",
+            model_dtype="float16" if plan.precision in ("fp16", "fp8") else "float32",
             served_model_name=entry.name,
             model_type=kinds[task.kind],
             max_concurrent_requests=operations.settings.queue_requests,
