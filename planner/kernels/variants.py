@@ -17,6 +17,7 @@ from planner.target import Target
 
 SHORT_LIST = 6
 """About how many variants a kernel offers the tuner, over all its sizes."""
+_DEEP = 768
 _SMALL_GROUP = 32
 """Work-items that any GPU allows any kernel."""
 _CANDIDATES: dict[Kind, Callable[[Spec, Target], Iterable[Candidate]]] = {
@@ -28,6 +29,12 @@ _CANDIDATES: dict[Kind, Callable[[Spec, Target], Iterable[Candidate]]] = {
     "unfusable": sequential.candidates,
     "bands": bands.candidates,
 }
+
+
+def _list_length(spec: Spec) -> int:
+    """The costs were fitted on wider operands, and know little of how a deep product of bytes hides its epilogue."""
+    is_matrix = spec.kind == "contraction" and len(spec.depth_shape) == 1
+    return SHORT_LIST * (2 if is_matrix and spec.operand_type.size == 1 and spec.over[0].extent.high >= _DEEP else 1)
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class KernelLibrary:
         by_size = {value_at(size, dims): dims for dims in (samples if len(candidates) > 1 else samples[:1])}
         by_size = dict(sorted(by_size.items()))
         rankings = [sorted(candidates, key=lambda candidate: candidate.cost(dims)) for dims in by_size.values()]
-        length = 1 if once else math.ceil(SHORT_LIST / math.sqrt(len(rankings)))
+        length = 1 if once else math.ceil(_list_length(spec) / math.sqrt(len(rankings)))
         listed = list(dict.fromkeys(candidate for ranking in rankings for candidate in ranking[:length]))
         sizes = list(by_size)
         limits = [math.isqrt(a * b) for a, b in zip(sizes, [*sizes[1:], sizes[-1]], strict=True)]

@@ -14,6 +14,7 @@ from planner.ir.expr import TRUE, ZERO, Expr, variable
 from planner.ir.index import value_at
 from planner.ir.polynomial import content
 from planner.ir.primitives import identity_of
+from planner.ir.rewrite import replace
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.partition import run_of, widest_lanes
 from planner.kernels.spec import Dims, Spec, Statement
@@ -158,9 +159,9 @@ class _RowWriter:
             for earlier in () if self.held else needed_for(self.spec.statements, [statement])[:-1]:
                 elements.compute(body, earlier)
             tile = partial_sums if elements.lane is self.lane else total
-            accumulate(
-                body, tile, statement, elements.value(statement), elements.lane, elements.live if self.held else TRUE
-            )
+            # A row past the last one may sum what it likes, since nothing of it is stored.
+            inside = replace(elements.live, {self.row.live: TRUE}) if self.held else TRUE
+            accumulate(body, tile, statement, elements.value(statement), elements.lane, inside)
 
         for elements in self.held:
             gather(block, elements)
