@@ -104,7 +104,10 @@ class Plans:
             self._too_roomy.add(_key(wider))
             loaded = None
         if loaded is None:
-            loaded = self._load(wider := exact)
+            try:
+                loaded = self._load(wider := exact)
+            except (InvalidOptions, UnsupportedModel, OverBudget) as error:
+                raise InvalidInput(f"the run needs a plan with {_key(exact)}, which cannot be made: {error}") from None
         # A measured size shows only in a run, which later requests should not have to make twice.
         measured = {symbol.bound for symbol in plan.plans[0].measured} & needed.keys()
         self._options = replace(self._options, max=self._options.max | {name: wider.max[name] for name in measured})

@@ -112,21 +112,24 @@ class InferenceSession:
         return list(names or known)
 
     def _arrays(self, feed: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-        """Lists and Python's numbers take their input's type. Arrays are never converted."""
         if not isinstance(feed, Mapping):
             raise TypeError(f"input_feed is a {type(feed).__name__}; give a dictionary from input names to arrays")
         required = [value.name for value in self._description.inputs if value.name not in self._options.fix]
         if missing := [name for name in required if feed.get(name) is None]:
             raise InvalidArgument(f"input {missing[0]!r} is missing; the model's inputs are {required}")
-        arrays = {}
-        for name, value in feed.items():
-            try:
-                arrays[name] = np.asarray(
-                    value, None if hasattr(value, "dtype") else self._description.dtypes.get(name)
-                )
-            except (TypeError, ValueError, OverflowError) as error:
-                raise InvalidArgument(f"input {name!r} cannot be made an array of the model's type: {error}") from None
-        return arrays
+        dtypes = self._description.dtypes
+        return {name: _array(name, value, dtypes.get(name)) for name, value in feed.items() if value is not None}
+
+
+def _array(name: str, value: object, dtype: np.dtype[np.generic] | None) -> NDArray[Any]:
+    """Lists and Python's numbers take their input's type. Arrays are never converted."""
+    try:
+        array = np.asarray(value, None if hasattr(value, "dtype") else dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidArgument(f"input {name!r} cannot be made an array of the model's type: {error}") from None
+    if dtype is not None and dtype.kind != "O" and array.dtype != dtype:
+        raise InvalidArgument(f"input {name!r} is {array.dtype}, but the model takes {dtype}; convert it with astype")
+    return array
 
 
 def _as_maps(scores: NDArray[Any], labels: Sequence[int | str]) -> list[dict[int | str, float]]:

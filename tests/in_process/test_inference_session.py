@@ -15,6 +15,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 import fuseline
 from fuseline import InferenceSession, InvalidArgument, source
 from fuseline import session as session_module
+from gpu_runtime.drivers.cache import default_folder
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.standard_normal((4, 3), dtype=np.float32)
@@ -51,8 +52,12 @@ def rows(count):
 
 @pytest.fixture(scope="module", autouse=True)
 def cache(tmp_path_factory):
+    """No plans, but the usual kernels."""
+    folder, kernels = tmp_path_factory.mktemp("cache"), default_folder() / "devices"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (folder / "devices").symlink_to(kernels.absolute())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FUSELINE_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+        patch.setenv("FUSELINE_CACHE", str(folder))
         yield folder
 
 
@@ -123,7 +128,7 @@ def test_a_listed_weight_can_be_sent_and_is_back_afterwards(session):
 )
 def test_it_refuses_what_onnxruntime_refuses_and_carries_on(session, names, feed, error, message):
     theirs = onnxruntime.InferenceSession(LINEAR)
-    with pytest.raises((ValueError, TypeError, RuntimeError, state.InvalidArgument)):
+    with pytest.raises((ValueError, TypeError, AttributeError, RuntimeError, state.InvalidArgument)):
         theirs.run(names, feed)
     with pytest.raises(error, match=message):
         session.run(names, feed)
@@ -162,6 +167,24 @@ def test_an_input_that_the_planner_must_know_is_taken_from_each_request():
     session = InferenceSession(model := parse(graph).SerializeToString())
     for axis in (0, 1, 0):
         agree(session, model, {"x": np.int32([[1, 2, 3], [4, 5, 6]]), "axes": np.array([axis])})
+
+
+def test_a_model_that_needs_hot_shapes_gets_each_that_comes():
+    graph = "spectrum (float[1, 4, parts] x) => (float[1, 4, 2] y) { y = DFT<axis = 1>(x) }"
+    model = parse(graph).SerializeToString()
+    for session in (InferenceSession(model), InferenceSession(model, hot={"parts": 1})):
+        for parts in (1, 2):
+            agree(session, model, {"x": rows(parts).reshape(1, 4, parts)})
+
+
+def test_a_run_too_large_for_the_device_is_refused_and_the_session_carries_on():
+    graph = "pairs (int32[n, 1] x) => (int32[n, n] y) { row = Transpose(x) y = Add(x, row) }"
+    session = InferenceSession(model := parse(graph).SerializeToString())
+    with pytest.raises(
+        InvalidArgument, match=r"needs a plan with max=n:600000, which cannot be made: .*largest buffer"
+    ):
+        session.run(None, {"x": np.ones((600_000, 1), np.int32)})
+    agree(session, model, {"x": np.int32([[1], [2]])})
 
 
 def test_strings_and_maps():
