@@ -1,6 +1,6 @@
 """Orders kernels so that few bytes are live at once."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
 from planner.ir.tensor import Tensor
@@ -9,6 +9,8 @@ from planner.memory.in_place import bytes_of, safe_pairs
 from planner.memory.lifetimes import Lifetimes
 
 _MOST_COMPARED = 32
+_MOST_TRIALS = 48
+"""Each trial of some joined kernels orders the whole plan, so their number must not grow with it."""
 
 
 def lowest_peak_with(
@@ -16,7 +18,8 @@ def lowest_peak_with(
 ) -> tuple[list[Lowered], Lifetimes]:
     """With `joined` kernels in the place of their stages, but for those that would raise the peak.
 
-    One can, because it needs its first stage's inputs and its last stage's at the same time.
+    One can, because it needs its first stage's inputs and its last stage's at the same time. A set that raises the
+    peak is tried again in halves.
     """
 
     def ordered(chosen: Sequence[Lowered]) -> tuple[list[Lowered], Lifetimes]:
@@ -28,14 +31,16 @@ def lowest_peak_with(
     if not joined:
         return best
     limit, kept = best[1].peak(bytes_of), list[Lowered]()
-    if (with_all := ordered(joined))[1].peak(bytes_of) <= limit:
-        return with_all
-    for kernel in joined:
-        if (trial := ordered([*kept, kernel]))[1].peak(bytes_of) <= limit:
-            best, kept = trial, [*kept, kernel]
-        else:
-            for stage in kernel.stages[:-1]:
-                stage.group.not_in_bands = "the arena would grow"
+    waiting, trials = deque([joined]), 0
+    while waiting and trials < _MOST_TRIALS:
+        some, trials = waiting.popleft(), trials + 1
+        if (trial := ordered([*kept, *some]))[1].peak(bytes_of) <= limit:
+            best, kept = trial, [*kept, *some]
+        elif half := len(some) // 2:
+            waiting += some[:half], some[half:]
+    for kernel in set(joined).difference(kept):
+        for stage in kernel.stages[:-1]:
+            stage.group.not_in_bands = "the arena would grow"
     return best
 
 

@@ -1,9 +1,11 @@
 """Which runs of products become one kernel on a CPU, and what the plan says of the others."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
+from planner.memory import ordering
 from tests.planner.banded_graphs import inverted_residual
 from tests.planner.graphs import CPU, GPU, Graph, planned, run_kernels, stored
 
@@ -92,6 +94,20 @@ def test_bands_never_raise_the_peak():
     plan = planned(model)
     assert "the arena would grow" in kernel_of(plan, "middle").ends_because
     assert plan.memory.aux == 4 * (256 * 56 * 56 + (128 + 512) * 28 * 28)
+
+
+def test_the_search_for_bands_that_keep_the_peak_is_bounded(monkeypatch):
+    g = Graph()
+    maxima = []
+    for name in "abcd":
+        wide = g.Relu(g.conv(g.input(name, 1, 8, 56, 56), 8, 256, 1, 1))
+        middle = g.Relu(g.conv(g.Relu(g.conv(wide, 256, 128, 1, 1)), 128, 128, 3, 3, strides=[2, 2]))
+        y = g.Add(g.conv(middle, 128, 512, 1, 1), g.conv(wide, 256, 512, 1, 1, strides=[2, 2]))
+        maxima += g.ReduceMax(y, [1]), g.ReduceMin(y, [2])
+    monkeypatch.setattr(ordering, "_MOST_TRIALS", 3)
+    monkeypatch.setattr(ordering, "lowest_peak", orderings := Mock(wraps=ordering.lowest_peak))
+    assert planned(g.model(*maxima)).memory.aux == 4 * (256 * 56 * 56 + (128 + 512) * 28 * 28)
+    assert orderings.call_count == 1 + 3
 
 
 def test_only_processors_have_bands_and_only_when_fusing():
