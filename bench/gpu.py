@@ -1,6 +1,7 @@
-"""Time five models on an NVIDIA GPU beside PyTorch, on the same weights, and check every answer.
+"""Time models on an NVIDIA GPU beside PyTorch, on the same weights, and check every answer.
 
     python -m bench.gpu --json results.json
+    python -m bench.gpu --models others recurrent
     python -m bench.gpu --models bert --engines cuda --precisions fp16 --peers none
 
 Exporting, planning and compiling happen first, in parallel. Then each case has the card to itself, to be tuned and
@@ -26,7 +27,7 @@ from itertools import product
 from pathlib import Path
 
 from bench.gpu_contestants import DRIVERS, PEERS, READY, WANTS_MODEL, Entry, compete
-from bench.models import EXPORTERS, TITLES, TOLERANCES, Model
+from bench.models import ALL_TITLES, EXPORTERS, GROUPS, RECURRENT_TITLES, ROWS, TITLES, TOLERANCES, Model
 from bench.results import Case, Result, comparison
 from gpu_runtime import Device, NoDevice, open_device
 from gpu_runtime.drivers import compile_farm
@@ -35,7 +36,7 @@ from planner.plan import Program
 TABLES = (
     ("fp16", "compiled", "cuda"),
     ("tf32", "compiled", "cuda"),
-    ("fp32", "eager", "cuda"),
+    *((precision, "eager", "cuda") for precision in TOLERANCES),
     *((precision, "general", "cuda") for precision in TOLERANCES),
     *((precision, "opencl", "cuda") for precision in TOLERANCES),
     *((precision, "eager", "opencl") for precision in TOLERANCES),
@@ -49,17 +50,23 @@ def choose_cases(arguments: argparse.Namespace) -> list[Case]:
     """Peers first, since their turns are short, then our engines in the order given."""
     usual = {"cuda": ["fp16", "tf32"], "general": ["fp16"], "opencl": ["fp16"], "portable": ["fp32"]}
     ours = []
-    for engine, model, batch in product(arguments.engines, arguments.models, arguments.batches):
+    models = [model for name in arguments.models for model in GROUPS.get(name, [name])]
+    for engine, model, batch in product(arguments.engines or DRIVERS, models, arguments.batches):
+        if not arguments.engines and engine != "cuda" and model not in TITLES:
+            continue
         precisions = usual[engine] + (
             ["tf32", "fp32"] if engine == "opencl" and model in ("resnet50", "minilm") else []
         )
         if arguments.precisions and engine != "portable":
             precisions = arguments.precisions
-        ours += [Case(model, batch, precision, engine) for precision in precisions]
+        ours += [
+            Case(model, Model(model).rows if batch == ROWS else batch, precision, engine) for precision in precisions
+        ]
     peers = [
         case._replace(engine=peer)
         for case, peer in product(ours, arguments.peers)
-        if (case.precision, peer, case.engine) in TABLES or (peer, case.precision) == ("eager", "fp16")
+        # PyTorch does not compile recurrent layers. It gives them to cuDNN.
+        if (case.precision, peer, case.engine) in TABLES and (peer == "eager" or case.model not in RECURRENT_TITLES)
     ]
     return list(dict.fromkeys(peers + ours))
 
@@ -190,10 +197,10 @@ class Contestant:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=TITLES, default=list(TITLES))
+    parser.add_argument("--models", nargs="+", choices=[*GROUPS, *ALL_TITLES], default=["five"])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 32])
     parser.add_argument("--precisions", nargs="+", choices=TOLERANCES, help="default: those that the tables need")
-    parser.add_argument("--engines", nargs="+", choices=DRIVERS, default=list(DRIVERS))
+    parser.add_argument("--engines", nargs="+", choices=DRIVERS, help="default: all for the five, else cuda")
     parser.add_argument("--peers", nargs="+", choices=(*PEERS, "none"), default=list(PEERS))
     parser.add_argument("--exporter", choices=EXPORTERS, default="dynamo")
     parser.add_argument("--pooled", action="store_true", help="text models return only their pooled output")
@@ -207,8 +214,8 @@ def main() -> None:
     contest.run()
     contest.save()
     results = list(contest.results.values())
-    for table in TABLES:
-        for line in comparison(results, *table):
+    for titles, table in product(GROUPS.values(), TABLES):
+        for line in comparison(results, *table, titles):
             print(line)
     faults = [result for result in results if result.failure or not result.right]
     print(f"\n{len(results) - len(faults)} of {len(results)} cases ran and were right", *faults, sep="\n")

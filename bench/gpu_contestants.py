@@ -144,15 +144,16 @@ def _peer(entry: Entry, judge: Connection) -> None:
     form = {"dtype": torch.float16 if precision == "fp16" else torch.float32, "memory_format": torch.channels_last}
     network = networks.Network(model).to(device, **form)
     inputs = [
-        tensor.to(device, **form) if tensor.is_floating_point() else tensor.to(device)
+        tensor.to(device, **form) if tensor.dim() == 4 else tensor.to(device, form["dtype"] if model.features else None)
         for tensor in networks.inputs(model, batch)
     ]
     if model.takes_text:
         # Given a plain mask, transformers reads it on the host, which a CUDA graph cannot record.
         inputs[1] = inputs[1].bool()[:, None, None, :]
-    elif model.name == "vit":
-        # While it is being recorded, transformers makes up a mask of all ones, which rules out flash attention.
-        sys.modules[type(network.body).__module__].__dict__["create_bidirectional_mask"] = lambda **_: None
+    elif model.name in ("vit", "whisper", "gpt2"):
+        # While it is being recorded, transformers makes up a needless mask, which rules out flash attention.
+        for maker in ("create_bidirectional_mask", "create_causal_mask"):
+            setattr(sys.modules[type(network.body).__module__], maker, lambda **_: None)
 
     runs = {}
     for case in entry.cases:

@@ -9,6 +9,7 @@ import argparse
 import hashlib
 import os
 import shutil
+import string
 import subprocess
 import sys
 import tempfile
@@ -27,12 +28,29 @@ TITLES = {
     "bert": "BERT-base",
     "vit": "ViT-B/16",
 }
+OTHER_TITLES = {
+    "convnext": "ConvNeXt-T",
+    "efficientnet": "EfficientNet-B0",
+    "regnet": "RegNetY-400MF",
+    "swin": "Swin-T",
+    "unet": "U-Net",
+    "whisper": "Whisper-base encoder",
+    "gpt2": "GPT-2",
+}
+RECURRENT_TITLES = {
+    f"{kind.lower()}{width}": f"{kind}, {width} wide" for kind in ("LSTM", "GRU") for width in (128, 256, 512, 1024)
+}
+GROUPS = {"five": TITLES, "others": OTHER_TITLES, "recurrent": RECURRENT_TITLES}
+"""Each has tables of its own."""
+ALL_TITLES = TITLES | OTHER_TITLES | RECURRENT_TITLES
 EXPORTERS = ("dynamo", "legacy")
 TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 1e-2}
 BATCH, LENGTH = "batch_size", "sequence_length"
 TOKENS = 128
+LONG_TOKENS = 1024
+STEPS = 100
 ROWS = 32
-"""How many different samples each model has. Larger batches repeat them."""
+"""How many different samples a model has at most. Larger batches repeat them."""
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -49,18 +67,35 @@ class Model:
         return self.name in ("minilm", "bert")
 
     @property
+    def features(self) -> tuple[int, int] | None:
+        """The shape of a row, if the model takes a sequence of vectors."""
+        if self.name in RECURRENT_TITLES:
+            return STEPS, int(self.name.lstrip(string.ascii_letters))
+        return (80, 3000) if self.name == "whisper" else None
+
+    @property
+    def rows(self) -> int:
+        """Its large batch, which is smaller if its inputs are long."""
+        return ROWS // 4 if self.name in ("whisper", "gpt2") else ROWS
+
+    @property
     def input_names(self) -> tuple[str, ...]:
-        return ("input_ids", "attention_mask", "token_type_ids") if self.takes_text else ("pixel_values",)
+        if self.takes_text:
+            return "input_ids", "attention_mask", "token_type_ids"
+        return ("input_ids" if self.name == "gpt2" else "input_features" if self.features else "pixel_values",)
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        return ("last_hidden_state", "pooler_output")[self.pooled :] if self.takes_text else ("logits",)
+        if self.takes_text:
+            return ("last_hidden_state", "pooler_output")[self.pooled :]
+        return ("logits" if self.input_names == ("pixel_values",) else "last_hidden_state",)
 
     @property
     def path(self) -> Path:
         """Where the ONNX file is, once exported. The folder's name changes with the networks' source."""
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fuseline-bench"
-        recipe = hashlib.sha256(Path(__file__).with_name("networks.py").read_bytes()).hexdigest()[:8]
+        files = ["networks.py"] if self.name in TITLES else ["networks.py", "other_networks.py"]
+        recipe = hashlib.sha256(b"".join(Path(__file__).with_name(file).read_bytes() for file in files)).hexdigest()[:8]
         return cache / f"{self.name}{'-pooled' * self.pooled}-{self.exporter}-{recipe}" / "model.onnx"
 
     def dims(self, batch: int) -> dict[str, int]:
@@ -93,7 +128,7 @@ class Model:
 
     def _samples(self, names: tuple[str, ...], batch: int) -> Tensors:
         with np.load(self.path.with_name("samples.npz")) as samples:
-            return {name: samples[name][np.arange(batch) % ROWS] for name in names}
+            return {name: samples[name][np.arange(batch) % self.rows] for name in names}
 
 
 def _export_here(model: Model) -> None:
@@ -112,12 +147,12 @@ def _export_here(model: Model) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(TITLES)} (default: all)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(ALL_TITLES)} (default: the first five)")
     parser.add_argument("--exporter", choices=EXPORTERS, default="dynamo")
     parser.add_argument("--pooled", action="store_true", help="text models return only their pooled output")
     arguments = parser.parse_args()
     for name in arguments.names or TITLES:
-        if name not in TITLES:
+        if name not in ALL_TITLES:
             parser.error(f"there is no model called {name!r}")
         model = Model(name, arguments.exporter, arguments.pooled)
         if not model.path.exists():

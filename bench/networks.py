@@ -14,7 +14,10 @@ import numpy as np
 import torch
 import transformers
 
-from bench.models import BATCH, LENGTH, ROWS, TOKENS, Model
+from bench import other_networks
+from bench.models import BATCH, LENGTH, LONG_TOKENS, ROWS, TOKENS, Model
+
+_ENDS_OF_BRANCHES = ("layer.2.normalization", "layer.3.normalization", "reduce_1x1.normalization", "project_bn")
 
 
 class Network(torch.nn.Module):  # type: ignore[misc]
@@ -49,14 +52,14 @@ def _body(name: str) -> Any:
             return transformers.BertModel(transformers.BertConfig())
         case "vit":
             return transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
-    raise ValueError(f"there is no network called {name!r}")
+    return other_networks.body(name)
 
 
 def _vary(body: torch.nn.Module) -> None:
     for name, module in body.named_modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             # A trained residual branch adds little to its shortcut, and most trained activations are not cut off.
-            ends_branch = name.endswith(("layer.2.normalization", "reduce_1x1.normalization"))
+            ends_branch = name.endswith(_ENDS_OF_BRANCHES)
             module.weight.uniform_(0.7, 1.3).mul_(0.3 if ends_branch else 1)
             module.bias.normal_(0 if ends_branch else 1, 0.2)
         elif isinstance(module, torch.nn.LayerNorm):
@@ -93,9 +96,13 @@ def inputs(model: Model, batch: int) -> tuple[torch.Tensor, ...]:
         lengths = TOKENS - torch.arange(ROWS)[:, None] % 4
         positions = torch.arange(TOKENS).expand(ROWS, TOKENS)
         tensors = [tokens, (positions < lengths).long(), (positions >= TOKENS // 2).long()]
+    elif model.features:
+        tensors = [torch.randn(model.rows, *model.features, generator=generator)]
+    elif model.input_names == ("input_ids",):
+        tensors = [torch.randint(1000, 30000, (model.rows, LONG_TOKENS), generator=generator)]
     else:
         tensors = [_pictures(ROWS, generator)]
-    return tuple(tensor[torch.arange(batch) % ROWS] for tensor in tensors)
+    return tuple(tensor[torch.arange(batch) % model.rows] for tensor in tensors)
 
 
 def export(model: Model, path: Path, samples: Path) -> None:
@@ -113,7 +120,7 @@ def export(model: Model, path: Path, samples: Path) -> None:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    given = inputs(model, ROWS)
+    given = inputs(model, model.rows)
     with torch.no_grad():
         answers = network.to(device)(*(tensor.to(device) for tensor in given))
     tensors = zip((*model.input_names, *model.output_names), (*given, *answers), strict=True)

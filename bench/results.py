@@ -1,11 +1,11 @@
 """What the model benchmarks measure, and the tables that they print."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from bench.models import TITLES, TOLERANCES
+from bench.models import ROWS, TITLES, TOLERANCES, Model
 
 
 class Case(NamedTuple):
@@ -35,21 +35,27 @@ class Result:
         return line + (f"  then FAILED: {self.failure}" if self.failure else "")
 
 
-def comparison(results: Sequence[Result], precision: str, above: str, below: str) -> Iterator[str]:
+def comparison(
+    results: Sequence[Result], precision: str, above: str, below: str, titles: Mapping[str, str] = TITLES
+) -> Iterator[str]:
     """A Markdown table of one engine's time over another's. A wrong answer gets no ratio, and spoils the mean."""
-    found = {result.case: result for result in results}
+    found = {result.case: result for result in results if result.case.model in titles}
     pairs = [case for case in found if case[2:] == (precision, below) and case._replace(engine=above) in found]
     if not pairs:
         return
-    batches = sorted({case.batch for case in pairs})
+    # A model with long inputs stands in the last column with its own largest batch.
+    batches = sorted({ROWS if case.batch == Model(case.model).rows else case.batch for case in pairs})
     yield from ("", f"{precision}: {above} ÷ {below}, times in ms", "")
     yield "| Model |" + "".join(f" Batch {batch}: {above} | {below} | Ratio |" for batch in batches)
     yield "|---|" + "---:|" * 3 * len(batches)
     ratios: dict[int, list[float | None]] = {batch: [] for batch in batches}
-    for model in (name for name in TITLES if any(case.model == name for case in pairs)):
-        row = f"| {TITLES[model]} |"
+    for model in (name for name in titles if any(case.model == name for case in pairs)):
+        most = Model(model).rows
+        row = f"| {titles[model]}{f' (batch {most})' * (most < ROWS and ROWS in batches)} |"
         for batch in batches:
-            first, second = (found.get(Case(model, batch, precision, engine)) for engine in (above, below))
+            first, second = (
+                found.get(Case(model, most if batch == ROWS else batch, precision, engine)) for engine in (above, below)
+            )
             sound = first and second and first.right and second.right
             ratio = first.ms / second.ms if sound and first and second and first.ms and second.ms else None
             ratios[batch].append(ratio)
