@@ -14,6 +14,7 @@ from planner.ir.rewrite import branch
 
 Size = Expr | int
 Indices = tuple[Expr, ...]
+_MILDEST_MASK = -1e4
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ def contract(
 
 
 def constant(array: np.ndarray[Any, Any]) -> Tensor:
-    """Arrays that a formula describes, one repeated value or the integers in order, become Maps and take no memory."""
+    """One repeated value, the integers in order and a triangular mask become Maps, and take no memory."""
     dtype = DType.of(array.dtype)
     flat = array.reshape(-1)
     if flat.size == 0:
@@ -139,4 +140,20 @@ def constant(array: np.ndarray[Any, Any]) -> Tensor:
     shape = tuple(map(const, array.shape))
     if dtype in (DType.I32, DType.I64) and flat[1] == 1 and np.array_equal(flat, np.arange(flat.size)):
         return compute(shape, lambda i: index.flatten(i, shape), dtype)
+    if (lead := _diagonal_of_mask(array, dtype)) is not None:
+        below, above = (const(value, dtype) for value in (flat[-array.shape[-1]], flat[array.shape[-1] - 1]))
+        return compute(shape, lambda i: scalar.select(scalar.less(i[-1], i[-2] + lead), below, above), dtype)
     return Tensor(shape, dtype, Constant(array))
+
+
+def _diagonal_of_mask(array: np.ndarray[Any, Any], dtype: DType) -> int | None:
+    """If it is one matrix that hides all on one side of a diagonal, the column at which its first row changes."""
+    if array.ndim < 2 or array.size != array.shape[-2] * array.shape[-1] or min(array.shape[-2:]) < 2:
+        return None
+    matrix = array.reshape(array.shape[-2:])
+    below, above = matrix[-1, 0], matrix[0, -1]
+    if dtype is not DType.BOOL and not (dtype in (DType.F16, DType.F32) and min(below, above) <= _MILDEST_MASK):
+        return None
+    lead = int((matrix[0] == below).sum()) or 1 - int((matrix[:, 0] == above).sum())
+    expected = np.where(np.tri(len(matrix), len(matrix[0]), lead - 1, np.bool_), below, above)
+    return lead if matrix.tobytes() == expected.tobytes() else None

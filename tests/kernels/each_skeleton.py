@@ -13,8 +13,8 @@ from gpu_runtime import open_device
 from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.dispatch import Dispatcher
 from planner.kernels import variants
-from tests.kernels.cases import CASES
 from tests.kernels.compare import NVIDIA_TARGETS, check_compiled
+from tests.kernels.nvidia_cases import ALL_CASES
 from tests.planner.graphs import compiled, run_kernels
 
 
@@ -68,7 +68,7 @@ RUNS = [
 
 def prepare(run, target):
     """The case, its plan, the choice of variants, and the names of the programs that they launch."""
-    case = CASES[run.case]()
+    case = ALL_CASES[run.case]()
     for name in run.targets.split():
         target = dataclasses.replace(target, **NVIDIA_TARGETS[name])
     with mock.patch.object(variants, "SHORT_LIST", 1000 if run.label else 1):

@@ -10,8 +10,8 @@ from gpu_runtime import NoDevice, open_device
 from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.dispatch import Dispatcher
 from planner import Target
-from tests.kernels.cases import CASES
 from tests.kernels.compare import check_compiled, target_like
+from tests.kernels.nvidia_cases import ALL_CASES
 from tests.planner.graphs import compiled, run_kernels
 
 HOPPER = Target("gpu", "cuda", 132, max_group_size=1024, local_bytes=227 * 1024, capability=90, tensor_maps=True)
@@ -44,7 +44,7 @@ def every_program(model):
 
 
 def check_every_variant(card, name, precision):
-    (device, target), case = card, CASES[name]()
+    (device, target), case = card, ALL_CASES[name]()
     built, examples = compiled(case.model, target, precision=precision, **case.options), case.examples()
     device.programs.build(
         every_program(built.plan)

@@ -9,9 +9,9 @@ from planner.kernels import variants
 from planner.kernels.tensor_maps import map_writer
 from planner.kernels.writer.holes import BodyHoles
 from tests.kernels import each_skeleton
-from tests.kernels.cases import CASES
 from tests.kernels.compare import TOLERANCES
 from tests.kernels.nvidia import AMPERE, HOPPER, TURING, check_every_variant, open_card
+from tests.kernels.nvidia_cases import ALL_CASES
 from tests.operators.support import model_of
 from tests.planner.graphs import compiled, run_kernels
 
@@ -32,7 +32,7 @@ ONE_OF_EACH_SKELETON = ["wide_and_deep_product", "stem_and_pool", "encoder", "we
 )
 def test_default_kernels_compile_with_nvrtc(target, precision, instruction, name):
     nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
-    case = CASES[name]()
+    case = ALL_CASES[name]()
     model = compiled(case.model, target, precision=precision, **case.options).plan
     chosen = {kernel.variants[kernel.choices[0].variant].program for kernel in run_kernels(model.general)}
     sources = [model.programs[key].source for key in sorted(chosen)]
@@ -60,7 +60,7 @@ def test_the_sanitizers_runs_reach_every_gpu_skeleton_and_compile():
 
 
 def test_a_card_without_tf32_gets_the_portable_body():
-    case = CASES["encoder"]()
+    case = ALL_CASES["encoder"]()
     model = compiled(case.model, TURING, **case.options).plan
     assert model.precision == "fp32"
     assert not any("mma" in program.source for program in model.programs.values())
@@ -79,14 +79,14 @@ def card(request):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
 def test_listed_variants(card, precision, name):
     check_every_variant(card, name, precision)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_a_t4s_variants(name):
     check_every_variant(open_card("cuda", "turing"), name, "fp16")
 

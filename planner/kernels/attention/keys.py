@@ -41,18 +41,26 @@ class Visible(NamedTuple):
 
 
 def visible_keys(spec: Spec) -> Visible:
-    """Over a cache, what a causal mask and a window leave. Elsewhere all keys, so that a masked NaN still spreads."""
+    """Over a cache, what a causal mask and a window leave. Elsewhere all keys."""
     if not is_cached(spec):
         return Visible(ZERO, spec.over[0].extent, spec.operands[3])
+    return causal_keys(spec)
+
+
+def causal_keys(spec: Spec) -> Visible:
+    """The same, but a causal mask also counts where there is no cache. A NaN that it hides is then never read."""
     found = _without_masks(spec, _LOWEST_HALF)
     # A finite penalty hides a key only beside one that has none.
-    return found if spec.over[0] not in found.score.variables else _without_masks(spec, -math.inf)
+    masks_more = (
+        spec.over[0] in found.score.variables if is_cached(spec) else found.score.variables or found.score.loads
+    )
+    return _without_masks(spec, -math.inf) if masks_more else found
 
 
 def _without_masks(spec: Spec, penalty: float) -> Visible:
-    """The range always holds the query's own key, and both of its ends rise with the row."""
-    assert spec.ranges is not None
-    position, score, own = spec.over[0], spec.operands[3], spec.ranges.own.past + spec.row
+    """The range always holds the query's own key, or without a cache the first. Both of its ends rise with the row."""
+    position, score, cached = spec.over[0], spec.operands[3], is_cached(spec)
+    own = spec.row + (spec.ranges.own.past if spec.ranges else 0)
     start, stop = ZERO, position.extent
     for test in list(walk([score])):
         if test.op != "less" or test.args[0].dtype is not DType.INDEX or test.loads:
@@ -62,12 +70,12 @@ def _without_masks(spec: Spec, penalty: float) -> Visible:
             edge, before, after = position - excess, TRUE, FALSE
         else:
             edge, before, after = position + excess + 1, FALSE, TRUE
-        if (lead := (edge - own).constant) is None:
+        if (lead := edge - own).variables or (cached and lead.constant is None):
             continue
         early, late = (replace(score, {test: side}) for side in (before, after))
-        if lead > 0 and _is_hidden(late, penalty):
+        if lead.low > 0 and _is_hidden(late, penalty):
             stop, score = index.minimum(stop, edge), early
-        elif lead <= 0 and _is_hidden(early, penalty):
+        elif cached and lead.high <= 0 and _is_hidden(early, penalty):
             start, score = index.maximum(start, edge), late
     return Visible(start, stop, score)
 

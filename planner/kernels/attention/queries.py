@@ -4,7 +4,7 @@ from planner.ir import index, scalar
 from planner.ir.expr import Expr
 from planner.ir.index import value_at
 from planner.ir.rewrite import substitute
-from planner.kernels.attention.keys import visible_keys
+from planner.kernels.attention.keys import causal_keys
 from planner.kernels.common.partition import name_bounds, place_group
 from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.block import Block
@@ -24,6 +24,8 @@ def place_queries(setup: Block, queries: int, heads: int = 1) -> tuple[Expr, Exp
     if (ranges := spec.ranges) is None:
         counts = (batches, index.ceil_div(spec.row.extent, queries))
         groups, (batch, row_block) = place_group(setup, ("batch", "row_block"), counts)
+        if spec.row in causal_keys(spec).stop.variables:  # The last queries have the most keys, so they start first.
+            row_block = counts[1] - 1 - row_block
         name_bounds(setup, first_row=row_block * queries)
         return groups, batch
     starts, owners = pointer(ranges.starts), pointer(ranges.owners)
@@ -53,7 +55,7 @@ def place_queries(setup: Block, queries: int, heads: int = 1) -> tuple[Expr, Exp
 def keys_needed(setup: Block, queries: int) -> str:
     """How many keys the work-group must go over. Under a causal mask, its last query decides."""
     spec = setup.source.spec
-    stop = visible_keys(spec).stop
+    stop = causal_keys(spec).stop
     if spec.row in stop.variables:
         last = f"min(first_row + {queries}, {setup.value(spec.row.extent)}) - 1"
         return setup.named(substitute(stop, {spec.row: setup.declare("last_row", last, spec.row.extent)}))

@@ -1,0 +1,16 @@
+"""Cases for what only a GPU does differently. A processor's bodies would learn nothing from them."""
+
+from tests.kernels.cases import CASES, Case
+from tests.planner.graphs import Graph
+
+
+def causal_attention_of_any_length():
+    """There may be more keys than queries, or fewer."""
+    g = Graph(opset=23)
+    query, key, value = (g.input(name, 2, 2, "rows" if name == "q" else "keys", 32) for name in "qkv")
+    shapes = [{"rows": rows, "keys": keys} for rows, keys in ((300, 300), (70, 150), (150, 70), (1, 1))]
+    return Case(g.model(g.Attention(query, key, value, is_causal=1)), shapes)
+
+
+NVIDIA_CASES = {build.__name__: build for build in (causal_attention_of_any_length,)}
+ALL_CASES = CASES | NVIDIA_CASES
