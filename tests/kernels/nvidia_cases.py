@@ -4,6 +4,19 @@ from tests.kernels.cases import CASES, Case
 from tests.planner.graphs import Graph
 
 
+def channels_last(g, name, *shape):
+    return g.Transpose(g.input(name, *shape), perm=[0, 3, 1, 2])
+
+
+def large_windows():
+    """On an image whose sides no patch divides, with a residual in the epilogue."""
+    g = Graph()
+    x = g.Add(
+        g.conv(channels_last(g, "x", 5, 11, 17, 48), 48, 48, 7, 7, group=48), channels_last(g, "skip", 5, 11, 17, 48)
+    )
+    return Case(g.model(g.conv(x, 48, 48, 5, 5, group=48, strides=[2, 2])))
+
+
 def causal_attention_of_any_length():
     """There may be more keys than queries, or fewer."""
     g = Graph(opset=23)
@@ -12,5 +25,11 @@ def causal_attention_of_any_length():
     return Case(g.model(g.Attention(query, key, value, is_causal=1)), shapes)
 
 
-NVIDIA_CASES = {build.__name__: build for build in (causal_attention_of_any_length,)}
+NVIDIA_CASES = {
+    build.__name__: build
+    for build in (
+        large_windows,
+        causal_attention_of_any_length,
+    )
+}
 ALL_CASES = CASES | NVIDIA_CASES

@@ -9,6 +9,7 @@ from gpu_runtime import Session
 from planner import InvalidInput
 from tests.kernels.cases import CASES
 from tests.kernels.compare import assert_close, check, target_like
+from tests.kernels.nvidia_cases import NVIDIA_CASES
 from tests.planner.graphs import compiled
 
 ONE_OF_EACH_BODY = ["product_of_odd_sizes", "attention_across_two_sequences", "layer_norm_of_odd_rows"]
@@ -34,6 +35,14 @@ def test_other_vector_widths(cpu, target, name):
 @pytest.mark.parametrize("variant", [0, 2, -1])
 def test_local_memory_bodies(cpu, name, variant):
     run(cpu, "gpu", name, variant=variant)
+
+
+@pytest.mark.parametrize(("name", "label"), [("large_windows", "rolled")])
+def test_windows_and_long_columns_on_a_gpu(cpu, name, label):
+    case = NVIDIA_CASES[name]()
+    target = replace(target_like(cpu, "gpu"), compute_units=2)
+    plan = check(cpu, target, case.model, case.examples(), **case.options).general
+    assert sum(label in kernel.variants[kernel.choices[-1].variant].label for kernel in plan.kernels) == 2
 
 
 @pytest.mark.parametrize(

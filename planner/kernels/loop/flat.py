@@ -4,13 +4,14 @@ It also serves windows (depthwise convolution, pooling, sums across memory), whe
 then takes several neighbouring rows, whose windows overlap and share their loads.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
 from planner.ir import index
-from planner.ir.expr import FALSE, TRUE, Expr, const, variable, walk
+from planner.ir.expr import FALSE, TRUE, Expr, const, walk
 from planner.ir.index import value_at
 from planner.ir.polynomial import content
 from planner.ir.primitives import Reduction, identity_of
@@ -19,6 +20,7 @@ from planner.ir.tensor import extents
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.partition import widest_lanes
 from planner.kernels.loop import nested
+from planner.kernels.loop.patches import Patch, fits_line, windows_overlap
 from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.block import c_type
 from planner.kernels.writer.elements import Elements, accumulate
@@ -28,6 +30,8 @@ from planner.kernels.writer.source import Source, WrittenVariant
 from planner.target import Target
 
 _MOST_UNROLLED_TAPS = 64
+_LONGEST_WINDOW_LINE = 32
+_BAND_BYTES = 128
 _MOST_PATCHES = 8
 """Sources along one row, as in a long Concat. With more, testing each for every lane takes very long to compile."""
 _CPU_ITEMS_PER_GROUP = 1024
@@ -36,7 +40,7 @@ _CPU_ITEMS_PER_GROUP = 1024
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     reads = {read for e in spec.expressions for read in e.loads if read.op == "read"}
     if not spec.over and sum(spec.column in read.args[0].variables for read in reads) > _MOST_PATCHES:
-        yield Candidate(partial(write, lanes=1, rows=1))
+        yield Candidate(partial(write, patch=Patch(1)))
         return
     if target.kind == "cpu":
         yield Candidate(_write_for_cpu)
@@ -49,13 +53,25 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     widest = widest_lanes(columns, max(16 // narrowest, 4) if target.capability else 8 if narrowest < 4 else 4)
     for lanes, rows in product(sorted({widest, max(widest // 2, 1), max(widest // 4, 1)}), row_counts):
         if spec.over or lanes == widest:
-            yield Candidate(partial(write, lanes=lanes, rows=rows), partial(_cost, spec, target, lanes, rows))
+            yield Candidate(partial(write, patch=Patch(lanes, rows)), partial(_cost, spec, target, lanes, rows))
+    large = not small and not _taps(spec).symbols and spec.over and spec.over[-1].extent.high <= _LONGEST_WINDOW_LINE
+    if large and windows_overlap(spec):
+        for lanes, rows in product(sorted({min(widest, 2), min(widest, 4)}), (2, 4, 7, 8, 14)):
+            if fits_line(spec, rows):
+                patch = Patch(lanes, rows, _band(content(columns) // lanes, lanes * narrowest), rolled=True)
+                yield Candidate(partial(write, patch=patch), partial(_rolled_cost, spec, target, patch))
+
+
+def _band(runs: int, size: int) -> int:
+    """How many runs of `size` bytes to take side by side: whole sectors of memory, and at most a line of the cache."""
+    counts = [count for count in range(1, _BAND_BYTES // size + 1) if runs % count == 0 and count * size % 32 == 0]
+    return max(counts, default=runs)
 
 
 def _write_for_cpu(source: Source) -> WrittenVariant:
     """One flat loop has the fewest forms, and so lets the most kernels of the prepare stage share a program."""
     if source.generic:
-        return write(source, widest_lanes(source.spec.column.extent, source.target.vector_width), rows=1)
+        return write(source, Patch(widest_lanes(source.spec.column.extent, source.target.vector_width)))
     return nested.write(source, _write_statements)
 
 
@@ -76,6 +92,15 @@ def _cost(spec: Spec, target: Target, lanes: int, rows: int, dims: Dims) -> floa
     return instructions * (4 + threads / (128 * target.compute_units)) * crowding
 
 
+def _rolled_cost(spec: Spec, target: Target, patch: Patch, dims: Dims) -> float:
+    """In the same unit. A thread waits for memory once for each line of its windows."""
+    lines, taps = (axis.extent.high for axis in spec.over)
+    sums, threads = patch.rows * patch.lanes, value_at(patch.items(spec), dims)
+    instructions = 40 + lines * (taps * (sums + 3) + (patch.rows + taps - 1) * (patch.lanes + 4))
+    crowding = math.sqrt(max(sums, 28) / 11)
+    return (instructions * (4 + threads / (128 * target.compute_units)) + 300 * lines) * crowding
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Holes(BodyHoles):
     name = "loop"
@@ -90,62 +115,63 @@ class _Holes(BodyHoles):
     statements: Lanes
 
 
-def write(source: Source, lanes: int, rows: int) -> WrittenVariant:
+def write(source: Source, patch: Patch) -> WrittenVariant:
     spec, target = source.spec, source.target
-    columns = spec.column.extent
-    runs = index.ceil_div(columns, lanes)
-    items = spec.row.extent // rows * runs
-    item = variable("item", items)
-    first_row, run = index.unflatten(item, (spec.row.extent // rows, runs))
-
-    outer, lane = Lanes(source), lane_of(lanes)
+    outer, lane, items = Lanes(source), lane_of(patch.lanes), patch.items(spec)
     threads = 1 if target.kind == "cpu" else min(128, target.max_group_size)
     per_group = _CPU_ITEMS_PER_GROUP if target.kind == "cpu" else threads
     count, statements = outer.value(items), outer.inner()
-    _write_statements(
-        statements,
-        [Elements({spec.row: first_row * rows + r, spec.column: run * lanes + lane}, lane) for r in range(rows)],
-    )
+    rows, run = patch.place(statements)
+    places = [Elements({spec.row: row, spec.column: run * patch.lanes + lane}, lane, own) for row, own in rows]
+    _write_statements(statements, places, patch.rolled)
     holes = _Holes(
         threads=threads,
-        lanes=lanes,
-        rows=rows,
+        lanes=patch.lanes,
+        rows=patch.rows,
         index=c_type(items + per_group),
         items=count,
         outer=outer,
         items_per_group=per_group,
         statements=statements,
     )
-    return source.finish(f"{rows}x{lanes}", index.ceil_div(items, per_group), holes)
+    return source.finish(patch.label, index.ceil_div(items, per_group), holes)
 
 
-def _write_statements(block: Lanes, places: list[Elements]) -> None:
-    statements, over = block.source.spec.statements, block.source.spec.over
-    first, lane = statements[0], places[0].lane
+def _write_statements(block: Lanes, places: list[Elements], rolled: bool = False) -> None:
+    """With `rolled`, the window's first axis is a loop."""
+    statements = block.source.spec.statements
     if block.source.target.kind == "gpu":
         for elements in places:
             elements.fetch(block, [statement for statement in statements if not statement.reduction])
-    if first.reduction:
-        tiles = [elements.tile_for(block, first) for elements in places]
-        for tile in tiles:
-            block.assign(tile, identity_of(first.reduction, first.dtype), lane)
-        count = _taps(block.source.spec)
-        unrolled = not count.symbols and count.high <= _MOST_UNROLLED_TAPS
-        body = block if unrolled else block.inner()
-        taps = product(*(map(const, range(int(axis.extent))) for axis in over)) if unrolled else [over]
-        values = [
-            (tile, e.value(first, binding(over, tap))) for tap in taps for tile, e in zip(tiles, places, strict=True)
-        ]
-        stops = {axis: axis.extent for axis in over}
-        if not unrolled and len(values) == 1:
-            values = [(tiles[0], _stopping_early(values[0][1], first.reduction, stops, lane))]
-        for tile, value in values:
-            accumulate(body, tile, first, value, lane)
-        if not unrolled:
-            loops = [f"for ({c_type(a)} {a} = 0; {a} < {block.value(stops[a])}; ++{a})" for a in over]
-            block.add(f"{' '.join(loops[:-1])}\n#pragma unroll 4\n{loops[-1]} {{\n{body}\n}}")
+    if statements[0].reduction:
+        _reduce_window(block, places, rolled)
     for elements in places:
         elements.run(block, statements)
+
+
+def _reduce_window(block: Lanes, places: list[Elements], rolled: bool) -> None:
+    spec, lane = block.source.spec, places[0].lane
+    first, over, count = spec.statements[0], spec.over, _taps(spec)
+    assert first.reduction
+    tiles = [elements.tile_for(block, first) for elements in places]
+    for tile in tiles:
+        block.assign(tile, identity_of(first.reduction, first.dtype), lane)
+    looped = over[:1] if rolled else over if count.symbols or count.high > _MOST_UNROLLED_TAPS else ()
+    unrolled = over[len(looped) :]
+    # A pixel that is not the thread's own is still in the image. Without its guard, it shares its neighbours' loads.
+    unguarded = [Elements(elements.at, lane) for elements in places]
+    taps = product(*(map(const, range(int(axis.extent))) for axis in unrolled))
+    values = [
+        (tile, e.value(first, binding(unrolled, tap))) for tap in taps for tile, e in zip(tiles, unguarded, strict=True)
+    ]
+    body, stops = block.inner() if looped else block, {axis: axis.extent for axis in looped}
+    if looped and len(values) == 1:
+        values = [(tiles[0], _stopping_early(values[0][1], first.reduction, stops, lane))]
+    for tile, value in values:
+        accumulate(body, tile, first, value, lane)
+    if looped:
+        loops = [f"for ({c_type(a)} {a} = 0; {a} < {block.value(stops[a])}; ++{a})" for a in looped]
+        block.add(f"{' '.join(loops[:-1])}\n#pragma unroll {1 if rolled else 4}\n{loops[-1]} {{\n{body}\n}}")
 
 
 def _stopping_early(value: Expr, kind: Reduction, stops: dict[Expr, Expr], lane: Expr) -> Expr:
