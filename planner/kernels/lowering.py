@@ -12,6 +12,7 @@ from planner.ir.expr import Expr, const, node, variable, walk
 from planner.ir.primitives import Appended, Attention, ByteContract, Contract, Copy, Input, RaggedAttention, Winograd
 from planner.ir.rewrite import binding, substitute, transform
 from planner.ir.tensor import Tensor, extents
+from planner.kernels.loop.columns import suits as suits_columns
 from planner.kernels.spec import Parameter, RowRanges, Spec, Statement, Store
 from planner.layout.fp8 import E4M3, before_rounding
 from planner.layout.packing import uses_tensor_cores
@@ -190,7 +191,9 @@ class _Lowering:
             along_memory = (
                 any(stride is not None and stride.constant == 1 for stride in strides) and length > _SHORT_ROW
             )
-            if not alone or along_memory or (target.kind == "gpu" and length > _LONG_COLUMN) or not group.axes:
+            if not alone or along_memory or not group.axes:
+                return spec
+            if target.kind == "gpu" and length > _LONG_COLUMN and not suits_columns(self.loop("window")):
                 return spec
         return self.loop("window")
 

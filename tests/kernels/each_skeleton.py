@@ -53,6 +53,7 @@ RUNS = [
     Run("encoder", "fp16", "keys, wgmma"),
     Run("inverted_residual", "fp16"),
     Run("large_windows", "fp16", "", "two_units"),
+    Run("squeeze_and_excite", "fp16"),
     Run("index_maps", "fp32"),
     Run("softmax_of_any_length", "fp16"),
     Run("reductions_along_each_axis", "fp32"),

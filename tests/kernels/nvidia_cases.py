@@ -17,6 +17,15 @@ def large_windows():
     return Case(g.model(g.conv(x, 48, 48, 5, 5, group=48, strides=[2, 2])))
 
 
+def squeeze_and_excite():
+    g = Graph()
+    x = channels_last(g, "x", "batch", "height", "width", 40)
+    scales = g.Sigmoid(g.Add(*(g.conv(pool(x), 40, 40, 1, 1) for pool in (g.GlobalAveragePool, g.GlobalMaxPool))))
+    return Case(
+        g.model(g.Mul(x, scales)), [{"batch": 2, "height": 29, "width": 23}, {"batch": 1, "height": 1, "width": 2}]
+    )
+
+
 def causal_attention_of_any_length():
     """There may be more keys than queries, or fewer."""
     g = Graph(opset=23)
@@ -29,6 +38,7 @@ NVIDIA_CASES = {
     build.__name__: build
     for build in (
         large_windows,
+        squeeze_and_excite,
         causal_attention_of_any_length,
     )
 }

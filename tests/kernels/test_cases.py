@@ -37,7 +37,7 @@ def test_local_memory_bodies(cpu, name, variant):
     run(cpu, "gpu", name, variant=variant)
 
 
-@pytest.mark.parametrize(("name", "label"), [("large_windows", "rolled")])
+@pytest.mark.parametrize(("name", "label"), [("large_windows", "rolled"), ("squeeze_and_excite", "across")])
 def test_windows_and_long_columns_on_a_gpu(cpu, name, label):
     case = NVIDIA_CASES[name]()
     target = replace(target_like(cpu, "gpu"), compute_units=2)

@@ -1,5 +1,14 @@
-"""Elementwise work and sliding windows."""
+"""Elementwise work, sliding windows and reductions across memory."""
 
-from planner.kernels.loop.flat import candidates
+from collections.abc import Iterator
 
-__all__ = ["candidates"]
+from planner.kernels.common.candidate import Candidate
+from planner.kernels.loop import columns, flat
+from planner.kernels.spec import Spec
+from planner.target import Target
+
+
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
+    if target.kind == "gpu" and columns.suits(spec):
+        return columns.candidates(spec, target)
+    return flat.candidates(spec, target)
