@@ -19,7 +19,7 @@ def choose_layout(graph: Graph, target: Target, precision: str, winograd_tiles: 
         mark_full_range(graph)
     if precision == "fp8":
         multiply_in_fp8(graph, target)
-    choose_orders(graph)
+    choose_orders(graph, target)
     settle_outputs(graph)
     arrange_operands(graph, target, precision, winograd_tiles)
     shorten_requantisation(graph, exactly=precision == "fp32")

@@ -9,14 +9,18 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from planner.ir.expr import Expr, walk
-from planner.ir.graph import Graph, static_tensors
+from planner.ir.graph import Graph, in_order, static_tensors
 from planner.ir.primitives import Attention, Contract, Input, Map, Reduce
 from planner.ir.tensor import Tensor
+from planner.target import Target
+
+_ENLARGEMENT = 4
 
 
-def choose_orders(graph: Graph) -> None:
+def choose_orders(graph: Graph, target: Target) -> None:
     tensors = graph.tensors()
     static = static_tensors(tensors)
+    before_products = set(in_order(t for t in tensors if isinstance(t.op, Contract | Attention)))
     for tensor in tensors:
         op = tensor.op
         if tensor.order is not None or tensor in static:
@@ -25,8 +29,16 @@ def choose_orders(graph: Graph) -> None:
             tensor.order = _following(op.left, op.axes, op.columns, static)
         elif isinstance(op, Attention):
             tensor.order = _following(op.query, op.axes, op.column, static)
+        elif target.kind == "gpu" and tensor not in before_products and _enlarges(tensor):
+            # The outputs are row-major. Scattered loads from a small tensor cost less than scattered stores.
+            tensor.order = tuple(range(tensor.rank))
         elif isinstance(op, Map | Reduce):
             tensor.order = _following(op.body, op.axes, (), static)
+
+
+def _enlarges(tensor: Tensor) -> bool:
+    sizes = [source.size.high for source in tensor.sources]
+    return isinstance(tensor.op, Map) and bool(sizes) and tensor.size.high >= _ENLARGEMENT * max(sizes)
 
 
 def in_memory_order(tensor: Tensor, axes: Sequence[Expr]) -> tuple[Expr, ...]:

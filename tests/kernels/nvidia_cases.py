@@ -17,6 +17,13 @@ def large_windows():
     return Case(g.model(g.conv(x, 48, 48, 5, 5, group=48, strides=[2, 2])))
 
 
+def bilinear_resizes():
+    g = Graph()
+    x = g.Resize(g.conv(g.input("x", "batch", 8, 5, 7), 8, 16, 1, 1), "", [1.0, 1.0, 2.0, 2.0], mode="linear")
+    sizes = {"mode": "linear", "axes": [2, 3], "coordinate_transformation_mode": "align_corners"}
+    return Case(g.model(g.Resize(g.conv(x, 16, 5, 1, 1), "", "", [37, 40], **sizes)), [{"batch": 2}, {"batch": 1}])
+
+
 def squeeze_and_excite():
     g = Graph()
     x = channels_last(g, "x", "batch", "height", "width", 40)
@@ -38,6 +45,7 @@ NVIDIA_CASES = {
     build.__name__: build
     for build in (
         large_windows,
+        bilinear_resizes,
         squeeze_and_excite,
         causal_attention_of_any_length,
     )
