@@ -63,6 +63,11 @@ class Target:
         return self.kind == "cpu" and self.byte_products == BYTE_PRODUCTS.get(self.vector_width)
 
     @property
+    def clusters(self) -> bool:
+        """Whether blocks can be started together, and write each other's shared memory. A chain's steps cannot."""
+        return self.capability == 90 and self.dialect == "cuda" and not self.chains
+
+    @property
     def chains(self) -> bool:
         """Whether short kernels share launches. Their blocks wait for each other by NVIDIA's memory model."""
         return self.slow_launches and self.capability >= 70

@@ -297,6 +297,13 @@ class Recurrence(Sequential):
     initial: Expr
     weight: Expr
     step: Expr
+    phases: int = 1
+    """`weight` is the same again after so many steps."""
+
+
+@dataclass(frozen=True, eq=False)
+class TensorCoreRecurrence(Recurrence):
+    """One whose `weight` is a load from weights that are packed for tensor cores. Only the layout makes these."""
 
 
 @dataclass(frozen=True, eq=False)

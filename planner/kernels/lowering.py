@@ -9,7 +9,17 @@ from planner.ir import index
 from planner.ir.control import Assignment
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, const, node, variable, walk
-from planner.ir.primitives import Appended, Attention, ByteContract, Contract, Copy, Input, RaggedAttention, Winograd
+from planner.ir.primitives import (
+    Appended,
+    Attention,
+    ByteContract,
+    Contract,
+    Copy,
+    Input,
+    RaggedAttention,
+    TensorCoreRecurrence,
+    Winograd,
+)
 from planner.ir.rewrite import binding, substitute, transform
 from planner.ir.tensor import Tensor, extents
 from planner.kernels.loop.columns import suits as suits_columns
@@ -84,6 +94,8 @@ def lower(
         spec = lowering.attention(root)
     elif root is not None:
         spec = replace(lowering.spec("unfusable", (), (), (), {}), root=root.with_expressions(lowering.reads))
+        if isinstance(root, TensorCoreRecurrence):  # Its variants are chosen by the number of sequences.
+            spec = replace(spec, batch=_flattened("batch", root.axes[1:-2])[0])
     else:
         spec = lowering.loop() if group.kind == "loop" else lowering.reduction(target)
     if sizes is not None and sizes.symbols:
@@ -115,6 +127,8 @@ def _rounded_by_stores(spec: Spec) -> Spec:
 
 def _may_relax(spec: Spec, precision: str) -> bool:
     """In fp8 a row's scale is a float, but is only as exact as the e4m3 values that it goes with need."""
+    if isinstance(spec.root, TensorCoreRecurrence):  # Its state is rounded at every step.
+        return not any(map(_jumps, walk([spec.root.step])))
     coarse = {DType.F16, DType.TF32, DType.I32}
     written = {parameter.dtype for parameter in spec.parameters if parameter.writes}
     if precision == "fp8" and E4M3 in written:

@@ -10,7 +10,7 @@ import numpy as np
 
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE
-from planner.ir.primitives import Constant
+from planner.ir.primitives import Constant, TensorCoreRecurrence
 from planner.ir.tensor import Tensor
 from planner.kernels.lowering import Faults, Lowered
 from planner.kernels.spec import OverflowReport, Parameter
@@ -25,7 +25,8 @@ def with_overflow_check(kernel: Lowered, target: Target, faults: Faults) -> Lowe
     results = [t for t in kernel.writes if t.stored_as is DType.F16 and t.dtype is DType.F32]
     in_halves = spec.operand_type is DType.F16 and uses_tensor_cores(target, spec.operand_type)
     in_halves &= spec.kind != "attention" or target.tensor_cores
-    rounds_operands = in_halves and any(map(spec.may_exceed_half, spec.operands[:3]))
+    rounds_state = isinstance(spec.root, TensorCoreRecurrence)
+    rounds_operands = in_halves and (rounds_state or any(map(spec.may_exceed_half, spec.operands[:3])))
     if not results and not rounds_operands:
         return kernel
 

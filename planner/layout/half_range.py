@@ -12,7 +12,7 @@ from planner.ir import interpreter
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
 from planner.ir.graph import Graph, operands_of, static_tensors
-from planner.ir.primitives import Attention, Contract, Map, Reduce
+from planner.ir.primitives import Attention, Contract, Map, Recurrence, Reduce
 from planner.ir.scalar import Array
 from planner.ir.tensor import Tensor
 from planner.simplify.constants import is_static, values_of
@@ -60,6 +60,9 @@ def mark_full_range(graph: Graph) -> None:
             tensor.full_range = bool(operands) or tiny
             if any(static.issuperset(load.value for load in operand.loads) for operand in operands):
                 large.add(tensor)
+        elif isinstance(op, Recurrence):
+            matrices = [load.value for load in op.weight.loads if load.value in static]
+            tensor.full_range = any(map(weights.exceed_half, matrices)) or is_large(op.initial)
 
 
 class _Weights:

@@ -18,6 +18,7 @@ from planner.ir.primitives import (
     ByteContract,
     Contract,
     Input,
+    Recurrence,
     Reduce,
     Sequential,
 )
@@ -48,6 +49,7 @@ from planner.layout.packing import (
 from planner.layout.padding import padded, padded_load
 from planner.layout.precision import operand_type
 from planner.layout.quantised_weights import pack_quantised, read_tables_quantised
+from planner.layout.recurrent import on_tensor_cores
 from planner.layout.tied import read_tables_packed
 from planner.layout.winograd import as_winograd
 from planner.simplify.constants import is_static
@@ -82,6 +84,8 @@ def arrange_operands(graph: Graph, target: Target, precision: str, winograd_tile
             arranger.contract(tensor, op, operand_type(tensor, target, precision))
         elif isinstance(op, Attention):
             arranger.attention(tensor, op, operand_type(tensor, target, precision))
+        elif isinstance(op, Recurrence):
+            tensor.op = on_tensor_cores(tensor, op, target, operand_type(tensor, target, precision), arranger.static)
         elif isinstance(op, Reduce) and op.body.op == "mul":
             data, weights = op.body.args
             if len(weights.variables) > 1 and weights.loads and is_static(weights, arranger.static):

@@ -21,7 +21,7 @@ def resolve_precision(requested: str, target: Target) -> str:
 
 
 def operand_type(product: Tensor, target: Target, precision: str) -> DType:
-    """The type in which a Contract or an Attention wants its operands."""
+    """The type in which a Contract, an Attention or a Recurrence wants its operands."""
     op = product.op
     if isinstance(op, ByteContract):
         return op.types[0]

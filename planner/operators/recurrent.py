@@ -8,7 +8,7 @@ from planner.errors import InvalidModel, UnsupportedModel
 from planner.importer.node import Node, operator
 from planner.ir.expr import TRUE, Expr, const, variable
 from planner.ir.primitives import Recurrence, carried
-from planner.ir.rewrite import branch, under
+from planner.ir.rewrite import branch
 from planner.ir.scalar import apply, equal, less, maximum, minimum, select
 from planner.ir.shaping import stored_copy, transpose
 from planner.ir.tensor import Indices, Tensor, axes_for, compute, contract, extents
@@ -82,9 +82,10 @@ class _Layer:
         return self.time if self.lengths is None else checked_count(self.node, self.lengths, row, self.time)
 
     def position(self, step: Expr, way: Expr, row: Expr) -> Expr:
-        """The position in the sequence that a step reads. It is its own inverse."""
+        """The position in the sequence that a step reads. It is its own inverse, and past the end it is still valid."""
         backwards = TRUE if self.direction == "reverse" else equal(way, 1)
-        return select(backwards, self.length(row) - 1 - step, step)
+        from_end = self.length(row) - 1 - step
+        return select(backwards, from_end if self.lengths is None else maximum(from_end, 0), step)
 
     def functions(self, defaults: Sequence[str], way: Expr) -> list[Callable[[Expr], Expr]]:
         names = self.activations or list(defaults) * self.ways
@@ -159,7 +160,8 @@ class _Layer:
             over,
             initial=pick(slot, [state[way, row, unit] if state else const(0, wide) for state in starts]),
             weight=weights[way, used * units + unit, other],
-            step=select(live, under(live, pick(slot, cell(step))), pick(slot, step.states)),
+            step=select(live, pick(slot, cell(step)), pick(slot, step.states)),
+            phases=len(phases),
         )
         states = Tensor(extents(axes), wide, op)
 

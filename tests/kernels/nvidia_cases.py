@@ -1,7 +1,30 @@
 """Cases for what only a GPU does differently. A processor's bodies would learn nothing from them."""
 
-from tests.kernels.cases import CASES, Case
+from functools import partial
+
+import numpy as np
+
+from tests.kernels.cases import CASES, Case, integers
 from tests.planner.graphs import Graph
+
+
+def recurrence(op, units, shapes, direction="bidirectional", ragged=True, **attributes):
+    """With initial states, and if it is `ragged`, sequences that have their own lengths, 0 included."""
+    g, gates, ways = Graph(), {"RNN": 1, "GRU": 3, "LSTM": 4}[op], 1 + (direction == "bidirectional")
+    weights = [g.weight(ways, gates * units, width, fan_in=4 * width) for width in (8, units)]
+    rows = "batch" if len(shapes) > 1 else shapes[0][1]
+    x, lengths = g.input("x", "length", rows, 8), g.input("lengths", rows, dtype=np.int32) if ragged else ""
+    states = [g.input(name, ways, rows, units) for name in "hc"[: 1 + (op == "LSTM")]]
+    operands = [x, *weights, g.weight(ways, 2 * gates * units, fan_in=16), lengths, *states]
+    operands += [g.weight(ways, 3 * units, fan_in=16)] if op == "LSTM" and ragged else []
+    results = getattr(g, op)(*operands, hidden_size=units, direction=direction, outputs=1 + len(states), **attributes)
+    fill = {"lengths": integers(0, min(length for length, _ in shapes) + 1), "h": partial(_uniform, 0.5)}
+    dims = [{"length": length} | ({"batch": batch} if rows == "batch" else {}) for length, batch in shapes]
+    return Case(g.model(*results), dims, fill)
+
+
+def _uniform(most, generator, shape):
+    return generator.uniform(-most, most, shape)
 
 
 def channels_last(g, name, *shape):
@@ -42,12 +65,19 @@ def causal_attention_of_any_length():
 
 
 NVIDIA_CASES = {
-    build.__name__: build
-    for build in (
-        large_windows,
-        bilinear_resizes,
-        squeeze_and_excite,
-        causal_attention_of_any_length,
-    )
+    "wide_lstm": partial(recurrence, "LSTM", 200, [(9, 19), (6, 1)]),
+    "lstm_too_wide_for_the_chip": partial(recurrence, "LSTM", 1000, [(4, 9), (1, 2)], "forward", ragged=False),
+    "gru_in_two_phases": partial(recurrence, "GRU", 200, [(7, 35)], "reverse"),
+    "gru_in_one_phase": partial(recurrence, "GRU", 300, [(7, 5), (1, 1)], ragged=False, linear_before_reset=1),
+    "plain_recurrence": partial(recurrence, "RNN", 130, [(8, 3)], activations=["Relu", "Tanh"]),
+    **{
+        build.__name__: build
+        for build in (
+            large_windows,
+            bilinear_resizes,
+            squeeze_and_excite,
+            causal_attention_of_any_length,
+        )
+    },
 }
 ALL_CASES = CASES | NVIDIA_CASES

@@ -146,6 +146,29 @@ def test_a_mask_that_a_request_brings_is_no_overflow(place):
     check(*place, model, [(inputs, reference(model)(inputs))], precision="fp16")
 
 
+def relu_recurrence(scale):
+    g = Graph()
+    weights = np.full((1, 20, 4), 1, np.float32), scale * np.eye(20, dtype=np.float32)[None]
+    return g.model(g.RNN(g.input("x", 5, 2, 4), *weights, hidden_size=20, activations=["Relu"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", ["cuda native"], indirect=True)
+def test_a_recurrent_state_that_overflows_fails_its_request(place):
+    model, x = relu_recurrence(8), np.ones((5, 2, 4), np.float32)
+    for session in sessions(place, model):
+        if place[1].clusters:
+            with pytest.raises(InvalidInput, match="65,504"):
+                session.run({"x": 100 * x})
+        assert_close(session.run({"x": x}), reference(model)({"x": x}), 1e-2)
+
+
+@pytest.mark.parametrize(("scale", "packed"), [(8, "float16"), (1e5, "tfloat32")])
+def test_oversized_recurrent_weights_keep_their_range(scale, packed):
+    plan = planned(relu_recurrence(scale), HOPPER, precision="fp16")
+    assert [tensor.dtype for tensor in stored(plan, "persistent") if len(tensor.shape) > 4] == [packed]
+
+
 def test_repeated_layers_share_programs_but_not_messages():
     g = Graph()
     x = g.input("x", "rows", 64)

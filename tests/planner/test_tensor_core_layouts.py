@@ -7,9 +7,13 @@ from planner import Options
 from planner.importer.dimensions import Dimensions
 from planner.importer.lowering import import_graph, request_inputs
 from planner.importer.model_file import ModelFile
+from planner.ir import interpreter
+from planner.ir.primitives import Recurrence, TensorCoreRecurrence
 from planner.layout import choose_layout
 from planner.simplify import simplify
-from tests.kernels.nvidia import HOPPER
+from tests.kernels.compare import assert_close
+from tests.kernels.nvidia import AMPERE, HOPPER
+from tests.kernels.nvidia_cases import ALL_CASES, recurrence
 from tests.planner.graphs import CPU, Graph, saved
 
 
@@ -20,6 +24,32 @@ def laid_out(model, target, precision="fp16", **options):
     simplify(graph)
     choose_layout(graph, target, precision, {})
     return graph
+
+
+def checked_operations(case, target, precision="fp16"):
+    graph, (inputs, expected) = laid_out(case.model, target, precision, **case.options), case.examples()[0]
+    results = interpreter.run(
+        graph.outputs.values(), {port: inputs[port.name] for port in graph.inputs}, case.shapes[0]
+    )
+    outputs = {name: result.reshape(expected[name].shape) for name, result in zip(graph.outputs, results, strict=True)}
+    assert_close(outputs, expected, 1e-4)
+    return [tensor.op for tensor in graph.tensors()]
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "precision", "gates"),
+    [("LSTM", {}, "fp16", 4), ("GRU", {}, "tf32", 3), ("GRU", {"linear_before_reset": 1}, "fp16", 3)],
+)
+def test_packed_recurrent_weights(op, attributes, precision, gates):
+    operations = checked_operations(recurrence(op, 21, [(3, 4)], **attributes), HOPPER, precision)
+    (packed,) = (op for op in operations if isinstance(op, TensorCoreRecurrence))
+    assert packed.axes[0] not in packed.weight.variables and int(packed.over[0].extent) == gates
+
+
+@pytest.mark.parametrize(("target", "precision"), [(AMPERE, "fp16"), (HOPPER, "fp32"), (CPU, "fp16")])
+def test_recurrent_weights_stay_plain_without_clusters_or_tensor_cores(target, precision):
+    graph = laid_out(ALL_CASES["recurrent_layer"]().model, target, precision)
+    assert [type(t.op) for t in graph.tensors() if isinstance(t.op, Recurrence)] == [Recurrence]
 
 
 @pytest.mark.parametrize(("target", "order"), [(HOPPER, (0, 1, 2, 3)), (CPU, (0, 2, 3, 1))])

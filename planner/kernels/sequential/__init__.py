@@ -5,9 +5,29 @@ Each element of a result has one writer, which works in a fixed order, so there 
 
 from functools import partial
 
-from planner.ir.primitives import Coupling, Cutoff, Descent, Recurrence, Scan, Scatter, Sort, Suppress
+from planner.ir.primitives import (
+    Coupling,
+    Cutoff,
+    Descent,
+    Recurrence,
+    Scan,
+    Scatter,
+    Sort,
+    Suppress,
+    TensorCoreRecurrence,
+)
 from planner.kernels.common.candidate import Candidate
-from planner.kernels.sequential import coupling, cutoff, descent, recurrence, scan, scatter, sort, suppress
+from planner.kernels.sequential import (
+    coupling,
+    cutoff,
+    descent,
+    recurrence,
+    recurrence_tensor,
+    scan,
+    scatter,
+    sort,
+    suppress,
+)
 from planner.kernels.spec import Spec
 from planner.target import Target
 
@@ -22,6 +42,8 @@ def candidates(spec: Spec, target: Target) -> list[Candidate]:
             return [Candidate(partial(sort.write, op=op))]
         case Suppress():
             return [Candidate(partial(suppress.write, op=op))]
+        case TensorCoreRecurrence():
+            return list(recurrence_tensor.candidates(op, spec, target))
         case Recurrence():
             return [Candidate(partial(recurrence.write, op=op))]
         case Descent():
