@@ -2,6 +2,7 @@
 
 from planner.ir.graph import Graph
 from planner.layout.fp8 import multiply_in_fp8
+from planner.layout.groups import merge_groups
 from planner.layout.half_range import mark_full_range
 from planner.layout.integers import dequantise_late
 from planner.layout.operands import arrange_operands, put_weights_right
@@ -15,6 +16,7 @@ from planner.target import Target
 def choose_layout(graph: Graph, target: Target, precision: str, winograd_tiles: dict[str, int]) -> None:
     """Afterwards, `graph.outputs` holds the tensors that own the outputs' memory."""
     put_weights_right(graph)
+    merge_groups(graph, target, precision)
     if precision in IN_HALVES:
         mark_full_range(graph)
     if precision == "fp8":

@@ -27,6 +27,14 @@ def _uniform(most, generator, shape):
     return generator.uniform(-most, most, shape)
 
 
+def narrow_groups():
+    """Groups of 4, groups of 8 in a number that only 3 divides, and groups that widen."""
+    g = Graph()
+    x = g.Relu(g.conv(g.conv(g.input("x", "batch", 8, 9, 11), 8, 64, 1, 1), 64, 64, 3, 3, group=16))
+    x = g.conv(g.conv(x, 64, 72, 1, 1), 72, 72, 3, 3, group=9, strides=[2, 2])
+    return Case(g.model(g.conv(x, 72, 144, 3, 1, group=18)), [{"batch": 2}, {"batch": 1}])
+
+
 def channels_last(g, name, *shape):
     return g.Transpose(g.input(name, *shape), perm=[0, 3, 1, 2])
 
@@ -73,6 +81,7 @@ NVIDIA_CASES = {
     **{
         build.__name__: build
         for build in (
+            narrow_groups,
             large_windows,
             bilinear_resizes,
             squeeze_and_excite,

@@ -8,7 +8,7 @@ from planner.importer.dimensions import Dimensions
 from planner.importer.lowering import import_graph, request_inputs
 from planner.importer.model_file import ModelFile
 from planner.ir import interpreter
-from planner.ir.primitives import Recurrence, TensorCoreRecurrence
+from planner.ir.primitives import Contract, Recurrence, TensorCoreRecurrence
 from planner.layout import choose_layout
 from planner.simplify import simplify
 from tests.kernels.compare import assert_close
@@ -50,6 +50,20 @@ def test_packed_recurrent_weights(op, attributes, precision, gates):
 def test_recurrent_weights_stay_plain_without_clusters_or_tensor_cores(target, precision):
     graph = laid_out(ALL_CASES["recurrent_layer"]().model, target, precision)
     assert [type(t.op) for t in graph.tensors() if isinstance(t.op, Recurrence)] == [Recurrence]
+
+
+def widths(operations):
+    return [int(op.columns[0].extent) for op in operations if isinstance(op, Contract)]
+
+
+def test_narrow_groups_are_merged():
+    assert widths(checked_operations(ALL_CASES["narrow_groups"](), HOPPER)) == [64, 32, 72, 24, 16]
+
+
+def test_products_in_a_batch_are_not_merged():
+    g = Graph()
+    graph = laid_out(g.model(g.MatMul(g.input("x", 5, 8, 1, 8), g.weight(8, 8, 8))), HOPPER)
+    assert widths(tensor.op for tensor in graph.tensors()) == [8]
 
 
 @pytest.mark.parametrize(("target", "order"), [(HOPPER, (0, 1, 2, 3)), (CPU, (0, 2, 3, 1))])
