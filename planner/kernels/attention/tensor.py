@@ -4,18 +4,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from math import ceil
+from math import ceil, log
+from typing import NamedTuple
 
 from planner.ir import scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr, walk
 from planner.ir.polynomial import content
 from planner.ir.primitives import PRODUCT
-from planner.ir.rewrite import replace
+from planner.ir.rewrite import replace, substitute
+from planner.kernels.attention.keys import causal_keys
 from planner.kernels.attention.queries import keys_needed, place_queries, typical_sizes
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
-from planner.kernels.common.partition import run_of
+from planner.kernels.common.partition import name_bounds, run_of
 from planner.kernels.common.staging import LINE_BYTES, piece_lane, stage
 from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.elements import Elements
@@ -24,6 +26,9 @@ from planner.kernels.writer.lanes import Lanes
 from planner.kernels.writer.source import Source, WrittenVariant
 from planner.layout.packing import VECTOR_BYTES
 from planner.target import Target
+
+_FEW_KEYS = 512
+"""Up to here, a fixed number of keys is cut into even blocks."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     keys, rows = spec.over[0].extent, max(spec.row.extent.high, 1)
     depth, width = (16 * ceil(axis.extent.high / 16) for axis in (spec.over[1], spec.column))
     even_blocks = {16 * ceil(max(keys.high, 1) / 16 / parts) for parts in (1, 2, 3, 4)}
-    blocks = {32, 64} | ({128} if keys.symbols else even_blocks)
+    blocks = {32, 64} | ({128} if keys.symbols or keys.high > _FEW_KEYS else even_blocks)
     even_warps = set() if spec.row.extent.symbols else {min(ceil(rows / 16 / parts), 8) for parts in (1, 2)}
     forms = [(warps, False) for warps in sorted({1, 2, 4, 8} | even_warps) if 16 * warps < rows + 16]
     if target.capability == 90 and spec.operand_type is DType.F16 and rows > 32 and width <= 128:
@@ -111,7 +116,27 @@ def _key_terms(spec: Spec) -> list[Expr]:
     def shared(e: Expr) -> bool:
         return spec.row not in e.variables and e.dtype in (DType.F32, DType.BOOL) and PRODUCT not in set(walk([e]))
 
-    return [e for e in walk([spec.operands[3]], lambda e: not shared(e)) if e.loads and shared(e)]
+    return [e for e in walk([_scoring(spec).score], lambda e: not shared(e)) if e.loads and shared(e)]
+
+
+class _Scoring(NamedTuple):
+    """A score is `factor` times `score` for the keys before `stop`, which rises with the row. The rest are hidden."""
+
+    score: Expr
+    factor: float
+    stop: Expr
+
+
+def _scoring(spec: Spec) -> _Scoring:
+    """Most blocks of keys need no causal mask, and a plain scale can join the one that an exponential needs anyway."""
+    start, stop, score = causal_keys(spec)
+    if start is not ZERO or spec.row not in stop.variables:
+        stop, score = spec.over[0].extent, spec.operands[3]
+    while score.op == "add" and score.args[1].constant == 0:
+        score = score.args[0]
+    if score.op == "mul" and score.args[0] is PRODUCT and 0 < (factor := score.args[1].constant or 0) <= 1:
+        return _Scoring(PRODUCT, float(factor), stop)
+    return _Scoring(score, 1.0, stop)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +149,10 @@ class _Holes(BodyHoles):
     """None if every work-group has all its rows."""
     whole_keys: bool
     """Whether the last block of keys is always full."""
+    causal: bool
+    """Whether `setup` says how many keys this thread's two queries see, and the fewest and most of its team's."""
+    exponent: float
+    """Turns a difference of scores into a power of two."""
     rows: int
     block: int
     stages: int
@@ -153,7 +182,7 @@ class _Holes(BodyHoles):
 
 def write(source: Source, t: AttentionTiling) -> WrittenVariant:
     spec, lane = source.spec, piece_lane(source.spec)
-    query, key, value, score = spec.operands
+    (query, key, value, _), (score, factor, stop) = spec.operands, _scoring(spec)
     position, depth = spec.over
     lanes, threads, rows = int(lane.extent), 32 * t.warps, 16 * t.warps
     whole_rows, whole_keys = content(spec.row.extent) % rows == 0, content(position.extent) % t.block == 0
@@ -212,6 +241,18 @@ def write(source: Source, t: AttentionTiling) -> WrittenVariant:
     )
     scoring.assign("scores[n]", scored, ZERO)
 
+    if causal := spec.row in stop.variables:
+        team = ("ITEM / 128 * 64", 63) if t.wgmma else ("warp * 16", 15)
+        own = "warp * 16 + lane / 4"
+        for name, offset in (
+            ("fewest", team[0]),
+            ("most", "{} + {}".format(*team)),
+            ("upper", own),
+            ("lower", f"{own} + 8"),
+        ):
+            asking = setup.declare("asking", f"min(first_row + {offset}, {row_count} - 1)", spec.row.extent)
+            name_bounds(setup, **{f"{name}_keys": substitute(stop, {spec.row: asking})})
+
     epilogue = setup.inner()
     row, live = run_of(epilogue, "row", "first_row + warp * 16 + r", spec.row.extent, ZERO, whole_rows)
     column, inside = run_of(epilogue, "run", "c", spec.column.extent, lane, spec.column.extent.high == t.width)
@@ -241,11 +282,13 @@ def write(source: Source, t: AttentionTiling) -> WrittenVariant:
         else source.helper("mma", spec.operand_type.value),
         load_matrices=None if t.wgmma else source.helper("load_matrices", "plain"),
         shuffle=source.helper("shuffle"),
-        exp=source.helper("fast_exp"),
+        exp=source.helper("fast_exp2"),
         setup=setup,
         key_count=key_count,
         row_count=None if whole_rows else row_count,
         whole_keys=whole_keys,
+        causal=causal,
+        exponent=factor / log(2),
         load_queries=load("queries", query, spec.row, "first_row", rows, whole_rows, depth, t.depth),
         load_keys="\n".join(load_keys),
         score=scoring,
