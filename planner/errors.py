@@ -11,6 +11,10 @@ class InvalidModel(PlannerError):
     """The file is not a well-formed ONNX model."""
 
 
+class UnreadableFile(InvalidModel):
+    """A file is missing, cut off or of another format, as opposed to a graph that is wrong."""
+
+
 class InvalidOptions(PlannerError):
     """An option is malformed, or names something that the model does not have."""
 

@@ -28,7 +28,7 @@ from planner.importer.advice import completed
 from planner.importer.dimensions import Dimensions
 from planner.importer.lowering import NeedsFixedShapes, import_graph, listed_weights, request_inputs
 from planner.importer.model_file import ModelFile, element_type
-from planner.importer.refusals import Refused
+from planner.importer.refusals import Refused, advice_on_faults
 from planner.ir.dtypes import DType
 from planner.ir.graph import Graph
 from planner.ir.noise import Noise
@@ -63,10 +63,12 @@ def compile_together(
     The files in `sequences_only` are never run outside a sequence, so their caches can grow in place.
     """
     shared = Shared()
-    models = [
-        _Model(ModelFile(Path(path)), options, target, fused, shared, path in sequences_only) for path, options in files
-    ]
-    drafts = {model: model.drafts() for model in models}
+    with advice_on_faults():
+        models = [
+            _Model(ModelFile(Path(path)), options, target, fused, shared, path in sequences_only)
+            for path, options in files
+        ]
+        drafts = {model: model.drafts() for model in models}
     runs = [draft.run for own in drafts.values() for draft in own]
     prepare = plan_prepare(dict.fromkeys(weight for run in runs for weight in run.weights), target)
     assembler = Assembler(prepare, runs, KernelLibrary(target))

@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from planner.errors import InvalidModel, UnsupportedModel
+from planner.errors import InvalidModel, UnreadableFile, UnsupportedModel
 from planner.importer.strings import Vocabulary
 from planner.ir.dtypes import DType
 from planner.ir.scalar import Array
@@ -25,6 +25,12 @@ _IMPOSTORS = {
     b"<": "an HTML or XML page; download the raw model file, not the page that shows it",
     b"{": "JSON text; send the .onnx file itself",
 }
+_FLATBUFFERS = {
+    b"ORTM": "in onnxruntime's own .ort format; send the .onnx file that it was converted from",
+    b"TFL3": "a TensorFlow Lite model; convert it with tf2onnx",
+}
+"""By the identifier in bytes 4 to 7."""
+_GET_IT_AGAIN = "download or export it again"
 
 
 def element_type(code: int) -> DType:
@@ -98,9 +104,9 @@ class ModelFile:
         except ValueError:
             raise InvalidModel(f"the offset or length of tensor {tensor.name!r} is not a number") from None
         if length != size or not 0 <= offset <= len(data) - size:
-            raise InvalidModel(
+            raise UnreadableFile(
                 f"tensor {tensor.name!r} needs {size} bytes, but names {length} at offset {offset} of {location!r}, "
-                f"which has {len(data)}; the data file is cut off or belongs to another export"
+                f"which has {len(data)}; the data file is cut off or belongs to another export, so {_GET_IT_AGAIN}"
             )
         return data[offset : offset + size]
 
@@ -115,7 +121,7 @@ class ModelFile:
                     return path
             except OSError:
                 continue
-        raise InvalidModel(f"the external data file {relative.name!r} is missing; send it along with the model")
+        raise UnreadableFile(f"the external data file {relative.name!r} is missing; send it along with the model")
 
 
 def _unpacked(data: Array, dtype: DType, count: int) -> Array:
@@ -147,19 +153,24 @@ def _tensors(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> Iterator[on
 
 def _parse(data: bytes) -> onnx.ModelProto:
     if not data:
-        raise InvalidModel("the file is empty")
+        raise UnreadableFile(f"the file is empty; {_GET_IT_AGAIN}")
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data)
         if model.graph.output and model.opset_import:
             return model
-        problem = "it has no graph with outputs and an opset; it may be cut off"
+        problem = "it has no graph with outputs and an opset"
     except DecodeError:
-        problem = "it cannot be parsed; it may be cut off or damaged"
+        problem = "it cannot be parsed"
     head = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip()
-    for magic, kind in _IMPOSTORS.items():
-        if head.startswith(magic):
-            raise InvalidModel(f"the file is not an ONNX model: it is {kind}")
+    kind = _FLATBUFFERS.get(data[4:8]) or next(
+        (kind for magic, kind in _IMPOSTORS.items() if head.startswith(magic)), ""
+    )
+    if kind:
+        raise UnreadableFile(f"the file is not an ONNX model: it is {kind}")
     if data[8:10] == b'{"':
-        raise InvalidModel("the file is not an ONNX model: it holds safetensors weights; export the model to ONNX")
-    raise InvalidModel(f"the file is not an ONNX model: {problem}")
+        raise UnreadableFile("the file is not an ONNX model: it holds safetensors weights; export the model to ONNX")
+    raise UnreadableFile(
+        f"the file is not an ONNX model: {problem}; if it is cut off or damaged, {_GET_IT_AGAIN}, and if it is a "
+        "model's data file, send it together with the .onnx file"
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from planner.errors import InvalidModel, UnsupportedModel
+from planner.errors import InvalidModel, UnreadableFile, UnsupportedModel
 from planner.importer.dimensions import Dimensions
 from planner.importer.model_file import text
 from planner.ir.expr import NotConstant
@@ -71,6 +71,8 @@ class Refused(UnsupportedModel):
         )
 
     def _advice(self, inputs: Sequence[onnx.ValueInfoProto]) -> Iterable[str]:
+        if any(";" not in blocker.reason for blocker in self.final):  # A reason's own advice follows a semicolon.
+            yield "export the model without what is named here, and do that part in the client (see docs/operators.md)"
         if self.fix:
             values = written("fix", dict.fromkeys(self.fix, "VALUE"), {})
             that = "that input never changes" if len(self.fix) == 1 else "those inputs never change"
@@ -115,6 +117,18 @@ class Refusals:
             raise InvalidModel(f"{error}; besides, {Refused(self.blockers, inputs).reasons}") from error.__cause__
         if self.blockers:
             raise refusal(self.blockers, inputs)
+
+
+@contextmanager
+def advice_on_faults() -> Iterator[None]:
+    """Say what to do about a graph that is wrong. An unreadable file's message says that already."""
+    try:
+        yield
+    except UnreadableFile:
+        raise
+    except InvalidModel as error:
+        advice = "mend the graph or export the model again (onnx.checker finds most such faults)"
+        raise InvalidModel(f"{error}; {advice}") from error.__cause__
 
 
 def _listed(kind: str, names: Sequence[str]) -> str:
