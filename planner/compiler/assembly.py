@@ -13,7 +13,7 @@ from planner.ir.expr import ZERO, Expr
 from planner.ir.primitives import Appended, Constant, Input
 from planner.ir.scalar import Array, minimum
 from planner.ir.shaping import replaced
-from planner.ir.tensor import Tensor, extents
+from planner.ir.tensor import Origin, Tensor, extents
 from planner.kernels.formulas import formula
 from planner.kernels.lowering import Lowered
 from planner.kernels.spec import Dims
@@ -149,9 +149,7 @@ class Assembler:
             group, spec = kernel.group, kernel.spec
             internal = [t for t in group.tensors if t not in names.of and t.name not in names.taken]
             placements += [_placement(names.add(tensor), tensor, "no_alloc") for tensor in internal]
-            origins = sorted(
-                {origin for tensor in group.tensors for origin in tensor.origins}, key=lambda o: (o.position, o.name)
-            )
+            origins = _origins(kernel)
             written = self.library.write(spec, samples, once=stage == "prepare")
             flops, traffic = _work(kernel)
             records.append(
@@ -174,9 +172,15 @@ class Assembler:
                     written.choices,
                     formula(flops),
                     formula(traffic),
+                    tuple(tuple(origin.op for origin in _origins(part)) for part in kernel.stages),
                 )
             )
         return records
+
+
+def _origins(kernel: Lowered) -> list[Origin]:
+    """The nodes that it computes, in the file's order."""
+    return sorted({o for tensor in kernel.group.tensors for o in tensor.origins}, key=lambda o: (o.position, o.name))
 
 
 def port(name: str, tensor: Tensor, owner: str) -> Port:

@@ -7,10 +7,14 @@ from typing import Any, NamedTuple
 from planner.plan import Kernel, Packing, Placement, Plan, Port
 from planner.plan.formula import describe, evaluate
 from planner.plan.model_plan import ModelPlan
+from planner.plan.samples import sample_shapes
 from planner.plan.state import State
 from planner.plan.steps import Branch, Let, Repeat, Segment, Step, with_largest_sizes
 
 Json = dict[str, Any]
+
+_EXAMPLE_SIZE = 8
+"""`example` is a small shape that the plan can run, with one row and other sizes near this."""
 
 
 class Times(NamedTuple):
@@ -27,6 +31,7 @@ def plan_json(model: ModelPlan, times: Times | None = None) -> Json:
         "precision": model.precision,
         "target": asdict(model.target),
         "bounds": model.bounds,
+        "example": next(sample_shapes(model, model.plans[0], [_EXAMPLE_SIZE]), None),
         "inputs": [_port(port) for port in model.inputs],
         "outputs": [_port(port) for port in model.outputs],
         "batching": model.batching.symbol if model.batching else None,
@@ -46,7 +51,7 @@ def plan_json(model: ModelPlan, times: Times | None = None) -> Json:
         "extra": [
             {"bounds": {s.name: s.high for s in plan.limits}, "memory": asdict(plan.memory)} for plan in model.extra
         ],
-        **({"times": times._asdict()} if times else {}),
+        **({"times": _times(model.plans[0], times)} if times else {}),
     }
 
 
@@ -62,6 +67,13 @@ def one_plan(model: ModelPlan, plan: Plan) -> Json:
         "tensors": [_tensor(tensor, largest) for tensor in plan.tensors],
         "memory": asdict(plan.memory) | {"state": model.state.bytes if model.state else 0},
     }
+
+
+def _times(plan: Plan, times: Times) -> Json:
+    """With each kernel's work at the shape that was timed, so that the two can be divided."""
+    timed = [_kernel(kernel, times.dims) for kernel in plan.kernels if kernel.name in times.seconds]
+    work = {field: {kernel["name"]: kernel[field] for kernel in timed} for field in ("flops", "traffic", "variant")}
+    return times._asdict() | work
 
 
 def _state(state: State, plan: Plan) -> Json:
@@ -106,6 +118,7 @@ def _kernel(kernel: Kernel, dims: Mapping[str, int]) -> Json:
         "stage": kernel.stage,
         "ops": list(kernel.ops),
         "nodes": list(kernel.nodes),
+        "stages": [list(ops) for ops in kernel.stages],
         "tiles": kernel.tiles,
         "ends_because": kernel.ends_because,
         "skeleton": kernel.skeleton,

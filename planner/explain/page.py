@@ -38,13 +38,14 @@ def plan_html(model: ModelPlan, name: str = "Model", times: Times | None = None)
         for kernel in plan["kernels"]:
             users.setdefault(kernel["program"], []).append(kernel["name"] + (f" (plan {index + 1})" if index else ""))
     skeletons = Counter(kernel["skeleton"] for plan in plans for kernel in wording.stage(plan, "run"))
+    summary = plan_json(model, times)
     return _TEMPLATES.get_template("page.html").render(
         name=name,
-        summary=plan_json(model),
+        summary=summary,
         plans=[(plan, _boxes(plan)) for plan in plans],
         programs=[(key, model.programs[key], names) for key, names in users.items()],
         colours={skeleton: index % 6 for index, (skeleton, _) in enumerate(skeletons.most_common())},
-        times=times,
+        times=summary.get("times"),
         wording=wording,
     )
 

@@ -17,6 +17,7 @@ def plan_text(model: ModelPlan, source: bool = False) -> str:
     lines = [f"{wording.title(plan)}; {wording.device(plan)}", ""]
     lines += _table([(side[:-1], p["name"], wording.shape(p)) for side in ("inputs", "outputs") for p in plan[side]])
     lines += [f"  Note: {note}" for note in plan["notes"]] + [f"  Requires: {text}" for text in plan["requirements"]]
+    lines += [f"  {wording.packing(plan['packing'])}"] if plan["packing"] else []
     lines += _kernels(plan)
     lines += ["", "Steps", *_steps(plan["steps"], "  ")] if plan["steps"] else []
     lines += ["", "Memory"]
@@ -42,7 +43,7 @@ def _kernels(plan: Json) -> Iterator[str]:
     reasons = {reason: f"[{n}]" for n, reason in enumerate(dict.fromkeys(kernel["ends_because"] for kernel in run), 1)}
     rows = [("kernel", "skeleton", "tiles", "end", "operators")]
     for kernel in run:
-        first, *more = textwrap.wrap(" ".join(wording.ops(kernel["ops"])), WRAP) or [""]
+        first, *more = textwrap.wrap(wording.operators(kernel, " "), WRAP) or [""]
         rows.append((kernel["name"], kernel["skeleton"], str(kernel["tiles"]), reasons[kernel["ends_because"]], first))
         rows += [("", "", "", "", line) for line in more]
     yield from ("", f"Run kernels: {len(run)} ({len({kernel['program'] for kernel in run})} distinct)")
@@ -57,17 +58,10 @@ def _kernels(plan: Json) -> Iterator[str]:
 
 def _steps(steps: Sequence[Json], indent: str) -> Iterator[str]:
     for step in steps:
-        if "run" in step:
-            kernels = " to ".join(dict.fromkeys((step["run"][0], step["run"][-1])))
-            yield f"{indent}run {kernels}" + (f", and measure {', '.join(step['measure'])}" if step["measure"] else "")
-        elif "if" in step:
-            yield from (f"{indent}if {step['if']}", *_steps(step["then"], f"{indent}  "))
+        yield indent + wording.step(step)
+        yield from _steps(step.get("then") or step.get("do", ()), f"{indent}  ")
+        if "else" in step:
             yield from (f"{indent}else", *_steps(step["else"], f"{indent}  "))
-        elif "while" in step:
-            yield f"{indent}while {step['while']}, counting trips in {step['count']}"
-            yield from _steps(step["do"], f"{indent}  ")
-        else:
-            yield indent + " ".join(f"{word} {text}" for word, text in step.items())
 
 
 def _sources(model: ModelPlan, plan: Json) -> Iterator[str]:

@@ -37,6 +37,30 @@ def ops(names: Sequence[str]) -> list[str]:
     return [name if count == 1 else f"{name}*{count}" for name, count in runs]
 
 
+def operators(kernel: Json, between: str) -> str:
+    """In a kernel of several products, an arrow leads from each to the next."""
+    return " → ".join(between.join(ops(part)) for part in kernel["stages"] or [kernel["ops"]])
+
+
+def packing(packed: Json) -> str:
+    return (
+        f"Rows that differ in {packed['dimension']} share a batch, laid end to end with no padding: "
+        f"up to {packed['rows']:,} rows and {packed['tokens']:,} tokens."
+    )
+
+
+def step(one: Json) -> str:
+    """One step of a run, without the steps inside it."""
+    if "run" in one:
+        kernels = " to ".join(dict.fromkeys((one["run"][0], one["run"][-1])))
+        return f"run {kernels}" + (f", and measure {', '.join(one['measure'])}" if one["measure"] else "")
+    if "if" in one:
+        return f"if {one['if']}"
+    if "while" in one:
+        return f"while {one['while']}, counting trips in {one['count']}"
+    return " ".join(f"{word} {text}" for word, text in one.items())
+
+
 def device(summary: Json) -> str:
     target = summary["target"]
     dialect = {"opencl": "OpenCL", "cuda": "CUDA"}[target["dialect"]]

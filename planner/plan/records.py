@@ -176,6 +176,8 @@ class Kernel:
     flops: Formula = 0
     traffic: Formula = 0
     """The fewest bytes that the kernel must read and write."""
+    stages: tuple[tuple[str, ...], ...] = ()
+    """In a kernel of several products, the operators of each product or window, in the order in which they run."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,14 @@ import re
 from dataclasses import replace
 from html import escape
 
+import pytest
+
+import planner
 from planner.explain import Times, plan_html, plan_json, plan_text
+from planner.plan.samples import sample_dims
+from tests.control.cases import CASES
+from tests.operators.support import saved
+from tests.planner.graphs import Graph, compiled
 from tests.plans.conftest import ODD_NAME
 
 
@@ -22,6 +29,7 @@ def test_json_shows_the_general_plan_at_its_bounds(model):
     assert not {"offset", "bytes"} & tensors["product"].keys()
     assert tensors[f"{ODD_NAME} again"]["alias_of"] == "x"
     assert plan["memory"]["aux"] == plan["memory"]["aux_lower_bound"] == 2 * hidden["bytes"]
+    assert plan["example"] == {"n": 1}
     assert (plan["bounds"], [hot["dims"] for hot in plan["hot"]]) == ({"n": 64}, [{"n": 2}])
 
 
@@ -63,3 +71,25 @@ def test_the_arena_is_drawn_to_scale(model):
     assert not boxes
     assert hidden == (25, 50, 50 - skip[2], 50)
     assert (skip[:2], total[:2], total[2:]) == ((0, 62.5), (62.5, 37.5), skip[2:])
+
+
+def test_a_group_of_several_products_shows_each_stage():
+    g = Graph()
+    model = compiled(g.model(g.linear(g.Relu(g.linear(g.input("x", 1, 128, 48), 48, 192)), 192, 48))).plan
+    assert plan_json(model)["kernels"][-1]["stages"] == [["MatMul", "Add", "Relu"], ["MatMul", "Add"]]
+    assert "MatMul · Add · Relu → MatMul · Add" in plan_html(model)
+    assert "MatMul Add Relu → MatMul Add" in plan_text(model)
+
+
+@pytest.mark.parametrize(("case", "word"), [("merged_decoder", "if "), ("recurrent", "while "), ("non_zero", "run ")])
+def test_the_page_has_the_steps_and_the_work_at_a_timed_shape(case, word, tmp_path):
+    model = planner.compile_model(saved(CASES[case].model, tmp_path), planner.Options(), planner.Target()).plan
+    run = [kernel.name for kernel in model.general.kernels if kernel.stage == "run"]
+    times = Times(sample_dims(model, model.general, 4), dict.fromkeys(run, 1e-6))
+    page = plan_html(model, times=times)
+    assert re.search(rf"<li>\s*(<a [^>]*>)?{word}", page)
+    links = set(re.findall(r'<a href="#([^"]*)">run ', page))
+    assert len(links) > 1
+    assert links <= set(re.findall(r'<tr id="(.*?)"', page))
+    plan = plan_json(model, times)
+    assert 0 < sum(plan["times"]["traffic"].values()) < sum(k["traffic"] for k in plan["kernels"] if k["name"] in run)

@@ -13,8 +13,8 @@ class Explainer:
     def __init__(self, registry: Registry, pool: Pool) -> None:
         self._registry = registry
         self._pool = pool
-        self._times: dict[str, Times] = {}
-        """By the pool's key. Timing takes a lane from requests, so it is done once for each version, one at a time."""
+        self._measurements: dict[str, asyncio.Task[Times]] = {}
+        """Those under way, by the pool's key. Timing takes a lane, so callers share one, and models take turns."""
         self._timing = asyncio.Lock()
 
     async def plan(self, name: str, version: str, html: bool, timed: bool, of_task: bool) -> bytes:
@@ -25,9 +25,13 @@ class Explainer:
         return await asyncio.to_thread(lambda: orjson.dumps(plan_json(plan, times)))
 
     async def _time(self, key: str) -> Times:
-        async with self._timing:
-            served = {other for entry in self._registry.catalog for other in entry.keys}
-            self._times = {other: times for other, times in self._times.items() if other in served}
-            if key not in self._times:
-                self._times[key] = Times(*await self._pool.profile(key))
-            return self._times[key]
+        if key not in self._measurements:
+            self._measurements[key] = asyncio.create_task(self._measure(key))
+        return await asyncio.shield(self._measurements[key])
+
+    async def _measure(self, key: str) -> Times:
+        try:
+            async with self._timing:
+                return Times(*await self._pool.profile(key))
+        finally:
+            del self._measurements[key]
