@@ -20,13 +20,13 @@ _SETTINGS = (
 )
 _FOR_GENERATION = ("chat_template.jinja", "genai_config.json", "generation_config.json", "special_tokens_map.json")
 """These give no task without the others."""
-_COMPANION = re.compile(
+COMPANION = re.compile(
     rf"(onnx/|0_[^/]+/)?({'|'.join(map(re.escape, _SETTINGS + _FOR_GENERATION))})"
     r"|[1-9][0-9]*_[^/]+/(config\.json|model\.safetensors)"
 )
 """The last are the stages of sentence-transformers, such as `2_Dense/`."""
-_USUAL = ("onnx/model.onnx", "model.onnx")
-_MERGED_DECODER = ("onnx/decoder_model_merged.onnx", "decoder_model_merged.onnx")
+USUAL = ("onnx/model.onnx", "model.onnx")
+MERGED_DECODER = ("onnx/decoder_model_merged.onnx", "decoder_model_merged.onnx")
 """What older exports of a decoder have in their place. Beside an encoder, it is only half of a model."""
 
 
@@ -65,8 +65,8 @@ def choose_model(names: Collection[str], wanted: str | None) -> str | None:
         if len(found) != 1:
             raise BadRequest(f"--file is {quote(wanted)}; use one of {', '.join(models)}")
         return found[0]
-    merged = () if any("encoder" in name for name in models) else _MERGED_DECODER
-    if usual := [name for name in (*_USUAL, *merged) if name in models]:
+    merged = () if any("encoder" in name for name in models) else MERGED_DECODER
+    if usual := [name for name in (*USUAL, *merged) if name in models]:
         return usual[0]
     if len(models) > 1:
         raise BadRequest(f"there are several ONNX files; choose one with --file: {', '.join(models)}")
@@ -75,7 +75,7 @@ def choose_model(names: Collection[str], wanted: str | None) -> str | None:
 
 def choose_companions(names: Iterable[str]) -> list[str]:
     """The files that say how the model takes text or pictures."""
-    return [name for name in names if _COMPANION.fullmatch(name)]
+    return [name for name in names if COMPANION.fullmatch(name)]
 
 
 def read_companions(folder: Path) -> Files:

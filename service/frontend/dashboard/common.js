@@ -1,8 +1,9 @@
-// Elements, wording and calls to the server. Text from the server only ever becomes text nodes, never markup.
+// Elements and wording. Text from the server or the user only ever becomes text nodes, never markup.
 
 const $ = (id) => document.getElementById(id);
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
+/** An attribute whose value is a function is an event's listener. Attributes and children that are null are left out. */
 function element(tag, attributes, ...children) {
   const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
@@ -13,19 +14,22 @@ function element(tag, attributes, ...children) {
   return node;
 }
 
-const cell = (...children) => element("td", {}, ...children);
-const numberCell = (text) => element("td", { class: "number" }, text);
-const stateLabel = (state) => element("span", { class: `state ${state}` }, state);
+const soft = (...children) => element("span", { class: "soft" }, ...children);
+const remark = (...children) => element("p", { class: "soft remark" }, ...children);
+const row = (...children) => element("div", { class: "row" }, ...children);
+const button = (label, click, attributes = {}) => element("button", { type: "button", click, ...attributes }, label);
+const field = (label, control) => element("label", { class: "field" }, element("span", {}, label), control);
 
-/** Replace only the cells that differ, so that a refresh does not take away a focus, a selection or a click. */
-function showRows(body, rows) {
-  if (body.children.length !== rows.length) return body.replaceChildren(...rows);
-  rows.forEach((row, index) => {
-    const old = [...body.children[index].children];
-    [...row.children].forEach((fresh, column) => fresh.isEqualNode(old[column]) || old[column].replaceWith(fresh));
-  });
+/** Show an error in a node, or with null clear it. One that the key caused goes when the key is changed. */
+function report(node, error) {
+  node.textContent = error?.message ?? "";
+  node.classList.toggle("denied", [401, 403].includes(error?.status));
+  return node;
 }
 
+const problem = (error) => report(element("p", { class: "problem", role: "alert" }), error);
+
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const rounded = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 2 : value < 100 ? 1 : 0 });
 const duration = (seconds) => (seconds == null ? "–" : seconds < 1 ? `${rounded(seconds * 1e3)} ms` : `${rounded(seconds)} s`);
 
@@ -34,33 +38,9 @@ function size(bytes) {
   return `${rounded(bytes / 1024 ** power)} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
-const versionPath = (name, version) => `models/${encodeURIComponent(name)}/versions/${encodeURIComponent(version)}`;
-
-class Refusal extends Error {
-  constructor(status, body) {
-    let message = `the server answered ${status}`;
-    try {
-      message = JSON.parse(body).error ?? message;
-    } catch {
-      // A proxy's error page is not JSON.
-    }
-    super(message);
-    this.status = status;
-  }
+/** An address for a blob, which holds until the signal aborts. */
+function objectUrl(blob, signal) {
+  const url = URL.createObjectURL(blob);
+  signal.addEventListener("abort", () => URL.revokeObjectURL(url));
+  return url;
 }
-
-function credentials() {
-  const key = sessionStorage.getItem("key");
-  // A header holds bytes, so the key goes as UTF-8.
-  return key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
-}
-
-/** Paths are relative, so the page also works behind a proxy that adds a prefix. */
-async function call(path, options = {}) {
-  const response = await fetch(path, { ...options, headers: credentials(), cache: "no-store" });
-  if (!response.ok) throw new Refusal(response.status, await response.text());
-  return response;
-}
-
-const getJson = async (path) => (await call(path)).json();
-

@@ -2,6 +2,7 @@
 
 const POINTS = 60;
 const WINDOW = 5;
+const LONGEST_GAP_SECONDS = 10;
 const readings = [];
 const history = [];
 
@@ -12,10 +13,16 @@ function record(text) {
     const pairs = [...labels.matchAll(/(\w+)="([^"]*)"/g)].map(([, label, text]) => [label, text]);
     samples.set(name + labels, { ...Object.fromEntries(pairs), value: Number(value) });
   }
-  readings.push({ time: performance.now() / 1e3, samples });
+  const time = performance.now() / 1e3;
+  if (time - readings.at(-1)?.time > LONGEST_GAP_SECONDS) {
+    // After an outage, or in a tab that was hidden, rates start anew and the charts have a gap.
+    readings.length = 0;
+    history.push({});
+  }
+  readings.push({ time, samples });
   if (readings.length > WINDOW + 1) readings.shift();
   history.push(traffic());
-  if (history.length > POINTS) history.shift();
+  history.splice(0, history.length - POINTS);
 }
 
 /** The last few seconds, for one version or for the whole server. */
@@ -94,4 +101,3 @@ function showLive(workers) {
     element("div", { class: "legend" }, ...classes.map(([colour, label, bytes]) => unit(`${label} ${size(bytes)}`, colour))),
   );
 }
-

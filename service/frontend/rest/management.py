@@ -83,7 +83,7 @@ def routes(operations: Operations) -> APIRouter:
         name: Name,
         version: Version,
         format: Annotated[Literal["json", "html"], Query(description="`html` is one self-contained page.")] = "json",
-        times: Annotated[bool, Query(description="Also time each kernel, which borrows a lane once.")] = False,
+        times: Annotated[bool, Query(description="Also time each kernel anew, which borrows a lane.")] = False,
         task: Annotated[bool, Query(description="The plan that runs texts or pictures, and not the file's.")] = False,
     ) -> Response:
         """The general plan at its bounds: kernels, tensors and memory."""
@@ -133,6 +133,8 @@ def _describe(entry: Entry, workers: list[WorkerStatus]) -> schemas.Version:
         )
         version.inputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.inputs]
         version.outputs = [schemas.TensorMetadata(**tensor_metadata(port)) for port in plan.outputs]
+        for output in version.outputs:
+            output.labels = list(entry.labels.get(output.name, ())) or output.labels
         version.notes = list(plan.notes)
         if ("precision", "fp8") in entry.options and entry.check_error is not None:
             version.notes.append(f"the upload check measured a relative error of {entry.check_error:.2g}")

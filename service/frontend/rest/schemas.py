@@ -30,7 +30,7 @@ class TensorMetadata(BaseModel):
     datatype: str
     shape: list[int] = Field(description="-1 is a size that each request chooses.")
     labels: list[int | str] | None = Field(
-        None, description="The class in each column of a ZipMap's output.", exclude_if=lambda labels: labels is None
+        None, description="The class in each column, where it is known.", exclude_if=lambda labels: labels is None
     )
 
 
