@@ -25,6 +25,7 @@ from planner.plan.steps import Measured, Step, with_largest_sizes
 from planner.simplify import simplify
 from planner.simplify.constants import fold_constants
 from planner.simplify.duplicates import Canonical
+from planner.simplify.norms import join_norms
 from planner.target import Target
 
 log = logging.getLogger("planner.stages")
@@ -105,8 +106,9 @@ def plan_run(
     """
     log.debug("imported:\n%s", graph)
     results, values = dict(graph.outputs), _values(graph)
+    on_tensor_cores = fused and target.tensor_cores and precision != "fp32"
     if fused:
-        simplify(graph)
+        simplify(graph, on_tensor_cores)
     log.debug("simplified:\n%s", graph)
     packed = pack(graph) if pack else None
     if packed:
@@ -118,6 +120,8 @@ def plan_run(
         # A plan has no symbol for the past of a cache.
         known = {packed.rows, packed.length, packed.tokens}
         values = [tensor for tensor in values if tensor.size.symbols <= known] if packed.caches else values
+        if packed.caches and on_tensor_cores:  # A step of a few tokens is bound by its launches.
+            join_norms(graph, copy_rows=precision == "tf32")
         log.debug("packed:\n%s", graph)
     given = [*graph.inputs, *(packed.tables if packed else ())]
     choose_layout(graph, target, precision, shared.winograd_tiles)
@@ -125,7 +129,8 @@ def plan_run(
     shared.weights.merge(graph, static.__contains__)
     log.debug("laid out:\n%s", graph)
     weights, faults = dict.fromkeys(weights_read_by(graph)), whole[0] if whole else Faults()
-    groups = fuse(list(graph.outputs.values()), {*given, *weights}, _most_arguments(target), fused)
+    stored = list(graph.outputs.values())
+    groups = fuse(stored, {*given, *weights}, _most_arguments(target), fused, on_tensor_cores)
     log.debug(
         "fused:\n%s",
         "\n".join(f"{group.kind} {group.tensors}" for group in groups) if log.isEnabledFor(logging.DEBUG) else "",

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from planner.fusion import rules
 from planner.fusion.group import Component, Group, Kind, Output, Refused
+from planner.fusion.partners import of_partner, partner_distance
 from planner.fusion.placement import Place, follow, spread
 from planner.ir.expr import ONE, TRUE, ZERO, Expr
 from planner.ir.graph import axes_of, expand, in_order, is_view, operands_of
@@ -22,21 +23,26 @@ from planner.layout.order import in_memory_order, sorted_by_stride
 
 
 def fuse(
-    results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool = True
+    results: Collection[Tensor],
+    given: Collection[Tensor],
+    most_arguments: int,
+    fused: bool = True,
+    partners: bool = False,
 ) -> list[Group]:
     """Groups that store `results`, starting from the `given` tensors, in an order in which they can run.
 
     With `fused` off, every component but an index map is a kernel of its own. With it on, a maximum shares the
-    kernel of a minimum over the same axes, though it does not depend on it.
+    kernel of a minimum over the same axes, though it does not depend on it. With `partners`, an epilogue may mix two
+    columns of a product of floats.
     """
-    return _Fuser(results, given, most_arguments, fused).run()
+    return _Fuser(results, given, most_arguments, fused, partners).run()
 
 
 class _Fuser:
     def __init__(
-        self, results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool
+        self, results: Collection[Tensor], given: Collection[Tensor], most_arguments: int, fused: bool, partners: bool
     ) -> None:
-        self.results, self.most_arguments, self.fused = results, most_arguments, fused
+        self.results, self.most_arguments, self.fused, self.partners = results, most_arguments, fused, partners
         self.tensors = [t for t in in_order(results, lambda t: t not in given) if t not in given]
         self.readers: dict[Tensor, list[Tensor]] = {}
         self.needs_memory = set(results)
@@ -254,8 +260,10 @@ class _Fuser:
         """The tensor's element at `at`, from the group's results, floating Maps and memory."""
         axes = axes_of(tensor) if axes is None else axes
         inlined: list[Tensor] = []
+        distance = 0
 
         def visit(load: Expr) -> Expr:
+            nonlocal distance
             source = load.value
             home, component = self.home.get(source, (None, None))
             if home is group and component is not None:
@@ -263,6 +271,10 @@ class _Fuser:
                 in_hand = load.args[1:] == component.at and conjuncts(component.when) <= conjuncts(when & load.args[0])
                 if in_hand or (is_view(tensor) and load.args[0] is TRUE and follow(tensor, axes, body, component)):
                     return branch(load.args[0], component.result, 0)
+                mixes = self.partners and not is_view(tensor) and group.components[0].tensor.dtype.is_float
+                if mixes and (found := partner_distance(group, load, component, when, distance)):
+                    distance = found
+                    return branch(load.args[0], of_partner(component.result), 0)
                 if source not in self.floating:
                     raise Refused(rules.misplaced(tensor))
             elif group in self.writers.get(source, ()):
@@ -275,7 +287,7 @@ class _Fuser:
         value = substitute(body, binding(axes, at))
         while (changed := map_loads(value, visit)) is not value:
             value = changed
-        return Component(tensor, len(group.components), at, value, when, inlined=inlined)
+        return Component(tensor, len(group.components), at, value, when, inlined=inlined, partner_distance=distance)
 
     def _add(self, group: Group, component: Component) -> None:
         group.components.append(component)

@@ -27,6 +27,8 @@ class Component:
     """In a group that reduces, whether there is one element for each row and not for each point."""
     inlined: list[Tensor] = field(default_factory=list)
     """The Maps that were folded into `value`."""
+    partner_distance: int = 0
+    """If it also reads the results of another column, how far away that is. See `partners.py`."""
 
     @property
     def result(self) -> Expr:
@@ -67,6 +69,10 @@ class Group:
     @property
     def ends_because(self) -> str:
         return self.refusal + (self.not_in_bands and f"; the two do not run in bands, because {self.not_in_bands}")
+
+    @property
+    def partner_distance(self) -> int:
+        return max((component.partner_distance for component in self.components), default=0)
 
     @property
     def writes(self) -> list[Tensor]:

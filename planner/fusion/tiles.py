@@ -30,7 +30,7 @@ def assign_tiles(group: Group) -> dict[Component, int]:
 
 
 def _may_overwrite(group: Group, component: Component, operand: Component) -> bool:
-    if component.reduction or component.per_row != operand.per_row:
+    if component.reduction or component.partner_distance or component.per_row != operand.per_row:
         return False
     # A later pass over a long row computes its elements again, and needs the row's results as they were.
     if (

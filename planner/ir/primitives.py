@@ -154,6 +154,19 @@ class ByteContract(Contract):
     """Those in which tensor cores read the left operand and the right one."""
 
 
+SQUARES = node("sum_of_squares", DType.F32)
+
+
+@dataclass(frozen=True, eq=False)
+class NormedContract(Contract):
+    """A product whose sums are multiplied by `factor`, which holds an RMS norm. The interpreter never meets one.
+
+    In `factor`, `SQUARES` stands for the sum over `over` of the square of `left`.
+    """
+
+    factor: Expr
+
+
 @dataclass(frozen=True, eq=False)
 class Winograd(Contract):
     """A 3 x 3 convolution whose `right` holds the weights as transformed for Winograd's algorithm, over `points`.

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from planner.fusion.group import Component, Group, Kind, Output
+from planner.fusion.partners import column_in_pairs
 from planner.fusion.tiles import assign_tiles
 from planner.ir import index
 from planner.ir.control import Assignment
@@ -16,7 +17,9 @@ from planner.ir.primitives import (
     Contract,
     Copy,
     Input,
+    NormedContract,
     RaggedAttention,
+    RowTable,
     TensorCoreRecurrence,
     Winograd,
 )
@@ -29,7 +32,7 @@ from planner.layout.packing import uses_tensor_cores
 from planner.layout.precision import operand_type
 from planner.target import Target
 
-_DISCONTINUOUS = {"floor", "ceil", "round", "fmod", "to_index"}
+_DISCONTINUOUS = {"floor", "ceil", "round", "fmod"}
 _SHORT_ROW = 8
 _LONG_COLUMN = 512
 
@@ -102,7 +105,9 @@ def lower(
         position = lowering.parameters.setdefault(sizes.tensor, len(lowering.parameters))
         spec = replace(spec, symbols=sizes.symbols, sizes=position)
     parameters = tuple(
-        Parameter(t.stored_as, t in lowering.written, t in weights, isinstance(t.op, Appended))
+        Parameter(
+            t.stored_as, t in lowering.written, t in weights, isinstance(t.op, Appended), isinstance(t.op, RowTable)
+        )
         for t in lowering.parameters
     )
     right = root.types[1] if isinstance(root, ByteContract) else left
@@ -223,7 +228,8 @@ class _Lowering:
         all_padded = isinstance(op, ByteContract) or not on_tensor_cores
         parts = op.right.loads if all_padded and op.right.loads else (op.right,)
         packed = all(e.op == "load" and isinstance(e.value.op, Copy) and e.value in self.weights for e in parts)
-        return replace(spec, over=(depth,), depth_shape=extents(op.over), packed=packed)
+        factor = op.factor if isinstance(op, NormedContract) else None
+        return replace(spec, over=(depth,), depth_shape=extents(op.over), packed=packed, row_factor=factor)
 
     def attention(self, op: Attention) -> Spec:
         batch = [axis for axis in self.group.axes if axis not in (*op.row, *op.column)]
@@ -248,6 +254,8 @@ class _Lowering:
     ) -> Spec:
         (batch, by_batch), (row, by_row) = _flattened("batch", batch_axes), _flattened("row", row_axes)
         column, by_column = _flattened("column", column_axes)
+        if distance := self.group.partner_distance:
+            by_column = dict.fromkeys(by_column, column_in_pairs(column, distance))
         at = by_batch | by_row | by_column | inner
         tiles = assign_tiles(self.group)
 

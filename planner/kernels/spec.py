@@ -28,6 +28,8 @@ class Parameter:
     """A weight: no kernel of the run writes it, so it may be read before the previous kernel has finished."""
     state: bool = False
     """A cache, which lies in a region of its own."""
+    row_table: bool = False
+    """It tells where a packed batch's rows lie. No kernel writes it, so it may be read as early as a weight."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ class Spec:
     """A product's right operand has the same type, but that one of bytes may differ in sign."""
     packed: bool = False
     """Whether the right operand may be read past its last column, up to the edge of its packing."""
+    row_factor: Expr | None = None
+    """What a contraction's sums are multiplied by, in terms of the `SQUARES` of their row of the left operand."""
     winograd: tuple[Expr, ...] = ()
     """The image's height and width, if the contraction is in Winograd's form. Its points are `over[1]`."""
     zero_if_masked: bool = False

@@ -6,6 +6,7 @@ weights a word runs along the depth. Scales and zero points are matrices too, wi
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
+from itertools import permutations
 
 from planner.ir import index
 from planner.ir.dtypes import DType
@@ -92,6 +93,21 @@ def _word(signed: Expr, axis: Expr, bits: int, number: Expr) -> Expr:
 def _field(word: Expr, place: Expr, bits: int) -> Expr:
     at_top = apply("shift_left", word, cast(_WORD - bits - place * bits, DType.I32))
     return apply("shift_right", at_top, _WORD - bits)
+
+
+def split_nibbles(weights: Expr, depth: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """In a kernel's `(level - zero) * scale` with 4-bit levels along `depth`: the read of words, `zero` and `scale`.
+
+    None for any other operand, or if the zero point is not a whole number.
+    """
+    for steps, scale in permutations(weights.args) if weights.op == "mul" else ():
+        for words in (read for read in steps.loads if read.dtype is DType.I32 and steps.op == "cast"):
+            level, (difference,) = _field(words, depth % (_WORD // 4), 4), steps.args
+            if difference is level:
+                return words, const(0, DType.I32), scale
+            if difference.op == "sub" and difference.args[0] is level:
+                return words, difference.args[1], scale
+    return None
 
 
 def read_tables_quantised(tensors: Sequence[Tensor], before: Mapping[Tensor, Contract], static: set[Tensor]) -> None:

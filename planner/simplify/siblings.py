@@ -21,8 +21,11 @@ _SCALING = ("cast", "mul", "add")
 """The operations after siblings that merge with them: scales and biases."""
 
 
-def merge_siblings(graph: Graph) -> None:
-    """Quantised weights stay so, and therefore join only others of their form."""
+def merge_siblings(graph: Graph, gates: bool) -> None:
+    """Quantised weights stay so, and therefore join only others of their form.
+
+    With `gates`, the two products of a gated unit merge too, for an epilogue that has both results in hand.
+    """
     consumers = graph.consumers()
     static = static_tensors(consumers)
     families: dict[Hashable, list[Tensor]] = {}
@@ -38,6 +41,8 @@ def merge_siblings(graph: Graph) -> None:
                 families.setdefault((key, quantised and quantised.form(op.over)), []).append(tensor)
     for family in families.values():
         separate = _with_separate_epilogues(family, consumers) if len(family) > 1 else []
+        if gates and len(family) == 2 and family[0].shape == family[1].shape and family[0].dtype.is_float:
+            separate = family
         for start in range(0, len(separate) - 1, _MOST_SIBLINGS):
             _merge(separate[start : start + _MOST_SIBLINGS], consumers, static)
 

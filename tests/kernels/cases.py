@@ -8,11 +8,13 @@ from functools import partial
 
 import numpy as np
 import onnx
+from ml_dtypes import uint4
 from onnx import TensorProto
 
 from bench.zoo import seeded_tables
 from tests.kernels.compare import reference
 from tests.planner import layers
+from tests.planner.decoders import gated_unit, rms_norm
 from tests.planner.graphs import Graph
 
 CASES = {}
@@ -77,6 +79,31 @@ def wide_and_deep_product():
     g = Graph()
     first = g.linear(g.input("x", "rows", 24), 24, 1000)
     return Case(g.model(g.Add(g.linear(first, 1000, 264), g.input("residual", "rows", 264))), ROWS)
+
+
+@case
+def gated_unit_after_a_norm():
+    """Epilogues that mix two columns: of two products, and of the halves of one."""
+    g = Graph()
+    x = g.linear(g.input("x", "rows", 8), 8, 128)
+    x = g.Add(x, gated_unit(g, rms_norm(g, x, 128), 128, 320))
+    gate, up = g.Split(g.linear(x, 128, 36), axis=1, num_outputs=2, outputs=2)
+    return Case(g.model(g.Mul(g.Relu(gate), up)), [{"rows": 601}, *ROWS])
+
+
+@case
+def four_bit_weights():
+    """In blocks along the depth, with and without zero points."""
+    g, generator = Graph(21), np.random.default_rng(0)
+    x = g.input("x", "rows", 608)
+    for depth, width, block, zeros in ((608, 96, 32, 1), (96, 21, 64, 0)):
+        blocks = -(-depth // block), width
+        levels, *zero = (
+            generator.integers(0, 16, s, np.uint8).view(uint4) for s in [(depth, width), *[blocks] * zeros]
+        )
+        scales = (generator.normal(size=blocks) / 8 / depth**0.5).astype(np.float32)
+        x = g.MatMul(x, g.DequantizeLinear(levels, scales, *zero, axis=0, block_size=block))
+    return Case(g.model(x), ROWS)
 
 
 @case

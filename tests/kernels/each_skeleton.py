@@ -13,8 +13,10 @@ from gpu_runtime import open_device
 from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.dispatch import Dispatcher
 from planner.kernels import variants
+from tests.kernels import decoding
 from tests.kernels.compare import NVIDIA_TARGETS, check_compiled
 from tests.kernels.nvidia_cases import ALL_CASES
+from tests.planner.decoders import for_sequences
 from tests.planner.graphs import compiled, run_kernels
 
 
@@ -49,6 +51,9 @@ RUNS = [
     Run("causal_attention_of_197", "fp16", "keys, wgmma"),
     Run("causal_attention_of_197", "tf32", "keys$"),
     Run("attention_of_one_query", "fp16", "stripes", "portable"),
+    Run("heads_of_80", "fp16", "^few rows|tiles"),
+    Run("narrow", "fp16", "^wgmma|keys in 1x"),
+    Run("four_bit_weights", "fp16", "^few rows"),
     Run("encoder", "fp32"),
     Run("encoder", "fp16", "keys, wgmma"),
     Run("inverted_residual", "fp16"),
@@ -72,12 +77,15 @@ RUNS = [
 
 
 def prepare(run, target):
-    """The case, its plan, the choice of variants, and the names of the programs that they launch."""
-    case = ALL_CASES[run.case]()
+    """The plan, the choice of variants, and the names of the programs that they launch."""
     for name in run.targets.split():
         target = dataclasses.replace(target, **NVIDIA_TARGETS[name])
     with mock.patch.object(variants, "SHORT_LIST", 1000 if run.label else 1):
-        built = compiled(case.model, target, precision=run.precision, **case.options)
+        if run.case in decoding.MODELS:
+            built = for_sequences(decoding.MODELS[run.case](), target, precision=run.precision, **decoding.OPTIONS)
+        else:
+            case = ALL_CASES[run.case]()
+            built = compiled(case.model, target, precision=run.precision, **case.options)
 
     def choose(kernel):
         found = (number for number, way in enumerate(kernel.variants) if re.search(run.label, way.label))
@@ -88,14 +96,17 @@ def prepare(run, target):
     assert any(re.search(run.label, way.label) for way in chosen), f"{run} matches no variant"
     programs = [model.programs[way.program] for way in chosen]
     programs += [chain.program for chain in chains_for(model, [Dispatcher(model.general, choose)])]
-    return case, built, choose, {program.entry.removeprefix("fuseline_") for program in programs}
+    return built, choose, {program.entry.removeprefix("fuseline_") for program in programs}
 
 
 def main(part=0, parts=1):
     device = open_device("cuda")
     for run in RUNS[part::parts]:
-        case, built, choose, entries = prepare(run, device.target)
-        check_compiled(device, built, case.examples(), choose)
+        built, choose, entries = prepare(run, device.target)
+        if run.case in decoding.MODELS:
+            decoding.check_steps(device, built, run.case, choose)
+        else:
+            check_compiled(device, built, ALL_CASES[run.case]().examples(), choose)
         print(*filter(None, run), "is right:", *sorted(entries), flush=True)
 
 

@@ -8,23 +8,11 @@ from planner.kernels import attention, variants
 from planner.kernels.attention.keys import sharing_heads, visible_keys
 from tests.kernels.compare import TOLERANCES, target_like
 from tests.kernels.nvidia import HOPPER
-from tests.planner.decoders import WORDS, Alone, Decoder, for_sequences
+from tests.planner.decoders import WORDS, Alone, for_sequences, masked
 from tests.planner.graphs import run_kernels
 from tests.planner.packed_graphs import assert_each_as_alone
 
 OPTIONS = {"max": {"past": 200, "length": 90}, "sequences": 2}
-
-
-def decoder(penalty=-np.inf, reach=0, window=None, slope=0.0):
-    """One layer of six heads over two of keys. A query sees `reach` keys after its own, and `window` up to it."""
-    d = Decoder(heads=6, depth=16, pasts=("past",))
-    g, ((keys, values),) = d.g, d.pasts
-    query, key, value = d.projected(d.words)
-    seen = g.LessOrEqual(d.ahead(), reach)
-    seen = g.And(seen, g.Greater(d.ahead(), -window)) if window else seen
-    bias = g.Where(seen, g.Mul(g.Cast(d.ahead(), to=1), slope) if slope else 0.0, penalty)
-    result = d.attend(query, d.append(keys, key), d.append(values, value), lambda scores: g.Add(scores, bias))
-    return d.model(d.mixed(d.words, result))
 
 
 @pytest.mark.parametrize(
@@ -41,14 +29,14 @@ def decoder(penalty=-np.inf, reach=0, window=None, slope=0.0):
 def test_the_range_of_keys_is_read_from_the_mask(mask, start, stop, monkeypatch):
     specs = []
     monkeypatch.setitem(variants._CANDIDATES, "attention", lambda *a: specs.append(a[0]) or attention.candidates(*a))
-    for_sequences(decoder(**mask), **OPTIONS)
+    for_sequences(masked(**mask), **OPTIONS)
     (spec,) = specs
     assert (*map(repr, visible_keys(spec)[:2]), sharing_heads(spec)) == (start, stop, 3)
 
 
 @pytest.mark.parametrize(("target", "label"), [("native", "3 heads"), ("gpu", "3 heads"), ("gpu", "queries")])
 def test_a_window_over_steps_and_chunks_in_one_batch(cpu, target, label):
-    model, random = decoder(window=70), np.random.default_rng(0)
+    model, random = masked(window=70), np.random.default_rng(0)
     built = for_sequences(model, target_like(cpu, target), **OPTIONS)
     (kernel,) = [kernel for kernel in run_kernels(built.plan.general) if kernel.skeleton == "attention"]
     wanted = next(number for number, variant in enumerate(kernel.variants) if label in variant.label)
@@ -65,9 +53,9 @@ def test_a_window_over_steps_and_chunks_in_one_batch(cpu, target, label):
 
 def test_tensor_cores_take_prompts_and_leave_single_steps_to_the_other_body():
     nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
-    plan = for_sequences(decoder(), HOPPER, **OPTIONS, precision="fp16").plan
+    plan = for_sequences(masked(), HOPPER, **OPTIONS, precision="fp16").plan
     (kernel,) = [kernel for kernel in run_kernels(plan.general) if kernel.skeleton == "attention"]
     step, *_, prompt = (plan.programs[kernel.variants[choice.variant].program] for choice in kernel.choices)
-    assert (step.entry, prompt.entry) == ("fuseline_attention_decode_gpu", "fuseline_attention_tensor")
+    assert (step.entry, prompt.entry) == ("fuseline_attention_decode_tensor", "fuseline_attention_tensor")
     for program in (step, prompt):
         nvrtc.compile_cuda(program.source, "sm_90a")

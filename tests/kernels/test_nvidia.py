@@ -46,7 +46,7 @@ def test_the_sanitizers_runs_reach_every_gpu_skeleton_and_compile():
     nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
     reached, sources = set(), {map_writer(HOPPER).source}
     for run in each_skeleton.RUNS:
-        _, built, choose, entries = each_skeleton.prepare(run, HOPPER)
+        built, choose, entries = each_skeleton.prepare(run, HOPPER)
         reached |= entries
         keys = [kernel.variants[choose(kernel)].program for kernel in run_kernels(built.plan.general)]
         sources |= {built.plan.programs[key].source for key in keys if built.plan.programs[key].hopper}

@@ -70,8 +70,21 @@ class Decoder:
         return g.model("hidden", logits, *self.presents)
 
 
-def llama(**sizes):
-    """Rotary angles from the positions, grouped heads, and a padding mask joined with the causal one."""
+def rms_norm(g, x, width):
+    root = g.Sqrt(g.Add(g.ReduceMean(g.Pow(x, 2.0), [-1]), 1e-5))
+    return g.Mul(g.Add(g.weight(width, fan_in=4), 1.0), g.Mul(x, g.Div(1.0, root)))
+
+
+def gated_unit(g, x, width, inner):
+    gate, up = (g.linear(x, width, inner) for _ in range(2))
+    return g.linear(g.Mul(g.Mul(gate, g.Sigmoid(gate)), up), inner, width)
+
+
+def llama(inner=0, **sizes):
+    """Rotary angles from the positions, grouped heads, and a padding mask joined with the causal one.
+
+    With `inner`, a layer also has its two norms, and a gated unit of that width.
+    """
     d = Decoder(**sizes)
     g, x, half = d.g, d.words, d.depth // 2
     speeds = (100.0 ** (-np.arange(half) / half)).astype(np.float32)
@@ -85,9 +98,10 @@ def llama(**sizes):
         return g.Add(g.Mul(x, g.Cos(angles)), g.Mul(swapped, g.Sin(angles)))
 
     for keys, values in d.pasts:
-        query, key, value = d.projected(x)
+        query, key, value = d.projected(rms_norm(g, x, d.width) if inner else x)
         key, value = d.append(keys, rotated(key)), d.append(values, value)
         x = d.mixed(x, d.attend(rotated(query), key, value, lambda scores: g.Add(scores, mask)))
+        x = g.Add(x, gated_unit(g, rms_norm(g, x, d.width), d.width, inner)) if inner else x
     return d.model(x)
 
 
@@ -142,6 +156,18 @@ def in_halves():
         d.presents.append(g.Cast(joined, to=TensorProto.FLOAT, name=past.replace("past_key_values", "present")))
     seen = g.LessOrEqual(d.ahead(), 0)
     return d.model(d.mixed(d.words, d.attend(query, *d.presents, lambda scores: g.Where(seen, scores, -1e9))))
+
+
+def masked(penalty=-np.inf, reach=0, window=None, slope=0.0):
+    """One layer of six heads over two of keys. A query sees `reach` keys after its own, and `window` up to it."""
+    d = Decoder(heads=6, depth=16, pasts=("past",))
+    g, ((keys, values),) = d.g, d.pasts
+    query, key, value = d.projected(d.words)
+    seen = g.LessOrEqual(d.ahead(), reach)
+    seen = g.And(seen, g.Greater(d.ahead(), -window)) if window else seen
+    bias = g.Where(seen, g.Mul(g.Cast(d.ahead(), to=1), slope) if slope else 0.0, penalty)
+    result = d.attend(query, d.append(keys, key), d.append(values, value), lambda scores: g.Add(scores, bias))
+    return d.model(d.mixed(d.words, result))
 
 
 DECODERS = {build.__name__: build for build in (llama, gpt2, operator, other_readers, in_halves)}

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from planner.kernels.attention import cpu, decode_cpu, decode_gpu, local, tensor
+from planner.kernels.attention import cpu, decode_cpu, decode_gpu, decode_tensor, local, tensor
 from planner.kernels.attention.keys import is_cached
 from planner.kernels.attention.queries import typical_sizes
 from planner.kernels.common.candidate import Candidate
@@ -23,7 +23,7 @@ def candidates(spec: Spec, target: Target) -> list[Candidate]:
     for_many = _for_many_queries(spec, target)
     if not decodes:
         return for_many
-    for_few = decode_gpu.candidates(spec, target)
+    for_few = list(decode_tensor.candidates(spec, target)) or decode_gpu.candidates(spec, target)
     return [*(_suited(c, spec, few=True) for c in for_few), *(_suited(c, spec, few=False) for c in for_many)]
 
 

@@ -10,10 +10,11 @@ from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.block import Block
 
 
-def place_queries(setup: Block, queries: int, heads: int = 1) -> tuple[Expr, Expr]:
+def place_queries(setup: Block, queries: int, heads: int = 1, parts: int = 1) -> tuple[Expr, Expr]:
     """Give this work-group so many queries, from `first_row` on, for so many neighbouring values of the batch.
 
-    Returns the number of groups, and this one's batch in units of `heads`.
+    Returns the number of groups, and this one's batch in units of `heads`. Groups that each have one of the `parts`
+    of a single query's keys are neighbours.
 
     In a packed batch, each row has a group for its first queries. The others need no search either: every
     `queries`-th token of the batch has a group, which takes the first block of its row that starts at or after it.
@@ -31,7 +32,7 @@ def place_queries(setup: Block, queries: int, heads: int = 1) -> tuple[Expr, Exp
     starts, owners = pointer(ranges.starts), pointer(ranges.owners)
     find_row = f"const int row_start = {starts}[packed_row], row_length = {starts}[packed_row + 1] - row_start;"
     if queries == 1:
-        groups, (token, batch) = place_group(setup, ("turn", "batch"), (ranges.tokens, batches))
+        groups, (token, batch, _) = place_group(setup, ("turn", "batch", "share"), (ranges.tokens, batches, parts))
         name_bounds(setup, token=token)
         setup.add(f"const int packed_row = {owners}[token];\n{find_row}\nconst int first_row = token - row_start;")
     else:

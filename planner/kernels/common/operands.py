@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr
-from planner.ir.rewrite import binding, substitute, under
+from planner.ir.primitives import SQUARES
+from planner.ir.rewrite import binding, replace, substitute, under
 from planner.ir.scalar import select
 from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.lanes import Lanes
@@ -20,6 +22,13 @@ def fetch_tile(block: Lanes, value: Expr, lane: Expr) -> str:
     block.tile(name, value.dtype, lane)
     block.assign(name, value, lane)
     return name
+
+
+def normalised(block: Lanes, sums: str, squares: str) -> str:
+    """A product's sums, times the factor that its row gets for this sum of squares, if it has one."""
+    if (factor := block.source.spec.row_factor) is None:
+        return sums
+    return f"{sums} * {block.named(replace(factor, {SQUARES: block.register(squares, DType.F32, ZERO)}))}"
 
 
 def finish_elements(block: Lanes, elements: Elements, sums: str) -> None:

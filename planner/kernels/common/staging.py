@@ -1,4 +1,4 @@
-"""Moves the operands of tensor-core kernels into shared memory, sixteen bytes at a time."""
+"""Moves the operands of tensor-core kernels into shared memory or registers, sixteen bytes at a time."""
 
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, Expr
@@ -62,9 +62,24 @@ def stage(block: Lanes, to: str, value: Expr, reused: bool = False, padding: Exp
         arguments += [] if padding is None else [bare(block.value(padding))]
         block.add(f"{copy}({', '.join(arguments)});")
     else:
-        spec, lane = source.spec, piece_lane(source.spec)
-        value = cast(value, DType.I32) if spec.operand_type.is_integer else value
-        tile = fetch_tile(block, value, lane)
-        if spec.overflow and spec.operand_type is DType.F16 and spec.may_exceed_half(value):
-            block.check_range(block.register(tile, DType.F32, lane), TRUE, lane)
-        block.add(f"{source.helper('stash', spec.operand_type.value)}({to}, {tile});")
+        block.add(f"{source.helper('stash', source.spec.operand_type.value)}({to}, {_computed(block, value)});")
+
+
+def hold(block: Lanes, to: str, value: Expr) -> None:
+    """Put a piece into the four registers at `to`."""
+    source = block.source
+    if (start := plain_start(block, value)) is not None:
+        pointer, wanted = f"{source.pointer(value.value)} + {block.value(start)}", bare(block.value(value.args[0]))
+        block.add(f"{source.helper('load_words', 4)}({to}, {pointer}, {wanted});")
+    else:
+        block.add(f"{source.helper('round_piece', source.spec.operand_type.value)}({to}, {_computed(block, value)});")
+
+
+def _computed(block: Lanes, value: Expr) -> str:
+    """The name of a tile with the piece's values, which are about to be rounded."""
+    spec, lane = block.source.spec, piece_lane(block.source.spec)
+    value = cast(value, DType.I32) if spec.operand_type.is_integer else value
+    tile = fetch_tile(block, value, lane)
+    if spec.overflow and spec.operand_type is DType.F16 and spec.may_exceed_half(value):
+        block.check_range(block.register(tile, DType.F32, lane), TRUE, lane)
+    return tile

@@ -64,8 +64,9 @@ class _Holes(BodyHoles):
     """Vectors that a thread finishes, where a cluster splits the depth."""
     multiply: str
     load_matrices: str | None
+    add_squares: str | None
     send: str | None
-    """With the two before it, the names of helpers."""
+    """With the three before it, the names of helpers."""
     load_left: Lanes
     load_right: Lanes
     right_is_weights: bool
@@ -108,6 +109,7 @@ def write(source: Source, tiling: TensorTiling) -> WrittenVariant:
         slices=slices_of(spec),
         multiply=source.helper("wgmma", types, wide) if t.wgmma else source.helper("mma", types),
         load_matrices=None if t.wgmma else source.helper("load_matrices", "plain"),
+        add_squares=None if spec.row_factor is None else source.helper("add_squares", types),
         send=source.helper("send", kind) if t.split > 1 else None,
         steps=block.steps_text,
         setup=block.setup,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.polynomial import content
-from planner.kernels.common.operands import finish_elements
+from planner.kernels.common.operands import finish_elements, normalised
 from planner.kernels.common.partition import run_of
 from planner.kernels.spec import Spec
 from planner.kernels.writer.elements import Elements
@@ -92,9 +92,15 @@ def write_epilogue(early_weights: Lanes, places: list[Place], spare_registers: i
         for start in range(0, len(batch), checked_together):
             with rest.range_checks():
                 for elements, sums in batch[start : start + checked_together]:
-                    finish_elements(rest, elements, sums)
+                    finish_elements(rest, elements, _normalised(rest, elements, sums))
     held = max((words for words in (inputs, inputs + weights) if words <= spare_registers), default=0)
     return Epilogue(early_weights, early_inputs, rest, held)
+
+
+def _normalised(block: Lanes, elements: Elements, sums: str) -> str:
+    spec = block.source.spec
+    row = "first_row" if spec.row_factor is None else block.value(elements.at.get(spec.row, ZERO))
+    return normalised(block, sums, f"row_squares[{row} - first_row]")
 
 
 def _words(spec: Spec, places: list[Place], constant: bool) -> int:

@@ -6,8 +6,7 @@ in 16-byte pieces, swizzled by the line. Columns are permuted, so that a thread'
 
 from typing import NamedTuple
 
-from planner.ir import index
-from planner.ir.expr import TRUE, ZERO, Expr, variable
+from planner.ir.expr import ONE, TRUE, ZERO, Expr, variable
 from planner.ir.rewrite import binding, substitute, under
 from planner.ir.scalar import less
 from planner.kernels.common.operands import operand_at
@@ -167,7 +166,11 @@ class _Matrix(NamedTuple):
     parameter: int
     start: int
     pitch: int
-    """With `start`, in bytes."""
+    odd: int
+    """Columns count in pairs, which may be partners: `pitch` leads to the next pair, and this to a pair's second.
+
+    Rows count singly. All three are in bytes.
+    """
 
 
 def matrix_of(spec: Spec, side: int, lanes: int) -> _Matrix | None:
@@ -178,15 +181,17 @@ def matrix_of(spec: Spec, side: int, lanes: int) -> _Matrix | None:
         return None
     if line.extent.high < 2 or spec.over[0].extent.high * size % LINE_BYTES:  # The engine is slow on parts of lines.
         return None
-    pitch = index.stride_along(operand.args[1], line)
-    if pitch is None or not spec.over[0].extent.high <= (pitch.constant or 0) < _LONGEST_PITCH:
-        return None
-    start = (operand.args[1] - line * pitch - spec.over[0]).constant
-    if start is None or (start | pitch.value) * size % VECTOR_BYTES:
-        return None
     if side == RIGHT and (line.extent.constant or 1) % column_group(lanes):
         return None
-    return _Matrix(operand.value, start * size, pitch.value * size)
+    axes = (variable("pair", line.extent // 2), variable("odd", 2)) if side == RIGHT else (line, ZERO)
+    address = substitute(operand.args[1], {line: 2 * axes[0] + axes[1]} if side == RIGHT else {}) - spec.over[0]
+    start = substitute(address, dict.fromkeys(axes, ZERO))
+    pitch, odd = (substitute(address, dict.fromkeys(axes, ZERO) | {axis: ONE}) - start for axis in axes)
+    if address is not start + axes[0] * pitch + axes[1] * odd or None in (start.constant, pitch.constant, odd.constant):
+        return None
+    found = _Matrix(operand.value, int(start) * size, int(pitch) * size, int(odd) * size)
+    within = spec.over[0].extent.high <= int(pitch) < _LONGEST_PITCH and 0 <= found.odd < 1 << 31
+    return found if within and (found.start | found.pitch | found.odd) % VECTOR_BYTES == 0 else None
 
 
 def column_group(lanes: int) -> int:
@@ -201,12 +206,13 @@ def tensor_map(spec: Spec, side: int, lines: int, lanes: int) -> TensorMap:
     """
     matrix, group = matrix_of(spec, side, lanes), column_group(lanes) if side == RIGHT else 1
     assert matrix is not None
-    sizes, steps = ((2, 4, group // 8), (1, group // 4, 2)) if side == RIGHT else ((), ())
+    sizes, pitch = (2, 4, group // 8) if side == RIGHT else (), matrix.pitch
+    strides = (matrix.odd, group // 8 * pitch, pitch, group // 2 * pitch) if side == RIGHT else (pitch,)
     count = (spec.row, spec.column)[side].extent.high // group
     return TensorMap(
         matrix.parameter,
         matrix.start,
         sizes=(int(spec.over[0].extent) * spec.operand_type.size, *sizes, count),
-        strides=(1, *(step * matrix.pitch for step in (*steps, group))),
+        strides=(1, *strides),
         box=(LINE_BYTES, *sizes, lines // group),
     )

@@ -28,6 +28,8 @@ class TensorTiling:
     """Whether a step's products may still run during the next step's barrier, which costs one stage of look-ahead."""
     split: int = 1
     """Blocks that share the depth."""
+    normed: bool = False
+    """Whether the block also sums the squares of its rows, which takes all of their depth."""
 
     @property
     def threads(self) -> int:
@@ -41,7 +43,7 @@ class TensorTiling:
     @property
     def shared_bytes(self) -> int:
         inbox = self.rows * (self.columns + 4) * 4 if self.split > 1 else 0
-        return self.stages * (self.rows + self.columns) * LINE_BYTES + inbox + 1024
+        return self.stages * (self.rows + self.columns) * LINE_BYTES + inbox + 4 * self.rows * self.normed + 1024
 
     @property
     def label(self) -> str:
@@ -116,15 +118,16 @@ def epilogue_arithmetic(spec: Spec) -> int:
 def tilings(spec: Spec, target: Target) -> Iterator[TensorTiling]:
     wgmma = target.capability == 90
     clusters = wgmma and target.dialect == "cuda" and not target.chains and not spec.over[0].extent.symbols
+    normed = spec.row_factor is not None
     found: dict[TensorTiling, None] = {}
     for rows, columns, teams, depths in _WGMMA if wgmma else _MMA if target.tensor_cores else _TURING:
         if columns >= spec.column.extent.high + 32 and columns > 32:
             continue
-        for split in (1, 2, 4, 8) if clusters and rows * columns <= 128 * 128 else (1,):
+        for split in (1, 2, 4, 8) if clusters and not normed and rows * columns <= 128 * 128 else (1,):
             steps = steps_of(spec, split)
             for stages in depths if split == 1 or (steps >= 2 and steps * (split - 1) < steps_of(spec, 1)) else ():
                 overlapped = wgmma and (stages >= 4 or steps <= stages)
-                found[TensorTiling(rows, columns, teams, min(stages, steps), wgmma, overlapped, split)] = None
+                found[TensorTiling(rows, columns, teams, min(stages, steps), wgmma, overlapped, split, normed)] = None
     return (t for t in found if t.shared_bytes <= target.local_bytes and t.threads <= target.max_group_size)
 
 

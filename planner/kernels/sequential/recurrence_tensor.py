@@ -136,7 +136,7 @@ def write(source: Source, op: TensorCoreRecurrence, t: RecurrenceTiling) -> Writ
         cluster=t.blocks,
         t=t,
         stored=source.spec.operand_type.value,
-        fetch=source.helper("load_once"),
+        fetch=source.helper("stream_weights"),
         setup=setup,
         first_weight=first_weight,
         expected_bytes=f"min(sequences - first_row, ROWS) * {t.blocks * t.units * t.size}",

@@ -120,7 +120,7 @@ class Block:
             case "variable":
                 return str(e.value[0])
             case "register":
-                return f"{e.value[0]}[l]" if args else str(e.value[0])
+                return f"{e.value[0]}[{bare(args[0])}]" if args else str(e.value[0])
             case "read":
                 element = self.widened(
                     f"{self.source.pointer(e.value)}[{bare(args[1])}]", self.source.spec.parameters[e.value].dtype

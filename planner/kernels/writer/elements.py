@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from planner.ir import scalar
-from planner.ir.expr import TRUE, ZERO, Expr, node
+from planner.ir.expr import TRUE, ZERO, Expr, node, walk
 from planner.ir.primitives import identity_of
 from planner.ir.rewrite import rebuild, replace, substitute, transform, under
-from planner.kernels.spec import Statement
+from planner.kernels.spec import Statement, Store
 from planner.kernels.writer.lanes import Fetched, Lanes
 
 
@@ -57,12 +57,15 @@ class Elements:
     def value(self, statement: Statement, at: Mapping[Expr, Expr] | None = None) -> Expr:
         known = (self.outer.results if self.outer else {}) | self.results
         placed = substitute(self.placed(statement), at or {})
-        return replace(placed, known) if known else placed
+        return _with_partners(replace(placed, known)) if known else placed
 
     def fetch(self, block: Lanes, statements: Iterable[Statement], which: Fetched = "all") -> None:
         for statement in statements:
             if statement.value is not None:
                 block.fetch(self.placed(statement), self.lane, which)
+            for store in statement.stores:
+                if store.address.loads:
+                    block.fetch(self._address(store, self._guard(statement)), self.lane, which)
 
     def tile_for(self, block: Lanes, statement: Statement) -> str:
         """The name of the tile that the caller is about to fill with the statement's result."""
@@ -86,8 +89,7 @@ class Elements:
     def store(self, block: Lanes, statement: Statement, only_if: Expr = TRUE) -> None:
         for store in statement.stores:
             guard = self._guard(statement) & only_if
-            address = under(guard, substitute(store.address, self.at))  # One in a cache is read from tables.
-            block.store(store.parameter, address, guard, self.result(statement), self.lane)
+            block.store(store.parameter, self._address(store, guard), guard, self.result(statement), self.lane)
 
     def run(self, block: Lanes, statements: Iterable[Statement]) -> None:
         """Compute and store. A root or a reduction must already be in its tile."""
@@ -96,8 +98,19 @@ class Elements:
                 self.compute(block, statement)
             self.store(block, statement)
 
+    def _address(self, store: Store, guard: Expr) -> Expr:
+        """One in a cache is read from tables."""
+        return under(guard, substitute(store.address, self.at))
+
     def _guard(self, statement: Statement) -> Expr:
         return self.live & self.row_live & substitute(statement.when, self.at)
+
+
+def _with_partners(value: Expr) -> Expr:
+    """A partner's result is in the other lane of a pair, in the same tile."""
+    tiles = {e: e.args[0] for e in walk([value]) if e.op == "partner"}
+    others = {e: rebuild(tile, (tile.args[0] + 1 - tile.args[0] % 2 * 2,)) for e, tile in tiles.items()}
+    return replace(value, others) if others else value
 
 
 def accumulate(block: Lanes, tile: str, statement: Statement, value: Expr, lane: Expr, live: Expr = TRUE) -> None:

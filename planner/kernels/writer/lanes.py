@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from planner.ir.dtypes import DType
-from planner.ir.expr import TRUE, ZERO, Expr, const, node, variable, walk
+from planner.ir.expr import FALSE, TRUE, ZERO, Expr, const, node, variable, walk
 from planner.ir.polynomial import content
+from planner.ir.rewrite import substitute
 from planner.ir.scalar import as_index, before_saturation
 from planner.kernels.writer.block import Block, bare, c_type
 from planner.kernels.writer.dialect import C_TYPES, INFIX, VECTOR_ELEMENTS
@@ -58,8 +59,9 @@ class Lanes(Block):
         """Start the expression's loads here, well before their use. Those that need an earlier result must wait."""
         for read in expr.loads:
             if read.op == "read" and not any(use.op == "result" for use in read.loads):
-                direct = len(read.loads) == 1 and all(e.op != "checked" for e in walk([read]))
-                if which == ("inputs" if direct and self.source.spec.parameters[read.value].constant else "weights"):
+                direct = all(e.op != "checked" for e in walk([read]))
+                stored = (self.source.spec.parameters[e.value] for e in read.loads if e.op == "read")
+                if which == ("inputs" if direct and all(p.constant or p.row_table for p in stored) else "weights"):
                     continue
                 if lane in read.variables:
                     self._fetch_vector(read, lane)
@@ -109,6 +111,8 @@ class Lanes(Block):
         """Write a register to memory."""
         pointer, stored = self.source.pointer(parameter), self.source.spec.parameters[parameter].dtype
         start = self.vector_start(address, guard, stored, lane) if tile.args else None
+        if start is None and tile.args and self._store_by_parity(parameter, address, guard, tile, lane):
+            return
         if (report := self.source.spec.overflow) and parameter in report.results:
             self.check_range(tile, guard, lane)
         condition = "" if guard is TRUE else "if ({2}) "
@@ -121,6 +125,23 @@ class Lanes(Block):
             self.each_lane(
                 ZERO, f"{condition}{helper}({pointer} + {{1}}, {tile.value[0]});", ZERO, start, guard, whole=True
             )
+
+    def _store_by_parity(self, parameter: int, address: Expr, guard: Expr, tile: Expr, lane: Expr) -> bool:
+        """Where columns lie in pairs of partners, the even lanes can be one vector and the odd ones another."""
+        stored, count = self.source.spec.parameters[parameter].dtype, int(lane.extent)
+        if self.on_cpu or count % 4 or not stored.is_float:
+            return False
+        half = lane_of(count // 2)
+        sides = [[substitute(e, {lane: 2 * half + odd}) for e in (address, guard, tile)] for odd in range(2)]
+        sides = [side for side in sides if side[1] is not FALSE]
+        if any(self.vector_start(at, when, stored, half) is None for at, when, _ in sides):
+            return False
+        for at, when, values in sides:
+            name = self.source.fresh("side")
+            self.tile(name, tile.dtype, half)
+            self.assign(name, values, half)
+            self.store(parameter, at, when, self.register(name, tile.dtype, half), half)
+        return True
 
     def check_range(self, tile: Expr, guard: Expr, lane: Expr) -> None:
         """Fail the request if a register holds a finite value that is infinite as a half."""

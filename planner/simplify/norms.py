@@ -1,0 +1,135 @@
+"""Moves an RMS norm into the product that reads it: its gain into the weights, and its row's factor after the sum."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.ir.dtypes import DType
+from planner.ir.expr import Expr, const
+from planner.ir.graph import Graph, axes_of, expand, in_order, static_tensors
+from planner.ir.primitives import SQUARES, Constant, Contract, Copy, Map, NormedContract, Reduce
+from planner.ir.rewrite import binding, inline, substitute
+from planner.ir.rewrite import replace as replace_parts
+from planner.ir.scalar import apply
+from planner.ir.shaping import stored_copy
+from planner.ir.tensor import Origin, Tensor
+from planner.simplify.constants import is_static, values_of
+
+_FLOATS = (DType.F32, DType.F16)
+
+
+class _Norm(NamedTuple):
+    """A product's left operand as `row * factor * gain`, over the axes of the tensor that it loads."""
+
+    result: Tensor
+    row: Expr
+    factor: Expr
+    """The same throughout a row."""
+    of_squares: Expr
+    """That factor in terms of `SQUARES`."""
+    gain: Expr | None
+    parts: list[Tensor]
+
+
+def fold_gains(graph: Graph) -> None:
+    """A power of two stays with the norm, so that the weights neither grow nor shrink much."""
+    for product, op, norm in _norms(graph):
+        if norm.gain is None or not 0 < (largest := float(np.max(np.abs(values_of(norm.gain))))) < math.inf:
+            continue
+        kept, axes = 2.0 ** math.ceil(math.log2(largest)), axes_of(norm.result)
+        norm.result.op = Map(axes, norm.row * (norm.factor * kept))
+        norm.result.origins = _origins([*norm.parts, norm.result])
+        product.op = replace(op, right=op.right * (substitute(norm.gain, binding(axes, op.left.args[1:])) / kept))
+
+
+def join_norms(graph: Graph, copy_rows: bool) -> None:
+    """With `copy_rows`, a product reads a copy of float32 rows, whose rounding then reaches no other reader."""
+    for product, op, norm in _norms(graph):
+        if norm.gain is not None:
+            continue
+        row = substitute(norm.row, binding(axes_of(norm.result), op.left.args[1:]))
+        row = expand(row, _widens_halves)
+        if copy_rows and row.value.dtype is DType.F32:
+            copy = stored_copy(row.value, tuple(range(row.value.rank)))
+            copy.name, row = f"{row.value.name}#staged", copy[row.args[1:]]
+        product.op = NormedContract(op.axes, op.over, row, op.right, norm.of_squares)
+        product.origins = _origins([*norm.parts, norm.result, product])
+
+
+def _widens_halves(tensor: Tensor) -> bool:
+    op = tensor.op
+    if type(op) is not Map or op.body.op != "load" or op.body.value.dtype is not DType.F16:
+        return False
+    return op.body.args[1:] == op.axes and tensor.dtype is DType.F32
+
+
+def _origins(tensors: list[Tensor]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(origin for tensor in tensors for origin in tensor.origins))
+
+
+def _norms(graph: Graph) -> Iterator[tuple[Tensor, Contract, _Norm]]:
+    consumers = graph.consumers()
+    static = static_tensors(consumers)
+    for product in consumers:
+        op = product.op
+        if type(op) is not Contract or len(op.over) > 1 or op.batch or product.dtype not in _FLOATS:
+            continue
+        if op.left.op != "load" or not is_static(op.right, static) or not _has_own_floats(op.right, consumers):
+            continue
+        result = op.left.value
+        plain = op.left is result[op.left.args[1:]] and op.left.args[-1] is op.over[0]
+        whole = plain and result.shape[-1] is op.over[0].extent and len(consumers[result]) == 1
+        if whole and type(result.op) is Map and (norm := _as_norm(result, result.op, consumers, static)) is not None:
+            yield product, op, norm
+
+
+def _has_own_floats(weights: Expr, consumers: Mapping[Tensor, list[Tensor]]) -> bool:
+    """Scaling weights that are quantised, or tied to a table, would take memory."""
+    tensors = in_order(load.value for load in weights.loads)
+    floats = all(tensor.dtype in _FLOATS for tensor in tensors if isinstance(tensor.op, Constant))
+    return floats and all(len(consumers.get(tensor, ())) == 1 for tensor in tensors if tensor.rank > 1)
+
+
+def _as_norm(result: Tensor, op: Map, consumers: Mapping[Tensor, list[Tensor]], static: set[Tensor]) -> _Norm | None:
+    along, parts = op.axes[-1], list[Tensor]()
+
+    def is_private(tensor: Tensor) -> bool:
+        elementwise = isinstance(tensor.op, Map) and not isinstance(tensor.op, Copy) and tensor.dtype in _FLOATS
+        return elementwise and tensor not in static and len(consumers.get(tensor, ())) == 1
+
+    factors = list(_factors(expand(op.body, is_private, parts), along))
+    gains = [e for e in factors if along in e.variables and e.variables == {along} and is_static(e, static)]
+    by_row = [e for e in factors if along not in e.variables]
+    rows = [e for e in factors if e not in gains and e not in by_row]
+    if len(rows) != 1 or rows[0].op != "load" or not by_row:
+        return None
+    factor = reduce(Expr.__mul__, by_row)
+    if len(factor.loads) != 1:
+        return None
+    (total,) = factor.loads
+    sums = total.value.op
+    if not isinstance(sums, Reduce) or sums.kind != "add" or len(sums.over) != 1 or len(consumers[total.value]) > 1:
+        return None
+    term = inline(total, (*sums.axes,), substitute(expand(sums.body, is_private, parts), {sums.over[0]: along}))
+    squares = rows[0] * rows[0], apply("pow", rows[0], const(2, DType.F32))
+    of_squares = replace_parts(factor, {total: SQUARES})
+    if sums.over[0].extent is not along.extent or term not in squares or of_squares.variables or of_squares.symbols:
+        return None
+    gain = reduce(Expr.__mul__, gains) if gains else None
+    return _Norm(result, rows[0], factor, of_squares, gain, [*parts, total.value])
+
+
+def _factors(value: Expr, along: Expr) -> Iterator[Expr]:
+    """Roundings to half on the way are dropped."""
+    if along in value.variables and (value.op == "mul" or (value.op == "narrow" and value.value is DType.F16)):
+        for part in value.args:
+            yield from _factors(part, along)
+    elif along in value.variables and value.op == "div" and along not in value.args[1].variables:
+        yield from _factors(value.args[0], along)
+        yield apply("div", const(1, DType.F32), value.args[1])
+    else:
+        yield value
