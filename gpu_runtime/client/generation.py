@@ -11,7 +11,7 @@ from gpu_runtime.tensors.inputs import Inputs, check_step_inputs
 from planner import InvalidInput, ModelPlan
 from planner.plan.state import NEXT_TOKEN, TOKEN_IDS
 
-GATHERING_SECONDS = 0.004
+GATHERING_SECONDS = 0.01
 """Tokens that come faster than this reach their reader together. A wake costs it far more than a token does."""
 
 
