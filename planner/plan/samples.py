@@ -32,6 +32,10 @@ def sample_shapes(
     batch = model.batching.symbol if model.batching else None
     own = model.symbols_of(plan)
     symbols = [Symbol(s.name, plan.bound.get(s.name, s.low), plan.bound.get(s.name, s.high)) for s in own]
+    if (packing := plan.packing) and wanted and packing.rows in wanted:
+        # A packed batch of short rows can have more of them than one request may.
+        most = min(packing.most_rows, packing.most_tokens // max(wanted.get(packing.length, packing.most_tokens), 1))
+        symbols = [Symbol(s.name, s.low, max(s.high, most)) if s.name == packing.rows else s for s in symbols]
 
     def shape(size: int, known: Mapping[str, int]) -> dict[str, int]:
         values = {**known, **(wanted or {})}
@@ -64,6 +68,8 @@ def sample_lengths(model: ModelPlan, plan: Plan, dims: Mapping[str, int]) -> lis
     if (packing := plan.packing) is None or plan.requirements or dims[packing.rows] < 2:
         return None
     rows, mean = dims[packing.rows], dims[packing.length]
+    if mean == 1:  # As in a decoder's step, where no row is longer.
+        return [1] * rows
     symbol = next(symbol for symbol in model.symbols if symbol.name == packing.length)
     weights = [math.exp(NormalDist(0, _SPREAD).inv_cdf((row + 0.5) / rows)) for row in range(rows)]
     return [_clamped(int(weight * rows * mean / sum(weights)), symbol) for weight in weights]

@@ -7,6 +7,8 @@ import pytest
 
 import planner
 from planner import InvalidOptions, Options, Target
+from planner.plan.samples import sample_dims, sample_lengths
+from tests.planner.decoders import DECODERS, for_sequences
 
 COUNTER = """
 count (float[n, 4] x, float[2, n, 3] "h:0", int64[n] tag) => (float[n, 4] y, float[2, n, 3] "next:0", int64[n] same) {
@@ -84,3 +86,13 @@ def test_the_options_survive_their_text_form():
     options = Options(state=("h:0:next:0", "tag"), sequences=0, sequence_idle=0.25)
     assert Options.parse(options.pairs()) == options
     assert options.changed([("sequences", "")], {}) == replace(options, sequences=None)
+
+
+def test_a_step_of_many_sequences_is_tuned_with_as_many_rows():
+    """One request has far fewer rows, and variants that win for those are slow for a full step."""
+    model = for_sequences(DECODERS["gpt2"](), Target(kind="gpu"), sequences=64).plan
+    plan, found = model.general, []
+    for typical in (shape for shape in plan.typical_shapes if shape["length"] == 1):
+        dims = sample_dims(model, plan, wanted=typical)
+        found.append(sample_lengths(model, plan, dims) or [dims[plan.packing.length]])
+    assert sorted(found) == [[1], [1] * 4, [1] * 16, [1] * 64]
