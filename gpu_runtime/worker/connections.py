@@ -61,9 +61,9 @@ class ClientConnection:
         self.gone = True
         return messages
 
-    def send(self, message: Message) -> None:
+    def send(self, *messages: Message) -> None:
         """Never waits: a client that has stopped reading must not hold up a lane."""
-        data = encode(message)
+        data = encode(*messages)
         with self._sending:
             if not self._backlog:
                 try:

@@ -4,6 +4,8 @@ A model's steps run on one lane at a time. Two batches on two lanes would each r
 next step is queued behind the one under way, as if that will succeed and end no stream at a stop token.
 """
 
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +19,8 @@ from planner.plan.state import TOKEN_IDS
 
 _PROMPT_TOKENS = {"cpu": 64, "gpu": 512}
 """The most that a step reads of prompts while another stream waits for its next token."""
+_HOLD_NS = 4_000_000
+"""Steps that follow each other within this time share a write to each client, which costs more than their messages."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -33,6 +37,8 @@ class Generation(Request):
     slot: Slot = field(init=False)
     positions: int = 0
     """The tokens that the model has been given, in steps that have succeeded."""
+    has_begun: bool = False
+    """Whether it has had a token. Its first and its last are never held back."""
 
 
 class Part(NamedTuple):
@@ -71,6 +77,9 @@ class Generations:
         self._plan, self._sequences = plan, sequences
         self._rounds: list[Round] = []
         """The one under way, and perhaps one behind it."""
+        self._unsent: defaultdict[Sender, list[Message]] = defaultdict(list)
+        self._send_at: dict[Sender, int] = {}
+        """On the monotonic clock, in nanoseconds."""
         length = next((port.shape[-1] for port in plan.inputs if port.name == TOKEN_IDS and port.shape), 1)
         self._longest = next((symbol.high for symbol in plan.symbols if symbol.name == length), 1)
         self._packing = plan.packing if plan.state and plan.state.caches else None
@@ -142,39 +151,47 @@ class Generations:
                 self.streams[key] = self.streams.pop(key)
         return taken
 
-    def finish(self, outcomes: Sequence[Outcome], goes_on: bool) -> list[tuple[Sender, Message]]:
-        """Count the step that has run. Returns a message for each client, for all its streams.
+    def finish(self, outcomes: Sequence[Outcome], goes_on: bool) -> list[tuple[Sender, list[Message]]]:
+        """Count the step that has run. Returns the messages that are due: one a step for all of a client's streams.
 
         Unless it `goes_on`, the device has nothing left to do, and a step that was queued behind it does not count.
         """
         for _ in range(1 if goes_on else len(self._rounds)):
             for slot in self._rounds.pop(0).leaving:
                 self._sequences.free_slot(slot)
-        replies = []
+        now, send_at = time.monotonic_ns(), self._send_at
         for parts, result, figures in outcomes:
             if not isinstance(result, InvalidInput):
-                made = self._advance(parts, result)
-                replies += [(sender, (MADE, own, i == 0, *figures)) for i, (sender, own) in enumerate(made.items())]
+                for number, (sender, own) in enumerate(self._advance(parts, result).items()):
+                    self._unsent[sender].append((MADE, own, number == 0, *figures))
+                    # After a step as long as the hold, the next is likely as long, and this one must not wait for it.
+                    send_at.setdefault(sender, figures[0] + _HOLD_NS)
             elif (stream := parts[0].stream).tokens_left:
                 self.remove(stream)
-                replies.append((stream.sender, failure(stream.id, result)))
-        return replies
+                self._unsent[stream.sender].append(failure(stream.id, result))
+                send_at[stream.sender] = 0
+        due = [sender for sender, at in send_at.items() if at <= now or not goes_on]
+        for sender in due:
+            del send_at[sender]
+        return [(sender, self._unsent.pop(sender)) for sender in due]
 
     def _advance(
         self, parts: Sequence[Part], tokens: Sequence[int]
     ) -> dict[Sender, list[tuple[int, int | None, bool]]]:
-        made: dict[Sender, list[tuple[int, int | None, bool]]] = {}
+        made: defaultdict[Sender, list[tuple[int, int | None, bool]]] = defaultdict(list)
         for (stream, _, given, _), token in zip(parts, tokens, strict=True):
             if not stream.tokens_left:
                 continue
             stream.positions += len(given)
             if len(given) < len(stream.unread):
                 stream.unread = stream.unread[len(given) :]
-                made.setdefault(stream.sender, []).append((stream.id, None, False))
+                made[stream.sender].append((stream.id, None, False))
                 continue
             stream.unread = [token]
             stream.tokens_left -= 1
             if is_last := not stream.tokens_left or token in stream.stop_tokens:
                 self.remove(stream, has_run_out=not stream.tokens_left)
-            made.setdefault(stream.sender, []).append((stream.id, token, is_last))
+            if is_last or not stream.has_begun:
+                stream.has_begun, self._send_at[stream.sender] = True, 0
+            made[stream.sender].append((stream.id, token, is_last))
         return made

@@ -19,7 +19,7 @@ class Sender(Protocol):
     waiting: dict[int, "Request"]
     """Its requests that have not begun to run, by id."""
 
-    def send(self, message: Message) -> None: ...
+    def send(self, *messages: Message) -> None: ...
 
 
 @dataclass(eq=False, slots=True)

@@ -361,7 +361,8 @@ class Scheduler:
     def _finish_round(self, hosted: HostedModel, outcomes: Sequence[Outcome], goes_on: bool = False) -> None:
         assert hosted.generations is not None
         before = len(hosted.generations.streams)
-        _send(hosted.generations.finish(outcomes, goes_on))
+        for sender, messages in hosted.generations.finish(outcomes, goes_on):
+            sender.send(*messages)
         self._entry.load -= before - len(hosted.generations.streams)
         self._note_work(hosted)
 

@@ -8,6 +8,7 @@ from gpu_runtime import PoolSettings
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.ipc.messages import FAILED, MADE, Assignment, stamp_of
 from gpu_runtime.ipc.status_table import StatusTable
+from gpu_runtime.worker import generation
 from gpu_runtime.worker.generation import Generation
 from gpu_runtime.worker.queues import HostedModel
 from gpu_runtime.worker.residency import Residency
@@ -50,10 +51,9 @@ class Caller:
         with self.scheduler.lock:
             self.scheduler.admit([Generation(self, name, key, (), (), 0, [], 8, 0, False, **own)])
 
-    def send(self, message):
-        if message[0] == FAILED:
-            self.failed.append(message[1])
-        for name, token, _ in message[1] if message[0] == MADE else ():
+    def send(self, *messages):
+        self.failed += [message[1] for message in messages if message[0] == FAILED]
+        for name, token, _ in (made for message in messages if message[0] == MADE for made in message[1]):
             if token is not None:
                 self.tokens[name].append(token)
                 self.events.append(name)
@@ -80,6 +80,7 @@ def caller(scheduler, monkeypatch):
     caller, play = Caller(scheduler), Lane.play
     monkeypatch.setattr(Lane, "play", lambda *arguments: (caller.events.append("play"), play(*arguments)))
     monkeypatch.setattr(scheduler, "listen", caller.listen)
+    monkeypatch.setattr(generation, "_HOLD_NS", 0)
     return caller
 
 
@@ -127,3 +128,16 @@ def test_another_model_gets_the_lane(caller):
     caller.run()
     assert caller.events[: caller.events.index("short")].count("long") == 4
     assert caller.tokens == {"long": greedy(ALONE, [1], 60), "short": greedy(ALONE, [2], 1)}
+
+
+def test_fast_steps_share_a_write_but_a_first_token_a_last_and_a_pause_do_not_wait(caller, monkeypatch):
+    monkeypatch.setattr(generation, "_HOLD_NS", 10**12)
+    caller.start("a", [1, 2, 3], 5)
+    caller.run()
+    assert caller.events == ["play", "play", "a", "play", "play", "play", "a", "a", "a", "a"]
+    caller.events.clear()
+    caller.start("long", [1], 9)
+    caller.after["long", 1] = lambda: caller.start("short", [2], 1, key="other")
+    caller.run()
+    assert caller.events[: caller.events.index("short")].count("long") == 2
+    assert caller.tokens["long"] == greedy(ALONE, [1], 9)
