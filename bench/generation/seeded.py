@@ -1,22 +1,23 @@
 """Seeded Llamas for one stream and for many, beside compiled PyTorch.
 
-All is first written, uploaded and compiled side by side. Then each side is timed, with the machine to itself.
+All is first written, loaded and compiled side by side. Then each side is timed, with the machine to itself.
 """
 
 import argparse
 import os
-import shutil
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
+from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bench.generation import llama
-from bench.generation.streams import SPAWN, Completion, Crowd, complete, connect, standing_still, upload
+from bench.generation.streams import MODEL, SPAWN, Completion, Crowd, complete, connect, standing_still
 from bench.load.run import Run
 from bench.server import Server
+from planner.compiler.caches import DEFAULT_CHUNK
 
 _NEAR_TIE = {"fp16": 0.05, "fp32": 1e-4}
 """Between logits, whose variance is near 1."""
@@ -42,47 +43,52 @@ class _Theirs(NamedTuple):
 def compete(run: Run) -> None:
     arguments = run.arguments
     with ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(len(arguments.models)))
         peers = {name: stack.enter_context(ProcessPoolExecutor(1, SPAWN)) for name in arguments.models}
-        preparing = {peer.submit(_prepare_peer, n, arguments): f"PyTorch has compiled {n}" for n, peer in peers.items()}
-        folders = {n: threads.submit(llama.write, run.folder / n, llama.SIZES[n], arguments.precision) for n in peers}
-        with run.server() as server:
-            run.announce(f"Uploading to {server.worker()['device']}")
-
-            def send(name: str) -> None:
-                options = f"--precision={arguments.precision}", f"--sequences={arguments.streams}"
-                upload(server, folders[name].result(), *options, name=name)
-                shutil.rmtree(folders[name].result())
-
-            uploads = {threads.submit(send, name): f"Fuseline has loaded {name}" for name in peers}
-            for done in as_completed(preparing | uploads):
-                if done in uploads:
-                    done.result()
-                run.announce(
-                    f"PyTorch failed: {done.exception()!r}" if done.exception() else (preparing | uploads)[done]
-                )
-            with standing_still(run, server), closing(Crowd(server.url, arguments.streams)) as crowd:
-                ours = {name: _measure(run, server, crowd, name) for name in peers}
-        for done in preparing:
-            done.result()
+        compiling = {name: peer.submit(_prepare_peer, name, arguments) for name, peer in peers.items()}
+        crowd = stack.enter_context(closing(Crowd(arguments.streams)))
+        with ThreadPoolExecutor(len(peers)) as threads:
+            servers = dict(zip(peers, threads.map(partial(_serve, run, stack), peers), strict=True))
+        for name, server in servers.items():
+            stack.enter_context(standing_still(run, server))
+            for _ in range(2):  # Clients import much on first use, and frontends' helpers read the tokenizer.
+                crowd.complete(server.url, 2, _texts(_prompts(name, arguments)))
+        wait(compiling.values())
+        ours = {name: _measure(run, server.url, crowd, name) for name, server in servers.items()}
         for name, peer in peers.items():
+            compiling[name].result()
             _compare(run, name, ours[name], peer.submit(_time_peer, arguments.rounds, ours[name].answers).result())
+
+
+def _serve(run: Run, stack: ExitStack, name: str) -> Server:
+    """PyTorch checks every token, so the server need not. The bounds are generation's defaults. With them given, the
+    model's tensor routes get no further plan, which would only lengthen the load."""
+    arguments = run.arguments
+    folder = llama.write(run.folder / name / MODEL, llama.SIZES[name], arguments.precision)
+    bounds = (
+        f"sequence_length:{DEFAULT_CHUNK},past_sequence_length:{llama.CONTEXT},total_sequence_length:{llama.CONTEXT}"
+    )
+    options = f"--precision={arguments.precision}", f"--sequences={arguments.streams}", f"--max={bounds}"
+    server = stack.enter_context(run.server(folder, "--task=generate", "--no-check", *options))
+    run.announce(f"{name} is loaded on {server.worker()['device']}")
+    return server
+
+
+def _texts(prompts: list[list[int]]) -> list[str]:
+    return [" ".join(map(str, prompt)) for prompt in prompts]
 
 
 def _prompts(name: str, arguments: argparse.Namespace) -> list[list[int]]:
     return np.random.default_rng(0).integers(0, llama.SIZES[name].words, (arguments.streams, arguments.prompt)).tolist()
 
 
-def _measure(run: Run, server: Server, crowd: Crowd, name: str) -> _Ours:
+def _measure(run: Run, url: str, crowd: Crowd, name: str) -> _Ours:
     count, rounds, prompts = run.arguments.tokens, run.arguments.rounds, _prompts(name, run.arguments)
-    texts = [" ".join(map(str, prompt)) for prompt in prompts]
-    for _ in range(2):  # Clients import much on first use, and each frontend starts helpers that read the tokenizer.
-        crowd.complete(2, texts, name)
-    with connect(server.url) as client:
-        _, *alone = [complete(client, count, texts[0], name) for _ in range(1 + rounds)]
+    texts = _texts(prompts)
+    with connect(url) as client:
+        _, *alone = [complete(client, count, texts[0]) for _ in range(1 + rounds)]
     one = median(_rate_together([answer]) for answer in alone)
     run.announce(f"{name}: one stream gets {one:,.0f} tokens/s from Fuseline")
-    crowds = [crowd.complete(count, texts, name) for _ in range(rounds)]
+    crowds = [crowd.complete(url, count, texts) for _ in range(rounds)]
     many = median(map(_rate_together, crowds))
     run.announce(f"{name}: {len(texts)} streams get {many:,.0f}")
     answers = [(prompts[0], alone[0]), *zip(prompts, crowds[0], strict=True)]
@@ -104,7 +110,9 @@ def _compare(run: Run, name: str, ours: _Ours, peer: _Theirs) -> None:
     (one, many), share = ours.rates, ours.rates[0] * size / bandwidth
     if name == "135m":
         run.expect(one >= _ONE_STREAM, f"one stream gets {one:,.0f} tokens/s, against {_ONE_STREAM:,}")
-        run.expect(many >= _TIMES_AS_MANY * one, f"{streams} get {many / one:.1f} times that, against {_TIMES_AS_MANY}")
+        least = _TIMES_AS_MANY * _ONE_STREAM
+        run.expect(many >= least, f"{streams} streams get {many:,.0f}, against {least:,}")
+        run.expect(many >= _TIMES_AS_MANY * one, f"that is {many / one:.1f} times as many, against {_TIMES_AS_MANY}")
     elif name == "1b":
         claim = f"one stream reads its weights at {share:.0%} of the bandwidth, against {_SHARE_OF_BANDWIDTH:.0%}"
         run.expect(share >= _SHARE_OF_BANDWIDTH, claim)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from threading import Barrier
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from bench.server import Server
 from gpu_runtime import host
 
 SPAWN = multiprocessing.get_context("spawn")
-_MODEL = "decoder"
+MODEL = "decoder"
 
 
 class Completion(NamedTuple):
@@ -44,9 +44,9 @@ class Completion(NamedTuple):
         return (self.tokens - 1) / (self.times[-1] - self.times[0])
 
 
-def upload(server: Server, folder: Path, *options: str, name: str = _MODEL) -> None:
-    command = [sys.executable, "-m", "service", "upload", str(folder), f"--url={server.url}", f"--name={name}"]
-    subprocess.run([*command, *options], check=True, stdout=subprocess.DEVNULL)
+def upload(server: Server, folder: Path) -> None:
+    command = [sys.executable, "-m", "service", "upload", str(folder), f"--url={server.url}", f"--name={MODEL}"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
@@ -66,11 +66,11 @@ def connect(url: str) -> openai.OpenAI:
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
 
-def complete(client: openai.OpenAI, tokens: int, prompt: str, model: str = _MODEL) -> Completion:
+def complete(client: openai.OpenAI, tokens: int, prompt: str) -> Completion:
     """Stop tokens do not end it, so that every answer is the same work."""
     start, pieces, times, count = time.monotonic(), [], [], 0
     stream = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
-    for chunk in client.completions.create(model=model, prompt=prompt, max_tokens=tokens, temperature=0, **stream):
+    for chunk in client.completions.create(model=MODEL, prompt=prompt, max_tokens=tokens, temperature=0, **stream):
         if chunk.choices:
             pieces.append(chunk.choices[0].text)
             times.append(time.monotonic())
@@ -82,36 +82,38 @@ def complete(client: openai.OpenAI, tokens: int, prompt: str, model: str = _MODE
 class Crowd:
     """Many streams at once. Where there are cores to spare, several processes read them, since one cannot keep up."""
 
-    def __init__(self, url: str, streams: int) -> None:
+    def __init__(self, streams: int) -> None:
         self._count = count = max(min(host.cores() // 2, streams), 1)
-        self._processes = ProcessPoolExecutor(count, SPAWN, _start_reader, (url, SPAWN.Barrier(count)))
+        self._processes = ProcessPoolExecutor(count, SPAWN, _start_reader, (SPAWN.Barrier(count),))
+        self._processes.map(int, range(count))  # They start now, and not at the first request.
 
-    def complete(self, tokens: int, prompts: Sequence[str], model: str = _MODEL) -> list[Completion]:
+    def complete(self, url: str, tokens: int, prompts: Sequence[str]) -> list[Completion]:
         count = self._count
         shares = [prompts[len(prompts) * n // count : len(prompts) * (n + 1) // count] for n in range(count)]
-        return [one for share in self._processes.map(partial(_in_threads, tokens, model), shares) for one in share]
+        return [one for share in self._processes.map(partial(_in_threads, url, tokens), shares) for one in share]
 
     def close(self) -> None:
         self._processes.shutdown()
 
 
 def together(url: str, tokens: int, prompts: Sequence[str]) -> list[Completion]:
-    with closing(Crowd(url, len(prompts))) as crowd:
-        crowd.complete(1, prompts[:1] * min(len(prompts), host.cores()))  # A client imports much on first use.
-        return crowd.complete(tokens, prompts)
+    with closing(Crowd(len(prompts))) as crowd:
+        crowd.complete(url, 1, prompts[:1] * min(len(prompts), host.cores()))  # A client imports much on first use.
+        return crowd.complete(url, tokens, prompts)
 
 
-_reader: tuple[openai.OpenAI, Barrier]
+_ready: Barrier
 """In each of a crowd's processes."""
+_kept_client = cache(connect)
 
 
-def _start_reader(url: str, ready: Barrier) -> None:
-    global _reader
-    _reader = connect(url), ready
+def _start_reader(ready: Barrier) -> None:
+    global _ready
+    _ready = ready
 
 
-def _in_threads(tokens: int, model: str, prompts: Sequence[str]) -> list[Completion]:
-    client, ready = _reader
+def _in_threads(url: str, tokens: int, prompts: Sequence[str]) -> list[Completion]:
+    client = _kept_client(url)
     with ThreadPoolExecutor(max(len(prompts), 1)) as threads:
-        ready.wait(120)
-        return list(threads.map(partial(complete, client, tokens, model=model), prompts))
+        _ready.wait(120)
+        return list(threads.map(partial(complete, client, tokens), prompts))
