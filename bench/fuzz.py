@@ -33,6 +33,7 @@ with atheris.instrument_imports(
     from service.frontend.rpc import codec
     from service.protocol import http_codec
     from service.protocol.protobuf import MESSAGES
+    from service.protocol.request import InferRequest, sequence_step
     from service.protocol.tensors import DTYPES
 
 Target = tuple[Callable[[bytes], None], list[bytes]]
@@ -71,7 +72,9 @@ def _refuse_bare(word: str) -> None:
 def grpc(_: Path) -> Target:
     def run(data: bytes) -> None:
         with suppress(BadRequest):
-            request = codec.decode(codec.parse("ModelInferRequest", data))
+            message = codec.parse("ModelInferRequest", data)
+            parameters = codec.read_parameters(message)
+            request = codec.decode(message, InferRequest.begin(message.id, parameters, sequence_step(parameters)))
             codec.encode("m", "1", request.id, request.inputs, in_stream=False)
 
     seeds = []

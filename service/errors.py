@@ -17,6 +17,8 @@ class ApiError(Exception):
 
     status: ClassVar[int] = 500
     grpc_code: ClassVar[str] = "INTERNAL"
+    step: "gpu_runtime.SequenceStep | None" = None
+    """Of a request that could be read only so far."""
 
     @property
     def message(self) -> str:

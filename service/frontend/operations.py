@@ -100,7 +100,10 @@ class Operations:
             record.model, record.version = entry.name, entry.version
 
     def note_step(self, record: RequestRecord, name: str, version: str, step: SequenceStep | None) -> None:
-        """A start that fails must end the sequence that had its id, or the steps behind it would continue that one."""
+        """A start that fails must end the sequence that had its id, or the steps behind it would continue that one.
+
+        A transport calls this as soon as it has read the step, and `lose_answer` after any failure.
+        """
         if step and step.start:
             versions = (entry for entry in self.catalog.stateful(name) if version in ("", entry.version))
             record.at_stake = [(entry.key, step.id) for entry in versions]
@@ -108,7 +111,7 @@ class Operations:
     async def infer(self, record: RequestRecord, name: str, version: str, request: InferRequest) -> dict[str, Array]:
         """Run a request, and note in `record` how it ran. The outputs are in the order that was asked for."""
         record.request_id, record.decoded_ns = request.id, record.decoded_ns or time.perf_counter_ns()
-        self.note_step(record, name, version, step := request.sequence)
+        step = request.sequence
         if step and not version and (versions := self.catalog.stateful(name)):
             if not step.start:
                 return await self._continue_sequence(record, versions, request)

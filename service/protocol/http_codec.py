@@ -11,10 +11,10 @@ import numpy as np
 import orjson
 
 from planner import ModelPlan
-from service.errors import BadRequest, quote
+from service.errors import ApiError, BadRequest, quote
 from service.protocol import tensors
 from service.protocol.large_json import LARGE_JSON, ArrayText, check_values, cut_out_data
-from service.protocol.request import MAX_ID_LENGTH, InferRequest, count, refuse_shared_memory
+from service.protocol.request import MAX_ID_LENGTH, InferRequest, count, refuse_shared_memory, sequence_step
 from service.protocol.tensors import DATATYPES, Array
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -59,11 +59,28 @@ def decode(body: bytes | memoryview, header_length: int | None) -> InferRequest:
     arrays: dict[str, ArrayText] = {}
     if split > LARGE_JSON:
         text, arrays = cut_out_data(bytes(body), split)
-    document, exact_inputs = read_object(text), None
-    request = InferRequest.begin(_read_id(document.get("id")), read_parameters(document))
+    document = read_object(text)
+    step = sequence_step(parameters := read_parameters(document))
+    try:
+        request = InferRequest.begin(_read_id(document.get("id")), parameters, step)
+        _add_tensors(request, document, text, arrays, view[split:])
+    except ApiError as error:
+        error.step = step
+        raise
+    return request
+
+
+def _add_tensors(
+    request: InferRequest,
+    document: dict[str, Any],
+    text: bytes | memoryview,
+    arrays: Mapping[str, ArrayText],
+    rest: memoryview,
+) -> None:
+    """`document` was read from `text`, out of which the `arrays` were cut. `rest` has the binary tensors."""
     if document.get("inputs") is None:
         raise BadRequest(f'the request has no "inputs"; write it as {_EXAMPLE}')
-    rest = view[split:]
+    exact_inputs = None
     for position, (name, entry) in enumerate(_entries(document, "inputs")):
         dtype = tensors.read_dtype(name, entry.get("datatype"))
         shape = tensors.read_shape(name, entry.get("shape"))
@@ -95,7 +112,6 @@ def decode(body: bytes | memoryview, header_length: int | None) -> InferRequest:
         raise BadRequest(f"the body ends with {len(rest)} bytes that no input's binary_data_size accounts for")
     for name, entry in _entries(document, "outputs"):
         request.add_output(name, read_parameters(entry))
-    return request
 
 
 def decode_raw(body: bytes | memoryview, plan: ModelPlan) -> InferRequest:

@@ -42,7 +42,8 @@ class InferRequest:
     _strings: int = field(default=0, init=False)
 
     @classmethod
-    def begin(cls, request_id: str, parameters: Mapping[str, object]) -> "InferRequest":
+    def begin(cls, request_id: str, parameters: Mapping[str, object], step: SequenceStep | None) -> "InferRequest":
+        """`step` is read first, by `sequence_step`, since a refusal of anything else may have to end its sequence."""
         if len(request_id) > MAX_ID_LENGTH:
             raise BadRequest(f"the request's id has {len(request_id)} characters, over the limit of {MAX_ID_LENGTH}")
         if not parameters:
@@ -54,7 +55,7 @@ class InferRequest:
             timeout=timeout / 1e6 or None,
             priority=min(count(parameters, "priority", "the request"), _LEAST_URGENT),
             given_seed=parameters.get("seed"),
-            sequence=sequence_step(parameters),
+            sequence=step,
         )
 
     @property

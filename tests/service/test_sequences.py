@@ -15,6 +15,7 @@ from tritonclient.utils import InferenceServerException
 from bench import tiny_models
 from service.model_files.triton_config import FolderConfig, options_of
 from service.protocol.classification import MAX_CLASSES
+from service.protocol.large_json import LARGE_JSON
 from tests.service.support import eventually, refusal
 
 MODELS = [tiny_models.remembering(seed) for seed in range(2)]
@@ -145,9 +146,16 @@ def test_the_steps_behind_a_refused_start_do_not_continue_the_old_sequence(serve
     assert earlier == [None] * 3 and "'x'" in str(refused) and "start again" in str(behind)
 
 
-def test_a_refused_start_over_http_ends_the_old_sequence(server, name):
+@pytest.mark.parametrize(
+    ("fault", "padding", "said"),
+    [({"datatype": "FP64"}, 0, "FP64"), ({"data": [1]}, 0, "'x'"), ({"data": [1]}, LARGE_JSON, "'x'")],
+    ids=["by the model", "in decoding", "in a helper"],
+)
+def test_a_refused_start_over_http_ends_the_old_sequence(server, name, fault, padding, said):
     (follower := Follower(1)).step(server, name)
-    assert "FP64" in follower.refused(server, name, inputs={"x": np.zeros((1, 4))}, sequence_start=True)
+    x = {"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]} | fault
+    body = json.dumps({"inputs": [x], "parameters": {"sequence_id": 1, "sequence_start": True}}) + " " * padding
+    assert said in refusal(server.http.post(f"/v2/models/{name}/infer", content=body), 400)
     assert "start again" in follower.refused(server, name)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from functools import partial
 
+from service.errors import ApiError
 from service.frontend.helpers import MANY_VALUES
 from service.frontend.operations import Operations
 from service.frontend.rest.answering import AS_JSON, Reply
@@ -34,16 +35,21 @@ async def infer(
     body = await buffers.read_whole(exchange, allocate)
     record.received_ns = record.received_ns or time.perf_counter_ns()
     try:
-        if split == 0:
-            plan = (await operations.find(name, version)).plan
-            assert plan
-            request = http_codec.decode_raw(body, plan)
-        elif split is not None and split <= LARGE_JSON:
-            request = _KNOWN_HEADERS.decode(body, split)
-        elif len(body) > LARGE_JSON:
-            request = await operations.helpers.run(http_codec.decode, body, split)
-        else:
-            request = http_codec.decode(body, split)
+        try:
+            if split == 0:
+                plan = (await operations.find(name, version)).plan
+                assert plan
+                request = http_codec.decode_raw(body, plan)
+            elif split is not None and split <= LARGE_JSON:
+                request = _KNOWN_HEADERS.decode(body, split)
+            elif len(body) > LARGE_JSON:
+                request = await operations.helpers.run(http_codec.decode, body, split)
+            else:
+                request = http_codec.decode(body, split)
+        except ApiError as error:
+            operations.note_step(record, name, version, error.step)
+            raise
+        operations.note_step(record, name, version, request.sequence)
         outputs = await operations.infer(record, name, version, request)
     finally:
         buffers.release(body)

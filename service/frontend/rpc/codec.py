@@ -30,9 +30,8 @@ def read_parameters(owner: Any) -> dict[str, Any]:
     }
 
 
-def decode(message: Any) -> InferRequest:
-    """Read a `ModelInferRequest`, with raw or typed contents."""
-    request = InferRequest.begin(message.id, read_parameters(message))
+def decode(message: Any, request: InferRequest) -> InferRequest:
+    """Add a `ModelInferRequest`'s tensors, with raw or typed contents, to the request that was begun from it."""
     for entry in message.inputs:
         refuse_shared_memory(entry.name, entry.parameters)
     raw = message.raw_input_contents
@@ -59,8 +58,8 @@ def decode(message: Any) -> InferRequest:
     return request
 
 
-def parse_and_decode(data: bytes) -> InferRequest:
-    return decode(parse("ModelInferRequest", data))
+def parse_and_decode(data: bytes, request: InferRequest) -> InferRequest:
+    return decode(parse("ModelInferRequest", data), request)
 
 
 def typed_values(message: Any) -> int:

@@ -22,7 +22,7 @@ from service.frontend.rpc.stream import EncodedAnswer, Stream
 from service.frontend.telemetry.record import RequestRecord
 from service.protocol import metadata
 from service.protocol.protobuf import MESSAGES, SERVICE
-from service.protocol.request import MAX_ID_LENGTH, sequence_step
+from service.protocol.request import MAX_ID_LENGTH, InferRequest, sequence_step
 from service.protocol.tensors import Array
 
 Method = Callable[[Any], Awaitable[Any]]
@@ -177,15 +177,18 @@ class _Service:
             message = codec.parse("ModelInferRequest", data)
             record.request_id = message.id[:MAX_ID_LENGTH]
             operations.label(record, message.model_name, message.model_version)
-            step = sequence_step(codec.read_parameters(message)) if "sequence_id" in message.parameters else None
+            step = sequence_step(parameters := codec.read_parameters(message))
             operations.note_step(record, message.model_name, message.model_version, step)
             try:
                 self._requests.take(len(data))
                 taken = len(data)
             finally:  # A refusal waits its turn too, since it may end a sequence.
                 turn = await self._take_turn(message.model_name, step.id) if step and in_stream else None
-            large = not message.raw_input_contents and codec.typed_values(message) > MANY_VALUES
-            request = await operations.helpers.run(codec.parse_and_decode, data) if large else codec.decode(message)
+            request = InferRequest.begin(message.id, parameters, step)
+            if not message.raw_input_contents and codec.typed_values(message) > MANY_VALUES:
+                request = await operations.helpers.run(codec.parse_and_decode, data, request)
+            else:
+                codec.decode(message, request)
             outputs = await operations.infer(record, message.model_name, message.model_version, request)
             self._repeats.learn(data, message, request, record)
             return self._encode(record, outputs, in_stream, partial(operations.lose_answer, record) if step else None)
