@@ -120,7 +120,8 @@ def plan_run(
         # A plan has no symbol for the past of a cache.
         known = {packed.rows, packed.length, packed.tokens}
         values = [tensor for tensor in values if tensor.size.symbols <= known] if packed.caches else values
-        if packed.caches and on_tensor_cores:  # A step of a few tokens is bound by its launches.
+        # A step of a few tokens is bound by its launches. But in fp8, a norm's kernel also finds its rows' scales.
+        if packed.caches and on_tensor_cores and precision != "fp8":
             join_norms(graph, copy_rows=precision == "tf32")
         log.debug("packed:\n%s", graph)
     given = [*graph.inputs, *(packed.tables if packed else ())]

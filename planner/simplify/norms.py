@@ -20,6 +20,8 @@ from planner.ir.tensor import Origin, Tensor
 from planner.simplify.constants import is_static, values_of
 
 _FLOATS = (DType.F32, DType.F16)
+_WIDEST_SPREAD = 256
+"""Of the largest gain over the median. Beyond it, ordinary weights would shrink to where a half loses digits."""
 
 
 class _Norm(NamedTuple):
@@ -36,14 +38,23 @@ class _Norm(NamedTuple):
 
 
 def fold_gains(graph: Graph) -> None:
-    """A power of two stays with the norm, so that the weights neither grow nor shrink much."""
     for product, op, norm in _norms(graph):
-        if norm.gain is None or not 0 < (largest := float(np.max(np.abs(values_of(norm.gain))))) < math.inf:
+        if norm.gain is None or (kept := _kept_scale(norm.gain)) is None:
             continue
-        kept, axes = 2.0 ** math.ceil(math.log2(largest)), axes_of(norm.result)
+        axes = axes_of(norm.result)
         norm.result.op = Map(axes, norm.row * (norm.factor * kept))
         norm.result.origins = _origins([*norm.parts, norm.result])
         product.op = replace(op, right=op.right * (substitute(norm.gain, binding(axes, op.left.args[1:])) / kept))
+
+
+def _kept_scale(gain: Expr) -> float | None:
+    """The power of two that stays with the norm, so that no weight grows. None if halves could not hold both sides."""
+    sizes = np.abs(values_of(gain).astype(np.float64))
+    if not 0 < (largest := float(sizes.max())) < math.inf or largest > _WIDEST_SPREAD * np.median(sizes[sizes > 0]):
+        return None
+    kept = 2.0 ** math.ceil(math.log2(largest))
+    # A normalised element can reach the root of the row's length.
+    return kept if kept * math.sqrt(sizes.size) <= float(np.finfo(np.float16).max) else None
 
 
 def join_norms(graph: Graph, copy_rows: bool) -> None:
@@ -53,6 +64,8 @@ def join_norms(graph: Graph, copy_rows: bool) -> None:
             continue
         row = substitute(norm.row, binding(axes_of(norm.result), op.left.args[1:]))
         row = expand(row, _widens_halves)
+        if product.dtype is DType.F16 and row.value.dtype is not DType.F16:
+            continue  # A file keeps such rows in float32 because only their norm fits a half.
         if copy_rows and row.value.dtype is DType.F32:
             copy = stored_copy(row.value, tuple(range(row.value.rank)))
             copy.name, row = f"{row.value.name}#staged", copy[row.args[1:]]
