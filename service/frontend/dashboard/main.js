@@ -21,8 +21,9 @@ for (const type of ["dragover", "dragleave", "drop"]) {
     event.preventDefault();
     document.body.classList.toggle("dragging", type === "dragover");
     if (type !== "drop" || isLocked()) return;
-    const { files } = event.dataTransfer;
-    if ($("picture") && ![...files].some((file) => isModel(file.name))) {
+    const { files, items } = event.dataTransfer;
+    const hasFolder = [...items].some((item) => item.webkitGetAsEntry()?.isDirectory);
+    if ($("picture") && !hasFolder && ![...files].some((file) => isModel(file.name))) {
       $("picture").files = files;
       $("picture").dispatchEvent(new Event("change"));
     } else {

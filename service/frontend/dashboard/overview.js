@@ -21,7 +21,7 @@ function showRows(body, rows) {
 function modelRow(model, version) {
   const { name, version: number } = version;
   const live = version.state === "ready" && traffic(name, number);
-  const bounds = Object.entries(version.bounds ?? {}).map(([dim, bound]) => `${dim} ≤ ${bound}`);
+  const bounds = Object.entries(version.bounds ?? {}).map(([dim, bound]) => `${dim} ≤\u00a0${bound}`);
   return element(
     "tr",
     {},

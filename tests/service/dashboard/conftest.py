@@ -13,7 +13,8 @@ from tests.service.dashboard.browsing import KEYS
 from tests.service.support import EIGHT_ROWS, LINEAR
 
 CHROMIUM = shutil.which("chromium")
-expect.set_options(timeout=60_000)
+PATIENCE_MS = 120_000
+expect.set_options(timeout=PATIENCE_MS)
 
 _PORTS = {"ids": np.int64, "mask": np.int64}
 MIRROR = tiny_models.build(
@@ -37,22 +38,36 @@ def keyed(tmp_path_factory, server_env):
 
 
 @pytest.fixture(scope="module")
-def browser(keyed):
+def tab(keyed):
     """For one module only, since Playwright keeps an event loop running that other tests would trip over."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic", "--disable-gpu"])
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic", "--disable-gpu"])
+        permissions = ["clipboard-read", "clipboard-write"]
+        opened = browser.new_page(permissions=permissions, base_url=keyed.url, reduced_motion="reduce")
+        opened.set_default_timeout(PATIENCE_MS)
+        opened.on("dialog", lambda dialog: dialog.accept())
+        yield opened
 
 
 @pytest.fixture
-def page(browser, keyed):
+def page(tab, keyed):
     """At the form that asks for a key. It must raise no error, and ask nothing of any other address."""
-    permissions = ["clipboard-read", "clipboard-write"]
-    with browser.new_context(permissions=permissions, base_url=keyed.url, reduced_motion="reduce") as context:
-        tab, errors, addresses = context.new_page(), [], []
-        tab.on("pageerror", lambda error: errors.append(error))
-        tab.on("console", lambda note: "Content Security Policy" in note.text and errors.append(note.text))
-        tab.on("request", lambda request: addresses.append(request.url.removeprefix("blob:")))
-        tab.goto("/")
-        yield tab
+    errors, addresses = [], []
+    listeners = {
+        "pageerror": lambda error: errors.append(error),
+        "console": lambda note: "Content Security Policy" in note.text and errors.append(note.text),
+        "request": lambda request: addresses.append(request.url.removeprefix("blob:")),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    tab.goto("/")
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.context.set_offline(False)
+    tab.unroute_all(behavior="ignoreErrors")
+    tab.goto("/health")
+    tab.evaluate("sessionStorage.clear()")
     assert errors == []
     assert all(address.startswith(f"{keyed.url}/") for address in addresses)

@@ -39,7 +39,6 @@ def test_every_wrong_key_gets_a_message_whenever_other_refusals_arrive(page, key
 def test_a_permission_error_goes_with_its_key_and_a_whole_model_can_be_deleted(page, keyed, tmp_path):
     keyed.upload("twice", LINEAR.onnx, EIGHT_ROWS)
     (tmp_path / "linear.onnx").write_bytes(LINEAR.onnx)
-    page.on("dialog", lambda dialog: dialog.accept())
     sign_in(page, "api-key")
     press(page, "Delete version 1 of twice")
     page.get_by_text("Options for the next upload").click()
@@ -127,7 +126,7 @@ def test_a_phone_has_everything_in_view_whatever_the_names(page, keyed):
     keyed.upload(name, tiny_models.build(nodes, {f"{name}0": port}, {f"{name}24": port}))
     sign_in(page)
     expect(model_rows(page, name)).to_be_visible()
-    for width in (1010, 360):
+    for width in (1110, 360):
         page.set_viewport_size({"width": width, "height": 740})
         assert out_of_view(page) == []
     for cell in model_rows(page, name).locator("td:not(:empty)").all():

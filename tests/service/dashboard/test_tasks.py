@@ -30,7 +30,7 @@ def try_out(page, keyed, tmp_path):
         page.get_by_text("Options for the next upload").click()
         page.get_by_label("others").fill(options)
         drop(page, folders.write(tmp_path / "dropped", files))
-        model_rows(page, "dropped").get_by_role("link", name="Try it").click(timeout=300_000)
+        model_rows(page, "dropped").get_by_role("link", name="Try it").click()
 
     yield open_trial
     keyed.http.delete("/api/models/dropped")
@@ -105,7 +105,7 @@ def test_a_dropped_picture_gets_labels_and_so_do_its_models_tensors(page, try_ou
     assert [line[:2] for line in ranked(page)] == [(f"[0, {at}]", "nesw"[at]) for at in order]
 
 
-def test_a_chat_keeps_its_turns_and_the_plan_shows_its_state(page, try_out):
+def test_a_decoder_chats_continues_a_prompt_takes_tensors_and_shows_its_state(page, try_out):
     try_out(tiny_decoder.files(), f"max=past_sequence_length:{tiny_decoder.CONTEXT} sequences=4")
     page.get_by_label("Most tokens").fill("12")
     page.get_by_label("Temperature").fill("0")
@@ -129,3 +129,22 @@ def test_a_chat_keeps_its_turns_and_the_plan_shows_its_state(page, try_out):
 
     page.get_by_role("link", name="Plan").click()
     expect(page.frame_locator("#plan-page").locator("#state")).to_contain_text("4 slots")
+
+    def without_a_template(route):
+        info = route.fetch().json()
+        info["model_type"]["generator"]["chat"] = False
+        route.fulfill(json=info)
+
+    page.route("**/info?*", without_a_template)
+    page.get_by_role("link", name="Try it").click()
+    page.get_by_label("Prompt").fill("the cat")
+    page.get_by_label("Most tokens").fill("12")
+    page.get_by_label("Temperature").fill("0")
+    press(page, "Send")
+    expect(page.locator("#answer")).to_contain_text("after a prompt of")
+    assert page.locator(".reply").text_content() == reference.text("the cat", 12)
+
+    page.get_by_role("link", name="Tensors").click()
+    expect(page.get_by_label("Shape of input_ids")).to_have_value("1, 8")
+    press(page, "Send")
+    expect(page.locator("#answer")).to_contain_text("Largest values")

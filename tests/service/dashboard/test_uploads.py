@@ -36,6 +36,12 @@ def test_a_model_needs_its_data_file_and_its_folder_brings_only_that(page, keyed
         expect(card).not_to_contain_text("curl")
         press(card, "Dismiss")
 
+    (tmp_path / "snapshot").mkdir()
+    (tmp_path / "snapshot/model.onnx").symlink_to(folder / "onnx/b.onnx")
+    drop(page, tmp_path / "snapshot")
+    expect(card).to_contain_text("symbolic links")
+    press(card, "Dismiss")
+
     set_options(page, max="batch:8")
     drop(page, folder)
     expect(card.get_by_label("file").locator("option")).to_have_text(["onnx/a.onnx", "onnx/b.onnx"])
@@ -55,7 +61,6 @@ def test_a_model_needs_its_data_file_and_its_folder_brings_only_that(page, keyed
     expect(plan.locator("pre:target")).to_contain_text("__kernel")
 
     page.get_by_role("link", name="Models").click()
-    page.on("dialog", lambda dialog: dialog.accept())
     press(row, "Delete version 1 of my-model")
     expect(row).to_have_count(0)
 

@@ -1,6 +1,7 @@
 // What was dropped or chosen, and which of those files make up a model. Folders are read as `fuseline upload` reads them.
 
 const COMPANION = new RegExp(`^(?:${RULES.companion})$`);
+const HIDDEN_LINKS = "A browser leaves out symbolic links, as in Hugging Face's cache; for those, use `fuseline upload FOLDER`.";
 const isModel = (path) => /\.onnx$/i.test(path);
 const baseName = (path) => path.split(/[\\/]/).at(-1).normalize();
 
@@ -31,7 +32,7 @@ const chosenFiles = (input) => [...input.files].map((file) => [file.webkitRelati
 /** The `files` by their paths in the model's folder, the paths of its `models`, the `usual` one if any, and a `name`. */
 function readSource(pairs) {
   pairs = pairs.filter(([path]) => !/(^|\/)\./.test(path));
-  if (!pairs.length) throw new Error("The folder is empty. Drop an .onnx file, or the folder that holds it.");
+  if (!pairs.length) throw new Error(`The folder shows no files. ${HIDDEN_LINKS}`);
   if (pairs.length > RULES.mostFiles) throw new Error(`That is over ${counted(RULES.mostFiles, "file")}. Drop only the model's own folder.`);
   const top = pairs[0][0].split("/")[0];
   const inFolder = pairs.every(([path]) => path.startsWith(`${top}/`));
@@ -55,7 +56,7 @@ function whyNoModel(files) {
   if (ort) return `${ort} is in onnxruntime's own format. Drop the .onnx file that it was converted from.`;
   if (having(/\.safetensors$|pytorch_model/)) return "These weights are not in ONNX. `fuseline upload FOLDER` prints how to export them.";
   if ([...files.values()].every((file) => file.type.startsWith("image/"))) return "To classify a picture, open Try it on a model, and drop it there.";
-  return "There is no .onnx file among these. Drop them together with the model, or drop its folder.";
+  return `There is no .onnx file among these. Drop them together with the model, or drop its folder. ${HIDDEN_LINKS}`;
 }
 
 /** The body of an upload. A folder can hold gigabytes of other weights, so only what the model names goes along. */
