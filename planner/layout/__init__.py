@@ -8,6 +8,7 @@ from planner.layout.integers import dequantise_late
 from planner.layout.operands import arrange_operands, put_weights_right
 from planner.layout.order import choose_orders
 from planner.layout.outputs import settle_outputs
+from planner.layout.passes import join_passes
 from planner.layout.precision import IN_HALVES, choose_stored_types
 from planner.layout.requantisation import shorten_requantisation
 from planner.target import Target
@@ -21,6 +22,7 @@ def choose_layout(graph: Graph, target: Target, precision: str, winograd_tiles: 
         mark_full_range(graph)
     if precision == "fp8":
         multiply_in_fp8(graph, target)
+    join_passes(graph, target)
     choose_orders(graph, target)
     settle_outputs(graph)
     arrange_operands(graph, target, precision, winograd_tiles)

@@ -8,9 +8,11 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-from planner.ir.expr import Expr, walk
-from planner.ir.graph import Graph, in_order, static_tensors
+from planner.ir.expr import Expr, node, walk
+from planner.ir.graph import Graph, in_order, is_row_major, static_tensors
 from planner.ir.primitives import Attention, Contract, Input, Map, Reduce
+from planner.ir.rewrite import map_loads
+from planner.ir.shaping import stored_copy
 from planner.ir.tensor import Tensor
 from planner.target import Target
 
@@ -29,16 +31,23 @@ def choose_orders(graph: Graph, target: Target) -> None:
             tensor.order = _following(op.left, op.axes, op.columns, static)
         elif isinstance(op, Attention):
             tensor.order = _following(op.query, op.axes, op.column, static)
-        elif target.kind == "gpu" and tensor not in before_products and _enlarges(tensor):
-            # The outputs are row-major. Scattered loads from a small tensor cost less than scattered stores.
+        elif isinstance(op, Map) and target.kind == "gpu" and tensor not in before_products and _enlarges(tensor):
+            # The outputs are row-major, and it costs less to reorder the small tensor than the large one.
             tensor.order = tuple(range(tensor.rank))
+            tensor.op = Map(op.axes, _from_row_major(op.body, static))
         elif isinstance(op, Map | Reduce):
             tensor.order = _following(op.body, op.axes, (), static)
 
 
 def _enlarges(tensor: Tensor) -> bool:
     sizes = [source.size.high for source in tensor.sources]
-    return isinstance(tensor.op, Map) and bool(sizes) and tensor.size.high >= _ENLARGEMENT * max(sizes)
+    return bool(sizes) and tensor.size.high >= _ENLARGEMENT * max(sizes)
+
+
+def _from_row_major(body: Expr, static: set[Tensor]) -> Expr:
+    sources = dict.fromkeys(load.value for load in body.loads if load.value not in static)
+    copies = {source: stored_copy(source, range(source.rank)) for source in sources if not is_row_major(source)}
+    return map_loads(body, lambda load: node("load", load.dtype, load.args, copies.get(load.value, load.value)))
 
 
 def in_memory_order(tensor: Tensor, axes: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -12,8 +12,6 @@ from planner.importer.node import Node, operator
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, ZERO, Expr, NotConstant, const
-from planner.ir.graph import expand
-from planner.ir.primitives import Map
 from planner.ir.rewrite import branch
 from planner.ir.scalar import Array, apply, cast, clamped, equal, in_range, less, less_equal, maximum, minimum, select
 from planner.ir.shaping import replaced
@@ -165,14 +163,8 @@ def resize(
     else:
         y = converted(x, x.dtype.computed if x.dtype.is_float else DType.F32 if x.dtype.size < 4 else DType.F64)
         weight = linear_weight if mode == "linear" else functools.partial(cubic_weight, a=cubic_coeff_a)
-        passes = [y]
         for axis in reversed(resized):
             y = _interpolated(y, axis, weight, 1 if mode == "linear" else 2, bool(antialias), bool(exclude_outside))
-            passes.append(y)
-        if mode == "linear" and len(resized) > 1 and not antialias and not exclude_outside:
-            # Reading four pixels costs less than storing the image between two passes.
-            assert isinstance(y.op, Map)
-            y.op = Map(y.op.axes, expand(y.op.body, lambda t: t is passes[-2]))
         y = (
             converted(y, x.dtype)
             if x.dtype.is_float

@@ -66,10 +66,13 @@ def test_products_in_a_batch_are_not_merged():
     assert widths(tensor.op for tensor in graph.tensors()) == [8]
 
 
-@pytest.mark.parametrize(("target", "order"), [(HOPPER, (0, 1, 2, 3)), (CPU, (0, 2, 3, 1))])
-def test_a_gpu_enlarges_a_last_image_in_the_order_of_the_output(target, order):
+@pytest.mark.parametrize(
+    ("target", "scale", "order", "loads"),
+    [(HOPPER, 4, (0, 1, 2, 3), 4), (CPU, 4, (0, 2, 3, 1), 2), (CPU, 0.7, (0, 2, 3, 1), 4)],
+)
+def test_the_passes_and_the_order_of_a_last_resize(target, scale, order, loads):
     g = Graph()
     scores = g.conv(g.input("x", 2, 8, 6, 6), 8, 5, 1, 1)
-    graph = laid_out(g.model(g.Resize(scores, "", np.float32([1, 1, 4, 4]), mode="linear", name="y")), target)
+    graph = laid_out(g.model(g.Resize(scores, "", np.float32([1, 1, scale, scale]), mode="linear", name="y")), target)
     resized = next(t for t in graph.tensors() if t.origins and t.origins[-1].name == "y")
-    assert resized.order == order and len(resized.op.body.loads) == 4
+    assert resized.order == order and [load.value.order for load in resized.op.body.loads] == [order] * loads

@@ -1,0 +1,28 @@
+"""Joins two passes that each blend two elements, as a bilinear Resize's do, into one that blends four."""
+
+from collections import Counter
+
+from planner.ir.graph import Graph, expand, static_tensors
+from planner.ir.primitives import Map
+from planner.ir.tensor import Tensor
+from planner.target import Target
+
+
+def join_passes(graph: Graph, target: Target) -> None:
+    """A GPU always gains by not storing the first. A CPU gains only if that is the larger, since it gathers slowly."""
+    tensors = graph.tensors()
+    static = static_tensors(tensors)
+    readers = Counter([*graph.outputs.values(), *(source for tensor in tensors for source in tensor.sources)])
+    for tensor in tensors:
+        if tensor in static or (first := _blended(tensor)) is None or readers[first] > 1 or _blended(first) is None:
+            continue
+        if target.kind == "gpu" or first.size.high > tensor.size.high:
+            assert isinstance(tensor.op, Map)
+            tensor.op = Map(tensor.op.axes, expand(tensor.op.body, {first}.__contains__))
+            tensor.origins = tuple(dict.fromkeys((*first.origins, *tensor.origins)))
+
+
+def _blended(tensor: Tensor) -> Tensor | None:
+    """The only source, if each element is made from two of its elements."""
+    loads = tensor.op.body.loads if type(tensor.op) is Map else ()
+    return loads[0].value if len(loads) == 2 and loads[0].value is loads[1].value else None
