@@ -96,7 +96,7 @@ def _rolled_cost(spec: Spec, target: Target, patch: Patch, dims: Dims) -> float:
     """In the same unit. A thread waits for memory once for each line of its windows."""
     lines, taps = (axis.extent.high for axis in spec.over)
     sums, threads = patch.rows * patch.lanes, value_at(patch.items(spec), dims)
-    instructions = 40 + lines * (taps * (sums + 3) + (patch.rows + taps - 1) * (patch.lanes + 4))
+    instructions = 40 + lines * (taps * (sums + patch.lanes) + (patch.rows + taps - 1) * (patch.lanes + 1))
     crowding = math.sqrt(max(sums, 28) / 11)
     return (instructions * (4 + threads / (128 * target.compute_units)) + 300 * lines) * crowding
 
