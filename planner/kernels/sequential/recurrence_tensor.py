@@ -25,7 +25,7 @@ from planner.kernels.writer.dialect import STORED_TYPES
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
 from planner.kernels.writer.source import Source, WrittenVariant
-from planner.layout.recurrent import TILE_UNITS
+from planner.layout.recurrent import SLICE_BYTES, TILE_UNITS
 from planner.target import Target
 
 
@@ -130,6 +130,7 @@ def write(source: Source, op: TensorCoreRecurrence, t: RecurrenceTiling) -> Writ
         registers = {value: advance.register(name, DType.F32, ZERO) for value, name in own.items()}
         store(advance, cell, earlier + 1, [replace(value, known | registers) for value in values])
 
+    from_threads = f"min(sequences - first_row, ROWS) * {t.blocks * t.units * t.size}"
     holes = _Holes(
         threads=t.threads,
         shared_bytes=t.shared_bytes,
@@ -139,7 +140,7 @@ def write(source: Source, op: TensorCoreRecurrence, t: RecurrenceTiling) -> Writ
         fetch=source.helper("stream_weights"),
         setup=setup,
         first_weight=first_weight,
-        expected_bytes=f"min(sequences - first_row, ROWS) * {t.blocks * t.units * t.size}",
+        expected_bytes=f"{t.blocks - 1} * OWN_BYTES" if t.in_bulk else from_threads,
         cells=cells,
         start=start,
         fetch_first=fetch_first,
@@ -157,13 +158,14 @@ def _cell(setup: Lanes, op: TensorCoreRecurrence, t: RecurrenceTiling, number: i
     sequence = setup.declare("sequence", f"min(first_row + {row}, sequences - 1)", index.product(extents(rows)))
     is_unit = "true" if t.blocks * t.units == units else f"first_unit + ITEM % UNITS < {units}"
     slots = [f"state{number}_{slot}" for slot in range(int(op.axes[-2].extent))]
+    per_slice = SLICE_BYTES // t.size
     return _Cell(
         at=at | binding(rows, index.unflatten(sequence, extents(rows))),
         live=flag(f"({is_shared} && {is_unit})"),
         slots=slots,
         gates=f"gates{number}",
         row=row,
-        place=f"{row} * PITCH + (first_unit + ITEM % UNITS) * {t.size}",
+        place=f"((first_unit + ITEM % UNITS) / {per_slice} * ROWS + {row}) * 32 + ITEM % {per_slice} * {t.size}",
         hidden=f"{is_unit} ? {slots[0]} : 0.0f",
         is_shared=is_shared,
     )

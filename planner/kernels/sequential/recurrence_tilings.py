@@ -33,6 +33,8 @@ class RecurrenceTiling:
     """Bytes of an operand."""
     slices: int
     """Matrix instructions along one warp's part of the depth."""
+    in_bulk: bool = False
+    """Whether the copy engine sends a block's state to the others. Threads start sooner, but send more slowly."""
     held: int = 0
     stashed: int = 0
     """The slices whose weights stay in registers, and in shared memory."""
@@ -60,10 +62,8 @@ class RecurrenceTiling:
         return ceil(self.rows * self.units / self.threads)
 
     @property
-    def pitch(self) -> int:
-        """Bytes for one sequence's state. The odd slice puts four sequences into different banks."""
-        size = max(self.slices * self.parts * SLICE_BYTES, self.blocks * self.units * self.size)
-        return ceil(size / 128) * 128 + SLICE_BYTES
+    def state_bytes(self) -> int:
+        return self.rows * max(self.slices * self.parts * SLICE_BYTES, self.blocks * self.units * self.size)
 
     @property
     def slice_bytes(self) -> int:
@@ -73,20 +73,21 @@ class RecurrenceTiling:
     @property
     def shared_bytes(self) -> int:
         totals = self.parts * self.rows * (self.units + 1) * VECTOR_BYTES
-        return VECTOR_BYTES + 2 * self.rows * self.pitch + totals + self.stashed * self.slice_bytes
+        return VECTOR_BYTES + 2 * self.state_bytes + totals + self.stashed * self.slice_bytes
 
     @property
     def label(self) -> str:
         places = f"{self.held} held" + f", {self.stashed} stashed" * bool(self.stashed)
         places += f", {self.streamed} streamed" * bool(self.streamed)
-        return f"{self.blocks} blocks, {self.rows} rows, {self.parts} parts, {places}"
+        return f"{self.blocks} blocks, {self.rows} rows, {self.parts} parts, {places}{', in bulk' * self.in_bulk}"
 
     def clocks(self, target: Target, directions: int, sequences: int, steps: int) -> float:
         warps, rows = self.threads // 32, min(self.rows, sequences)
-        exchange = 500 + rows * self.units * self.size * self.blocks / 16 if self.blocks > 1 else 50
+        sent = self.units * self.size * self.blocks
+        exchange = 900 + self.rows * sent / 24 if self.in_bulk else 500 + rows * sent / 7 if self.blocks > 1 else 50
         products = self.slices * max(self.gates * self.eights * max(warps, 4) / 1.2, 20)
         from_shared = (self.stashed * self.slice_bytes + warps * self.slices * self.eights * 256) / 128
-        from_memory = self.streamed * self.slice_bytes / 45
+        from_memory = self.streamed * self.slice_bytes / 30
         cells = 300 + 15 * self.parts + ceil(self.rows * self.units / 128) * (150 + 5 * self.parts)
         step = exchange + max(products, from_shared, from_memory) + 0.3 * (from_shared + from_memory) + cells
         waves = ceil(directions * ceil(sequences / self.rows) / _resident_clusters(target, self.blocks))
@@ -97,11 +98,13 @@ def tilings(target: Target, units: int, gates: int, operand: DType, sequences: i
     """All that fit, for at most so many sequences."""
     tiles, slices, most = ceil(units / TILE_UNITS), depth_slices(units, operand), _largest_cluster(target)
     shares = sorted({ceil(tiles / blocks) for blocks in (1, 2, 4, 8, 16) if blocks <= most})
-    for share, rows, parts in product(shares, (1, 2, 4, 8, 16, 32), (1, 2, 4, 8)):
+    for share, rows, parts in product(shares, (1, 2, 4, 8, 12, 16, 32), (1, 2, 4, 8)):
         t = RecurrenceTiling(ceil(tiles / share), share * TILE_UNITS, rows, parts, gates, operand.size, slices // parts)
         fits = t.threads <= 512 and t.cells <= _MOST_CELLS and t.shared_bytes <= target.local_bytes
         if fits and slices % parts == 0 and rows < 2 * max(sequences, 1) and (t.threads >= 128 or parts == 4):
-            yield _with_weights_placed(t, target)
+            yield (placed := _with_weights_placed(t, target))
+            if t.blocks > 1:
+                yield replace(placed, in_bulk=True)
 
 
 def _with_weights_placed(t: RecurrenceTiling, target: Target) -> RecurrenceTiling:
