@@ -72,7 +72,7 @@ class Client:
             return None  # It takes seeds.
         return Form.of(signature, max(0, int(priority)), list(inputs))
 
-    def repeat(self, form: Form, values: bytes | memoryview) -> Ticket | None:
+    def repeat(self, form: Form, values: memoryview) -> Ticket | None:
         """Send a request of a form, whose `values` are its inputs end to end. Large ones must be in an `input_buffer`.
 
         None where it takes `infer`: to connect, to look for isolated inputs, to copy much, or to refuse the request.
@@ -83,9 +83,8 @@ class Client:
             number = self._least_loaded()
             connection = None if number is None else self._connections[number]
             return connection.repeat(form, values) if connection else None
-        array = np.frombuffer(values, np.uint8)
         for connection, entry in zip(self._connections, self._table.entries, strict=True):
-            if connection and entry.ready and (place := connection.segment.offset_of(array)) is not None:
+            if connection and entry.ready and (place := connection.segment.offset_of_bytes(values)) is not None:
                 return connection.repeat(form, values, place)
         return None
 

@@ -48,7 +48,7 @@ class WorkerLost(Exception):
         """Whether the request had begun to run."""
 
 
-_Pending = tuple[asyncio.Future[Answer], RequestLayout, Block, int, Inputs | bytes | memoryview]
+_Pending = tuple[asyncio.Future[Answer], RequestLayout, Block, int, Inputs | memoryview]
 """With the time at which it was made. The inputs are held because the worker may read them where they lie."""
 
 
@@ -134,7 +134,7 @@ class WorkerConnection(asyncio.Protocol):
         finally:
             del future  # With its error's traceback it would form a cycle, and keep the inputs' memory from reuse.
 
-    def repeat(self, form: Form, values: bytes | memoryview, place: int | None = None) -> Ticket | None:
+    def repeat(self, form: Form, values: memoryview, place: int | None = None) -> Ticket | None:
         """`place` is where `values` lie in the segment, if they do. None if the worker has gone or memory is short."""
         if not self.open or self._transport.is_closing():
             return None
@@ -150,6 +150,8 @@ class WorkerConnection(asyncio.Protocol):
         segment.memory[block[0]] = 0
         request, places = next(self._ids), [place + start for start in starts]
         self._send((RUN, request, key, sizes, outputs, block[0], places, layout.size, priority, False, lengths))
+        if size >= LARGE_BYTES:
+            self._flush()  # The rest of this turn of the loop may go on receiving other large bodies.
         ticket = Ticket(loop=self._loop)
         ticket.withdraw = functools.partial(self._withdraw, request)
         self._await_reply(request, (ticket, layout, block, since, values))

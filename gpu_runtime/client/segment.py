@@ -1,6 +1,7 @@
 """The shared memory between one client and one worker, handed out in blocks."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import weakref
@@ -108,6 +109,11 @@ class SharedSegment:
         """Where an array lies, if that is here and in one piece."""
         offset: int = array.__array_interface__["data"][0] - self._address
         return offset if 0 <= offset < _ADDRESS_SPACE and array.flags.c_contiguous else None
+
+    def offset_of_bytes(self, view: memoryview) -> int | None:
+        """The same for bytes, of which there are some. It takes a fraction of NumPy's time."""
+        offset = -1 if view.readonly else ctypes.addressof(ctypes.c_char.from_buffer(view)) - self._address
+        return offset if 0 <= offset < _ADDRESS_SPACE else None
 
     def _bytes_around(self, places: Sequence[int | None]) -> int:
         """The size of the arrays that hold these offsets."""

@@ -89,7 +89,7 @@ class Operations:
         form = self._client.form_of(entry.key, entry.plan, request.inputs, list(request.outputs), request.priority)
         return form if form and form.size == sent else None
 
-    def repeat(self, entry: Entry, form: Form, values: bytes | memoryview) -> Ticket | None:
+    def repeat(self, entry: Entry, form: Form, values: memoryview) -> Ticket | None:
         """Send a request of a form to a version. With None it needs `infer`, as when the form is another version's."""
         return self._client.repeat(form, values) if entry.key == form.signature.key else None
 

@@ -47,7 +47,7 @@ class Repeats:
         if (pattern := self._patterns.get(mark)) is None or len(request_id) > MAX_ID_LENGTH:
             return None
         entry, decoded = self._operations.catalog.serving(*pattern.route), time.perf_counter_ns()
-        if entry is None or (ticket := self._operations.repeat(entry, pattern.form, b"".join(raw))) is None:
+        if entry is None or (ticket := self._operations.repeat(entry, pattern.form, memoryview(b"".join(raw)))) is None:
             return None
         record.model, record.version, record.request_id = entry.name, entry.version, request_id
         record.decoded_ns = record.submitted_ns = decoded
