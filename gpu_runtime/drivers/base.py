@@ -69,6 +69,11 @@ class Queue(ABC):
     @abstractmethod
     def write(self, buffer: Buffer, offset: int, source: Bytes) -> None: ...
 
+    def write_all(self, copies: Sequence[tuple[Buffer, int, Bytes]]) -> None:
+        """Writes that do not overlap, in any order."""
+        for copy in copies:
+            self.write(*copy)
+
     @abstractmethod
     def read(self, buffer: Buffer, offset: int, destination: Bytes) -> None: ...
 

@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_NVRTC_WITH_MAPS = (12, 6)
 """Earlier ones write a tensor map's strides wrongly."""
+_FIRST_CUDA_WITH_BATCHED_COPIES = 13000
+_MANY_COPIES = 4
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _thread = threading.local()
 
@@ -54,6 +56,17 @@ def _attribute(handle: Any, name: str) -> int:
 
 def _name(handle: Any) -> str:
     return bytes(_ok(cu.cuDeviceGetName(256, handle))).partition(b"\0")[0].decode().strip()
+
+
+def _batched_copies(handle: Any) -> Any:
+    """The attributes of a batch of copies, or None. A batch faults on pinned pages that the device knows elsewhere."""
+    is_new = min(cu.CUDA_VERSION, _ok(cu.cuDriverGetVersion())) >= _FIRST_CUDA_WITH_BATCHED_COPIES
+    if not (is_new and _attribute(handle, "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")):
+        return None
+    how = cu.CUmemcpyAttributes()
+    how.srcAccessOrder = cu.CUmemcpySrcAccessOrder.CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
+    how.flags = cu.CUmemcpyFlags.CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE.value
+    return how
 
 
 def candidates() -> list[FoundDevice]:
@@ -109,6 +122,7 @@ class CudaDevice(Device):
         """Held during a stream capture, and by every call that may synchronise the context and so spoil one."""
         self.turn = threading.Lock()
         """Guards `last_full_graph`, an event that ends with the latest graph that fills the device."""
+        self.batched_copies = _batched_copies(handle)
         attribute = functools.partial(_attribute, handle)
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         memory = int(_ok(cu.cuDeviceTotalMem(handle)))
@@ -211,7 +225,11 @@ class CudaQueue(Queue):
         self._capture_stream = self._new_stream()
         """Graphs are captured on a stream of their own, so that a failed capture leaves queued work alone."""
         self._start, self._end = (_ok(cu.cuEventCreate(0)) for _ in range(2))
-        for event in (self._start, self._end):
+        flags = cu.CUevent_flags
+        self._alarm = _ok(cu.cuEventCreate(flags.CU_EVENT_BLOCKING_SYNC.value | flags.CU_EVENT_DISABLE_TIMING.value))
+        self._may_sleep = False
+        """CUDA waits by spinning. After many large writes, the processes that receive the next ones need the core."""
+        for event in (self._start, self._end, self._alarm):
             device.release_with(self, cu.cuEventDestroy, event)
         self._free_marks: list[Any] = []
 
@@ -223,6 +241,18 @@ class CudaQueue(Queue):
     def write(self, buffer: Buffer, offset: int, source: Bytes) -> None:
         self._device.enter()
         _ok(cu.cuMemcpyHtoDAsync(buffer.handle + offset, source, source.size, self._stream))
+
+    def write_all(self, copies: Sequence[tuple[Buffer, int, Bytes]]) -> None:
+        """One call lets go of the interpreter once. With a call for each, another thread would take it each time."""
+        self._may_sleep = many = len(copies) >= _MANY_COPIES
+        if not many or (how := self._device.batched_copies) is None:
+            super().write_all(copies)
+            return
+        self._device.enter()
+        to = [cu.CUdeviceptr(buffer.handle + offset) for buffer, offset, _ in copies]
+        of = [cu.CUdeviceptr(source.ctypes.data) for _, _, source in copies]
+        sizes = [source.size for _, _, source in copies]
+        _ok(cu.cuMemcpyBatchAsync(to, of, sizes, len(copies), [how], [0], 1, self._stream))
 
     def read(self, buffer: Buffer, offset: int, destination: Bytes) -> None:
         self._device.enter()
@@ -319,7 +349,12 @@ class CudaQueue(Queue):
 
     def finish(self) -> None:
         self._device.enter()
-        _ok(cu.cuStreamSynchronize(self._stream))
+        if self._may_sleep:
+            self._may_sleep = False
+            _ok(cu.cuEventRecord(self._alarm, self._stream))
+            _ok(cu.cuEventSynchronize(self._alarm))
+        else:
+            _ok(cu.cuStreamSynchronize(self._stream))
 
     def mark(self) -> Any:
         self._device.enter()

@@ -56,6 +56,7 @@ class _FaultyQueue:
         self._due.update(marker for marker in MARKERS if marker in content)
         self._queue.write(buffer, offset, source)
 
+    write_all = Queue.write_all
     run = Queue.run
 
     def finish(self) -> None:

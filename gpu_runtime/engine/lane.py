@@ -258,9 +258,10 @@ class Lane:
             staged = [run.sizes, run.status, run.starts, run.owners, run.slots, run.pasts]
             staged += [tensor for name, tensor in run.inputs.items() if name not in writes]
             copies = [tensor.copy for tensor in staged if tensor and tensor.copy]
-            copies += [copy for direct in writes.values() for copy in direct]
         for copy in copies:
             self.queue.write(*copy)
+        if writes:
+            self.queue.write_all([copy for direct in writes.values() for copy in direct])
 
     def send_samples(
         self, model: Model, index: int, dims: Dims, lengths: Sequence[int] | None = None, first_slot: int = 0

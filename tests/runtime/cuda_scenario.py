@@ -66,6 +66,19 @@ def check_copies(device):
     device.free(destination)
 
 
+def check_many_writes(device):
+    """From the driver's pinned memory, and from ordinary memory."""
+    queue, buffer, size = device.queue(), device.allocate(6 << 16), 1 << 16
+    values, copied = np.random.default_rng(0).integers(0, 256, (6, size), np.uint8), np.empty(6 * size, np.uint8)
+    pinned = device.pinned(size)
+    pinned[:] = values[0]
+    queue.write_all([(buffer, (5 - number) * size, row) for number, row in enumerate([pinned, *values[1:]])])
+    queue.read(buffer, 0, copied)
+    queue.finish()
+    np.testing.assert_array_equal(copied.reshape(6, size), values[::-1])
+    device.free(buffer)
+
+
 def check_marks(device):
     """Two marks are outstanding at a time, as in a generation."""
     queue, buffer, read = device.queue(), device.allocate(4), device.pinned(16).reshape(4, 4)
@@ -83,6 +96,7 @@ def check_marks(device):
 
 def exercise(device):
     check_copies(device)
+    check_many_writes(device)
     check_marks(device)
     with Session(chain(device.target), device, tune=True) as session:
         assert [trial.failure is None for trial in session.trials] == [True, False] * 3

@@ -40,6 +40,7 @@ int cuDeviceGetName(char *name, int size, int device) { strncpy(name, "Fake H100
 int cuDeviceTotalMem(size_t *bytes, int device) { *bytes = 80ul << 30; return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) {
     *value = which == 1 ? 1024 : which == 16 ? 132 : which == 75 ? 9 : which == 97 ? 227 * 1024 : 0;
+    if (which == 91) *value = 1;
     if (which == 34) *value = 0x1b + device;
     return 0;
 }
@@ -55,6 +56,12 @@ int cuMemFreeHost(void *pointer) { note("unpin", "-", 0); return cuMemFree(point
 int cuMemHostRegister(void *pages, size_t size, unsigned flags) { IN_CONTEXT; REQUIRE(size % 4096 == 0); note("register", "-", 0); return 0; }
 int cuMemHostUnregister(void *pages) { IN_CONTEXT; note("unregister", "-", 0); return 0; }
 int cuMemcpyHtoDAsync(void *to, void *from, size_t size, Stream *s) { REQUIRE(s); memcpy(to, from, size); return 0; }
+int cuMemcpyBatchAsync(void **to, void **from, size_t *sizes, size_t count, int *how, size_t *firsts, size_t kinds, Stream *s) {
+    REQUIRE(s && kinds == 1 && firsts[0] == 0 && how[0] == 1); /* The sources are read in the stream's order. */
+    note("copy", "batch", count);
+    for (size_t i = 0; i < count; i++) memcpy(to[i], from[i], sizes[i]);
+    return 0;
+}
 int cuMemcpyDtoHAsync(void *to, void *from, size_t size, Stream *s) { REQUIRE(s); memcpy(to, from, size); return 0; }
 int cuMemcpyDtoDAsync(void *to, void *from, size_t size, Stream *s) { note("copy", "line", size); return cuMemcpyHtoDAsync(to, from, size, s); }
 int cuMemcpy2DAsync(Area *area, Stream *s) {

@@ -15,6 +15,7 @@ from tests.runtime import cuda_scenario
 from tests.runtime.stand_in import nvidia_libraries
 
 nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
+driver = pytest.importorskip("cuda.bindings.driver")
 PROJECT = Path(__file__).parents[2] / "pyproject.toml"
 
 
@@ -94,8 +95,8 @@ def test_the_driver_through_the_real_bindings_and_a_stand_in_library(stand_in, t
     assert [event for event in events if event.startswith("launch")][-3:] == ["launch add 0", *["launch add 1"] * 2]
     assert events.count("instantiate - 0") == events.count("destroy - 0") > 0
     copies = [event.removeprefix("copy ") for event in events if event.startswith("copy")]
-    assert copies == ["line 24", "area 3", "line 12", "line 12"]
-    assert events.count("pin - 0") == events.count("unpin - 0") == 2
+    assert copies == ["line 24", "area 3", "line 12", "line 12", *["batch 6"] * (driver.CUDA_VERSION >= 13000)]
+    assert events.count("pin - 0") == events.count("unpin - 0") == 3
     assert events.count("register - 0") == events.count("unregister - 0") == 1
 
 
