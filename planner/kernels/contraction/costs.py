@@ -102,7 +102,8 @@ class PipelinedFeatures:
 
     rows: int
     columns: int
-    alternating: bool
+    turns: int
+    """Consumers that take a tile each, or 1 if they divide one."""
     tiles: int
     """For each multiprocessor."""
     steps: int
@@ -137,11 +138,9 @@ class PipelinedCosts:
         fetch = self.fetch_step + self.fetched_line * f.fetched + self.copied_line * f.copied
         multiply = self.multiply_step + self.sum * f.rows * f.columns + self.copied_line_stall * f.copied
         loop = f.steps * max(fetch, multiply)
-        arithmetic = f.arithmetic * (self.alternating_operation if f.alternating else self.shared_operation)
+        arithmetic = f.arithmetic * (self.alternating_operation if f.turns > 1 else self.shared_operation)
         epilogue = self.epilogue + f.results * (self.result_byte * (1 + f.inputs) * f.size + arithmetic)
-        if not f.alternating:
-            return self.launch + f.tiles * (loop + epilogue)
-        in_turns = ceil(f.tiles / 2) * (loop + epilogue) + (1 - f.tiles % 2) * loop
+        in_turns = ceil(f.tiles / f.turns) * (loop + epilogue) + (f.tiles - 1) % f.turns * loop
         return self.launch + max(f.tiles * loop + epilogue, in_turns)
 
 

@@ -85,7 +85,8 @@ class PipelinedTiling:
     @property
     def label(self) -> str:
         feed = "+".join(dict.fromkeys("tma" if mapped else "cp.async" for mapped in self.mapped))
-        return f"{feed} {self.rows}x{self.columns}{' alternating' * self.alternating}{' kept' * bool(self.kept_steps)}"
+        turns = f" alternating{' by three' * (self.consumers == 3)}" * self.alternating
+        return f"{feed} {self.rows}x{self.columns}{turns}{' kept' * bool(self.kept_steps)}"
 
     def registers(self, target: Target) -> tuple[int | None, int]:
         """What a thread of the producer keeps, unless it gives up none, and what one of a consumer then has."""
@@ -113,7 +114,18 @@ _TILES = (
     (64, 192, 2, True),
     (64, 128, 2, True),
 )
-_BYTE_TILES = ((256, 128, 2, False), (256, 64, 2, False), (192, 64, 3, False), (256, 64, 2, True), (64, 256, 2, True))
+_BYTE_TILES = (
+    (256, 128, 2, False),
+    (256, 64, 2, False),
+    (192, 64, 3, False),
+    (256, 64, 2, True),
+    (64, 256, 2, True),
+    (64, 192, 3, True),
+    (64, 128, 3, True),
+    (128, 96, 3, True),
+    (128, 64, 3, True),
+)
+"""Bytes multiply twice as fast, and an epilogue takes as long as ever. With three in turns, two can be at theirs."""
 
 
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
@@ -155,7 +167,7 @@ def features(spec: Spec, target: Target, t: PipelinedTiling, dims: Dims) -> Pipe
     return PipelinedFeatures(
         rows=t.rows,
         columns=t.columns,
-        alternating=t.alternating,
+        turns=t.consumers // t.sharers,
         tiles=ceil(batch * ceil(rows / t.rows) * ceil(columns / t.columns) / _most_blocks(spec, target, t)),
         steps=steps_of(spec, 1),
         fetched=t.streamed,
