@@ -155,6 +155,12 @@ class Spec:
         addresses = [store.address for statement in self.statements for store in statement.stores]
         return [*self.operands, *values, *addresses, *(statement.when for statement in self.statements)]
 
+    @property
+    def stores_only_e4m3(self) -> bool:
+        """Whether every result is rounded to four bits."""
+        stores = (store for statement in self.statements for store in statement.stores)
+        return all(self.parameters[store.parameter].dtype is DType.F8_E4M3 for store in stores)
+
     def may_exceed_half(self, operand: Expr) -> bool:
         """False for halves, and for weights, which the planner has measured."""
         stored = [self.parameters[read.value] for read in operand.loads if read.op == "read"]

@@ -47,6 +47,7 @@ RUNS = [
     Run("quantised_residual", "fp32", "^mma", "turing"),
     Run("quantised_residual", "tf32", "64 kept", "two_units"),
     Run("quantised_residual", "tf32", "tma 128x128 alternating", "two_units"),
+    Run("quantised_residual", "tf32", "64x128 alternating by three", "two_units"),
     Run("causal_attention_of_197", "fp16", "keys$"),
     Run("causal_attention_of_197", "fp16", "keys, wgmma"),
     Run("causal_attention_of_197", "tf32", "keys$"),

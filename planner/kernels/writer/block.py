@@ -206,6 +206,8 @@ class Block:
             return f"(({a} {wins} {b}) | ({a} != {a}) ? {a} : {b})"
         if e.op == "div" and self.source.spec.relaxed and 1e-30 < abs(e.args[1].constant or 0) < 1e30:
             return f"({a} * {literal(1 / e.args[1].value, e.dtype)})"
+        if fast and e.op in ("erf", "tanh") and target.fp8 and self.source.spec.stores_only_e4m3:
+            return f"{self.source.helper(f'rough_{e.op}')}({bare(a)})"
         if fast and e.op in ("div", "exp", "erf", "tanh", "sqrt"):
             return f"{self.source.helper(f'fast_{e.op}')}({', '.join(map(bare, args))})"
         if e.op in INFIX:
