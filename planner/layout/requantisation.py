@@ -162,14 +162,19 @@ class _Folder:
         return True
 
     def _opened(self, e: Expr) -> Expr:
-        """In place of a load of elementwise work, that work, unless others need it too and it is no dequantising."""
+        """In place of a load of elementwise work, that work, unless others need it too and it is no dequantising.
+
+        Merged siblings each take a slice of the work that they share.
+        """
         while e.op == "load" and e.args[0] is TRUE and len(self.folded) < _LONGEST:
             source = e.value
             if type(source.op) is not Map or source in self.static or source.dtype not in (DType.F32, DType.I32):
                 break
-            if source.shape != self.tensor.shape or e is not source[axes_of(self.tensor)]:
+            at, axes = e.args[1:], axes_of(self.tensor)
+            if len(at) != len(axes) or any((i - axis).constant is None for i, axis in zip(at, axes, strict=True)):
                 break
-            if len(self.consumers.get(source, ())) > 1 and not as_dequantised(source.op.body):
+            readers, sliced = self.consumers.get(source, ()), source.shape != self.tensor.shape
+            if len(readers) > 1 and not as_dequantised(source.op.body) and not (sliced and all(map(is_view, readers))):
                 break
             self.folded.append(source)
             e = inline(e, source.op.axes, source.op.body)

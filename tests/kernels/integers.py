@@ -106,6 +106,21 @@ def qdq_block():
     return Product(model, {"x": x}, {"y": y.astype(U8)})
 
 
+def qdq_siblings():
+    """Two convolutions become one, and each keeps its own scale and zero point."""
+    x, v, w = levels(U8, 2, 32, 5, 6), levels(I8, 16, 32, 1, 1), levels(I8, 48, 32, 1, 1)
+    text = """(uint8[n,32,5,6] x) => (y, z) {
+        a = DequantizeLinear(x, half, zero)  b = DequantizeLinear(v, small)  c = DequantizeLinear(w, small)
+        d = Conv(a, b, first)  y = QuantizeLinear(d, two, zero)
+        e = Conv(a, c, second)  z = QuantizeLinear(e, half, signed) }"""
+    first, second = np.arange(16) - 9.0, 20.0 - np.arange(48)
+    floats = {"half": 0.5, "two": 2, "small": 2**-8, "first": first, "second": second}
+    model = model_of(text, v=v, w=w, zero=U8(131), signed=I8(-6), **{k: np.float32(n) for k, n in floats.items()})
+    d, e = (convolved(less(x, 131) / 2, f / 256) + bias[:, None, None] for f, bias in ((v, first), (w, second)))
+    y, z = np.clip(np.rint(d / 2) + 131, 0, 255), np.clip(np.rint(e * 2) - 6, -128, 127)
+    return Product(model, {"x": x}, {"y": y.astype(U8), "z": z.astype(I8)})
+
+
 def qdq_stem(kind, zero):
     """A picture is quantised, convolved with a stride and pooled. Unlike onnxruntime's files, it keeps its ReLU."""
     x, w, bias = (levels(I8, 2, 3, 15, 14) * 0.375).astype(np.float32), levels(I8, 64, 3, 7, 7), np.arange(64) - 9.0
@@ -135,6 +150,7 @@ PRODUCTS = {
     "two_inputs": two_inputs,
     "siblings": siblings,
     "qdq_block": qdq_block,
+    "qdq_siblings": qdq_siblings,
     "unsigned_stem": lambda: qdq_stem(U8, 130),
     "signed_stem": lambda: qdq_stem(I8, -7),
     "two_deep_inputs": lambda: two_inputs(144),

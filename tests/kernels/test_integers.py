@@ -73,7 +73,7 @@ def test_the_layout_for_tensor_cores(name):
     assert_close(emulator.run(inputs), expected, 0)
     specs = [kernel.spec for kernel in emulator.stage.kernels]
     assert {spec.operand_type.size for spec in specs if spec.kind == "contraction"} == {1}
-    if name == "qdq_block" or name.endswith("stem"):
+    if name.startswith("qdq") or name.endswith("stem"):
         assert {tensor.stored_as.size for kernel in emulator.stage.kernels for tensor in kernel.writes} == {1}
         assert all(e.op != "div" for spec in specs[1:] for e in walk(spec.expressions))
 
