@@ -41,8 +41,8 @@ _BATCHES = {"resnet50": (32, 256), "bert": (32,), "vit": (32,), "product": (1,)}
 _IMAGES_PER_SECOND = 70_000
 _PRODUCTS = 8
 """They run in turn, and their weights are five times the L2 cache even in 4 bits."""
-_FP8_ERROR = 0.12
-"""Half as much again as the same roundings give in software."""
+_FP8_ERRORS = {"bert": 0.12, "vit": 0.15}
+"""The same roundings in software, on a CPU, give 0.08 and 0.12."""
 _ROOM_OVER_ONNXRUNTIME = 1.25
 """A last bit can move a whole level, so two engines' int8 answers differ. Their errors against float32 do not."""
 _PREPARING_SECONDS, _TURN_SECONDS = 400, 100
@@ -86,7 +86,7 @@ def _work(entry: Entry, folder: Path) -> _Work:
         path = (products.save_floats if entry.form == "fp16" else products.save_bits)(folder / "products.onnx")
         return _Work(path, lambda batch: {BATCH: batch}, products.inputs, error, TOLERANCES["fp16"])
     model = Model(entry.model, "legacy")
-    path, allowed = model.path, _FP8_ERROR if entry.form == "fp8" else TOLERANCES["fp16"]
+    path, allowed = model.path, _FP8_ERRORS[entry.model] if entry.form == "fp8" else TOLERANCES["fp16"]
     if entry.form == "int8":
         path, rows = in_8_bits(model), min(max(entry.batches), ROWS)
         theirs = onnxruntime_engine(path, model.dims(rows))(model.inputs(rows))
