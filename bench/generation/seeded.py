@@ -86,8 +86,9 @@ def _measure(run: Run, url: str, crowd: Crowd, name: str) -> _Ours:
     texts = _texts(prompts)
     with connect(url) as client:
         _, *alone = [complete(client, count, texts[0]) for _ in range(1 + rounds)]
-    one = median(_rate_together([answer]) for answer in alone)
-    run.announce(f"{name}: one stream gets {one:,.0f} tokens/s from Fuseline")
+        drawn = [complete(client, count, texts[0], temperature=0.7, top_p=0.9) for _ in range(rounds)]
+    one, sampled = (median(_rate_together([answer]) for answer in answers) for answers in (alone, drawn))
+    run.announce(f"{name}: one stream gets {one:,.0f} tokens/s from Fuseline, and {sampled:,.0f} with top_p")
     crowds = [crowd.complete(url, count, texts) for _ in range(rounds)]
     many = median(map(_rate_together, crowds))
     run.announce(f"{name}: {len(texts)} streams get {many:,.0f}")

@@ -66,11 +66,12 @@ def connect(url: str) -> openai.OpenAI:
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
 
-def complete(client: openai.OpenAI, tokens: int, prompt: str) -> Completion:
+def complete(client: openai.OpenAI, tokens: int, prompt: str, temperature: float = 0, top_p: float = 1) -> Completion:
     """Stop tokens do not end it, so that every answer is the same work."""
     start, pieces, times, count = time.monotonic(), [], [], 0
     stream = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
-    for chunk in client.completions.create(model=MODEL, prompt=prompt, max_tokens=tokens, temperature=0, **stream):
+    sampling = {"temperature": temperature, "top_p": top_p}
+    for chunk in client.completions.create(model=MODEL, prompt=prompt, max_tokens=tokens, **sampling, **stream):
         if chunk.choices:
             pieces.append(chunk.choices[0].text)
             times.append(time.monotonic())
