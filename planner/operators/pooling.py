@@ -22,7 +22,7 @@ def max_pool(
     node: Node, x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, **geometry: Any
 ) -> list[Tensor]:
     sliding, lowest = window(node, x.shape[2:], kernel_shape, **geometry), identity_of("max", x.dtype)
-    shape, kernel = (*x.shape[:2], *sliding.shape), [const(size) for size in kernel_shape]
+    shape, kernel = (*x.shape[:2], *sliding.shape), [const(size) for size in sliding.reach]
     y = reduce("max", shape, kernel, lambda i, r: x.padded((*i[:2], *sliding.at(i[2:], r)), lowest), x.dtype)
     if not node.gives(1):
         return [y]
@@ -51,7 +51,7 @@ def average_pool(
     if count_include_pad and geometry.get("ceil_mode") and max(sliding.dilations) > 1:
         raise UnsupportedModel("with dilations, ceil_mode and count_include_pad, runtimes disagree on the divisor")
     shape = (*x.shape[:2], *sliding.shape)
-    total = reduce("add", shape, kernel_shape, lambda i, r: x.padded((*i[:2], *sliding.at(i[2:], r))))
+    total = reduce("add", shape, sliding.reach, lambda i, r: x.padded((*i[:2], *sliding.at(i[2:], r))))
 
     def mean(i: Indices) -> Expr:
         count = ONE
@@ -69,5 +69,5 @@ def average_pool(
 def lp_pool(node: Node, x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **geometry: Any) -> Tensor:
     sliding = window(node, x.shape[2:], kernel_shape, **geometry)
     shape = (*x.shape[:2], *sliding.shape)
-    total = reduce("add", shape, kernel_shape, lambda i, r: power_of(x.padded((*i[:2], *sliding.at(i[2:], r))), p))
+    total = reduce("add", shape, sliding.reach, lambda i, r: power_of(x.padded((*i[:2], *sliding.at(i[2:], r))), p))
     return pointwise(node, lambda a: root_of(a, p), total, dtype=x.dtype)

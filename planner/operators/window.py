@@ -21,6 +21,8 @@ class Window:
     dilations: Sequence[int]
     before: Sequence[Expr]
     after: Sequence[Expr]
+    reach: Sequence[int]
+    """Taps from here on lie past the input's end in every window. A global pool is often written as a huge window."""
 
     def at(self, outputs: Indices, taps: Indices) -> Indices:
         steps = zip(outputs, taps, self.strides, self.dilations, self.before, strict=True)
@@ -46,7 +48,7 @@ def window(
     node.positive("each stride, dilation and kernel size", *strides, *dilations, *(as_expr(k).high for k in kernel))
     if len(pads) != 2 * rank:
         raise InvalidModel(f"pads has {len(pads)} numbers for {rank} axes")
-    shape, before, after = [], [], []
+    shape, before, after, reach = [], [], [], []
     for axis, (size, taps, stride, dilation) in enumerate(zip(sizes, kernel, strides, dilations, strict=True)):
         span = (as_expr(taps) - 1) * dilation + 1
         low, high = as_expr(pads[axis]), as_expr(pads[rank + axis])
@@ -64,4 +66,5 @@ def window(
         shape.append(count)
         before.append(low)
         after.append(high)
-    return Window(tuple(shape), strides, dilations, before, after)
+        reach.append(max(min(as_expr(taps).high, index.ceil_div(size + low, dilation).high), 1))
+    return Window(tuple(shape), strides, dilations, before, after, reach)

@@ -45,6 +45,13 @@ for included in (0, 1):
         f"y, i = MaxPool<kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 1, 1], storage_order = {included}>(x)",
         results="y, i",
     )
+on_images(
+    "pools_beyond_the_image",
+    "a = AveragePool<kernel_shape = [90, 80], strides = [90, 80], pads = [1, 2, 0, 0], ceil_mode = 1>(x) "
+    "y, i = MaxPool<kernel_shape = [40, 3], strides = [80, 2], dilations = [2, 1], "
+    "pads = [3, 1, 0, 1], ceil_mode = 1>(x)",
+    results="a, y, i",
+)
 on_images("lp_pool", "y = LpPool<kernel_shape = [2, 2], p = 3>(x)")
 on_images(
     "max_unpool",

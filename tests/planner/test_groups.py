@@ -149,6 +149,14 @@ def test_a_convolutional_network_has_one_kernel_for_each_convolution(target):
     assert len(run_kernels(plan)) <= 8
 
 
+def test_a_pool_far_larger_than_its_image_visits_only_the_image(target):
+    """As transformers exports EfficientNet's."""
+    g = Graph()
+    model = g.model(g.AveragePool(g.input("x", 1, 8, 7, 7), kernel_shape=[1280] * 2, strides=[1280] * 2, ceil_mode=1))
+    (kernel,) = run_kernels(planned(model, target))
+    assert 0 < kernel.flops < 10 * 8 * 7 * 7
+
+
 def test_an_embedding_and_its_norm_are_one_kernel(target):
     g = Graph()
     rows = g.Gather(g.weight(50, 64), g.input("ids", "batch", "length", dtype=np.int64))
