@@ -14,7 +14,7 @@ Rung = tuple[int, ...]
 
 _MOST_RUNGS = 96
 """A recording takes a few milliseconds of a model's load, on each lane."""
-_SPACINGS = ((64, 1), (8, 1), (4, 1), (3, 1), (2, 1), (1, 1), (1, 2), (1, 4), (1, 8))
+_SPACINGS = ((64, 1), (8, 1), (4, 1), (3, 1), (2, 1), (1, 1), (1, 2), (1, 4), (1, 8), (1, 16))
 """From coarse to fine: so many octaves are divided into so many ranges."""
 
 
