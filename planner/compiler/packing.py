@@ -80,8 +80,7 @@ def check_room(packed: RunStage, plain: Callable[[], RunStage], target: Target) 
 def packing_notes(packing: Packing | None, obstacle: str, pad: Sequence[str]) -> list[str]:
     """What the user should hear of it. `pad` has the symbols in which they asked for requests to merge."""
     if packing is not None:
-        room = f"{packing.most_tokens} positions in {packing.most_rows} rows"
-        return [f"requests that differ in {packing.length} share a batch with no padding, up to {room}"]
+        return [packing.note]
     if obstacle:
         return [f"only requests of equal sizes share a batch, because {obstacle}"]
     return ["pad changes nothing, because the model has no batch of independent rows that vary"] if pad else []

@@ -42,6 +42,7 @@ def plan_html(model: ModelPlan, name: str = "Model", times: Times | None = None)
     return _TEMPLATES.get_template("page.html").render(
         name=name,
         summary=summary,
+        notes=[note for note in model.notes if not model.packing or note != model.packing.note],  # It has a card.
         plans=[(plan, _boxes(plan)) for plan in plans],
         programs=[(key, model.programs[key], names) for key, names in users.items()],
         colours={skeleton: index % 6 for index, (skeleton, _) in enumerate(skeletons.most_common())},

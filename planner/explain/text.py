@@ -17,7 +17,6 @@ def plan_text(model: ModelPlan, source: bool = False) -> str:
     lines = [f"{wording.title(plan)}; {wording.device(plan)}", ""]
     lines += _table([(side[:-1], p["name"], wording.shape(p)) for side in ("inputs", "outputs") for p in plan[side]])
     lines += [f"  Note: {note}" for note in plan["notes"]] + [f"  Requires: {text}" for text in plan["requirements"]]
-    lines += [f"  {wording.packing(plan['packing'])}"] if plan["packing"] else []
     lines += _kernels(plan)
     lines += ["", "Steps", *_steps(plan["steps"], "  ")] if plan["steps"] else []
     lines += ["", "Memory"]

@@ -233,6 +233,11 @@ class Packing:
     """Likewise, how many positions each slot holds already. With its row's, at most `State.most_positions`."""
 
     @property
+    def note(self) -> str:
+        room = f"{self.most_tokens} positions in {self.most_rows} rows"
+        return f"requests that differ in {self.length} share a batch with no padding, up to {room}"
+
+    @property
     def tables(self) -> list[str]:
         return [table for table in (self.starts, self.owners, self.slots, self.pasts) if table is not None]
 

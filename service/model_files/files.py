@@ -16,6 +16,7 @@ Files = dict[str, Path]
 MODEL = "model.onnx"
 MAX_FILES = 4096
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+NAME_ADVICE = "use up to 128 letters, digits, '.', '_' and '-', starting with a letter or digit"
 _DATA = "data/"
 _COMPANION = "file/"
 _LONGEST_FILE_NAME = 240
@@ -23,10 +24,7 @@ _LONGEST_FILE_NAME = 240
 
 def check_model_name(name: str) -> None:
     if not re.fullmatch(NAME_PATTERN, name):
-        raise BadRequest(
-            f"{quote(name)} cannot be a model's name; use up to 128 letters, digits, '.', '_' and '-', "
-            "starting with a letter or digit"
-        )
+        raise BadRequest(f"{quote(name)} cannot be a model's name; {NAME_ADVICE}")
     if name == "stats":
         raise BadRequest("'stats' cannot be a model's name, because /v2/models/stats is taken; choose another")
 

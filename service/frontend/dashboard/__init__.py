@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse
 
 from planner.options import Precision, Task
 from service.model_files import hub_layout
-from service.model_files.files import MAX_FILES
+from service.model_files.files import MAX_FILES, NAME_ADVICE, NAME_PATTERN
 
 __all__ = ["page"]
 
@@ -27,6 +27,8 @@ _RULES = {
     "usualModels": hub_layout.USUAL,
     "mergedDecoders": hub_layout.MERGED_DECODER,
     "mostFiles": MAX_FILES,
+    "name": NAME_PATTERN,
+    "nameAdvice": NAME_ADVICE,
 }
 """What the scripts must know to upload as `fuseline upload` does."""
 

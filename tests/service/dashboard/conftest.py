@@ -9,8 +9,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from bench import tiny_models
 from bench.server import Server
-from tests.service.dashboard.browsing import KEYS
+from tests.service.dashboard.browsing import KEYS, MARKUP
 from tests.service.support import EIGHT_ROWS, LINEAR
+from tests.service.tasks.folders import write
 
 CHROMIUM = shutil.which("chromium")
 PATIENCE_MS = 120_000
@@ -22,17 +23,26 @@ MIRROR = tiny_models.build(
     {name: (dtype, ["batch", "length"]) for name, dtype in _PORTS.items()},
     {f"same_{name}": (dtype, ["batch", "length"]) for name, dtype in _PORTS.items()},
 )
+WORDS = tiny_models.build([helper.make_node("Identity", ["x"], ["y"])], {"x": (object, ["n"])}, {"y": (object, ["n"])})
+PET_LABELS = ["cat", MARKUP, "fox"]
+PETS = {
+    "config.pbtxt": b'max_batch_size: 8 output [{ name: "y" label_filename: "labels.txt" }]',
+    "labels.txt": "\n".join(PET_LABELS).encode(),
+    "1/model.onnx": LINEAR.onnx,
+}
 
 
 @pytest.fixture(scope="session")
 def keyed(tmp_path_factory, server_env):
-    """With `linear` and `mirror`, which tests leave as they are."""
+    """With `linear`, `mirror`, `words` and the Triton folder `pets`, which tests leave as they are."""
     if not CHROMIUM:
         pytest.skip("Chromium is not installed")
-    with Server(tmp_path_factory.mktemp("dashboard"), env=server_env | KEYS) as running:
+    pets = write(tmp_path_factory.mktemp("triton") / "pets", PETS)
+    with Server(tmp_path_factory.mktemp("dashboard"), pets, env=server_env | KEYS) as running:
         running.http.headers["Authorization"] = "Bearer admin-key"
         running.upload("linear", LINEAR.onnx, EIGHT_ROWS)
         running.upload("mirror", MIRROR, "max=batch:2,length:150000")
+        running.upload("words", WORDS, "max=n:8")
         yield running
         assert "Traceback" not in running.log.read_text(), running.log.read_text()
 

@@ -20,6 +20,20 @@ from tests.service.dashboard.browsing import (
 )
 from tests.service.tasks import folders
 
+STALL_NEXT_CHAT = """() => {
+    const real = fetch;
+    window.fetch = async (path, options) => {
+        if (!path.includes("chat")) return real(path, options);
+        window.fetch = real;
+        const events = (await (await real(path, options)).text()).replace("data: [DONE]\\n\\n", "");
+        return new Response(new ReadableStream({start(body) {
+            body.enqueue(new TextEncoder().encode(events));
+            options.signal.addEventListener("abort", () => body.error(options.signal.reason));
+        }}));
+    };
+}"""
+"""A tiny model ends before anyone could stop it, so this keeps the end of its stream back."""
+
 
 @pytest.fixture
 def try_out(page, keyed, tmp_path):
@@ -60,6 +74,7 @@ def test_sentences_get_vectors_and_the_plan_shows_their_packing(page, try_out):
     page.get_by_role("link", name="Plan").click()
     plan = page.frame_locator("#plan-page")
     expect(plan.locator("#packing")).to_contain_text("laid end to end")
+    expect(plan.get_by_text("share a batch")).to_have_count(1)
     expect(plan.locator("section").first).to_contain_text("task.scaled")
     page.get_by_role("link", name="Tensors").click()
     expect(plan.locator("section").first).to_contain_text("last_hidden_state")
@@ -126,6 +141,21 @@ def test_a_decoder_chats_continues_a_prompt_takes_tensors_and_shows_its_state(pa
     expect(message).not_to_be_empty()
     press(page, "New chat")
     expect(page.locator(".reply")).to_have_count(0)
+    expect(page.locator("#answer")).to_be_hidden()
+
+    page.evaluate(STALL_NEXT_CHAT)
+    message.fill("the cat")
+    message.press("Enter")
+    expect(page.locator(".reply")).not_to_be_empty()
+    press(page, "Stop")
+    expect(page.locator("#answer")).to_contain_text("Stopped.")
+    begun = page.locator(".reply").text_content()
+    message.fill(MARKUP)
+    with page.expect_request("**/chat/completions") as sent:
+        message.press("Enter")
+    assert [turn["content"] for turn in sent.value.post_data_json["messages"]] == ["the cat", begun, MARKUP]
+    expect(page.locator("#answer")).to_contain_text("after a prompt of")
+    expect(page.locator(".user").last).to_have_text(MARKUP)
 
     page.get_by_role("link", name="Plan").click()
     expect(page.frame_locator("#plan-page").locator("#state")).to_contain_text("4 slots")

@@ -6,6 +6,7 @@ import numpy as np
 from playwright.sync_api import expect
 
 from tests.service.dashboard.browsing import press, ranked, run_copied_command, saved_answer, sign_in
+from tests.service.dashboard.conftest import PET_LABELS
 from tests.service.support import LINEAR
 
 
@@ -51,6 +52,42 @@ def test_shapes_follow_the_values_and_no_value_is_dropped(page):
     for text, message in (("[[1, 2], [3]]", "rows differ"), ("1, ..., 9", "left out"), ("1, two", "'two' is not")):
         values.fill(text)
         expect(page.locator("#detail form .problem")).to_contain_text(message)
+
+
+def test_pasted_values_keep_their_rows_or_are_refused(page):
+    sign_in(page, "api-key", "mirror/1/try")
+    for text, sizes in (("1\t2\t3\r\n4\t5\t6\r\n", "2, 3"), ("1, 2, 3,\n4, 5", "1, 5"), ("1\n2\n3", "1, 3")):
+        page.get_by_label("Values of ids").fill(text)
+        expect(page.get_by_label("Shape of ids")).to_have_value(sizes)
+
+    page.goto("/#words/1/try")
+    page.get_by_label("Values of x").fill("dark red\ngreen\n")
+    page.get_by_label("Values of x").press("Enter")
+    assert saved_answer(page)["outputs"][0]["data"] == ["dark red", "green"]
+
+    page.goto("/#linear/1/try")
+    expect(page.get_by_text("FP32 [batch, 4]")).to_be_visible()
+    for text, message in (
+        ("[[1, 2], [3, 4], [5, 6], [7, 8]]", "laid out as [4, 2], but its shape is [2, 4]"),
+        ("0,5\t1,5\t2,5\t3,5", "a comma seems to stand inside a number"),
+        ("[[1, 2, 3]]", "laid out as [1, 3]"),
+        ("1,,3,4", "one is missing"),
+    ):
+        page.get_by_label("Values of x").fill(text)
+        expect(page.locator("#detail form .problem")).to_contain_text(message)
+    page.get_by_label("Values of x").fill("[[1, 2], [3, 4]]")
+    expected = LINEAR.answer({"x": np.float32([[1, 2, 3, 4]])})["y"][0]
+    np.testing.assert_allclose(send(page)["y"]["data"], expected, rtol=1e-3)
+
+
+def test_a_triton_folders_labels_stand_beside_values_that_keep_their_whole_part(page):
+    sign_in(page, "api-key", "pets/1/try")
+    page.get_by_label("Values of x").fill("1234567.5, 0, 0, 0")
+    scores = send(page)["y"]["data"]
+    assert min(map(abs, scores)) > 1e5
+    lines, order = ranked(page), np.argsort(scores)[::-1]
+    assert [line[:2] for line in lines] == [(f"[0, {at}]", PET_LABELS[at]) for at in order]
+    np.testing.assert_allclose([float(score) for *_, score in lines], np.take(scores, order), rtol=0, atol=0.5)
 
 
 def test_integers_keep_every_digit_and_the_largest_are_found_among_all(page):

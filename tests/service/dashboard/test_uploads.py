@@ -82,6 +82,22 @@ def test_no_drop_becomes_a_version_of_another_model_unasked(page, keyed, tmp_pat
     keyed.http.delete("/api/models/own")
 
 
+def test_a_model_is_named_after_the_file_that_is_chosen_and_a_bad_name_is_explained(page, tmp_path):
+    write(tmp_path, {"model.onnx": b"", "second.onnx": b"{}"})
+    sign_in(page)
+    card = page.locator(".upload")
+    drop(page, tmp_path / "model.onnx", tmp_path / "second.onnx")
+    card.get_by_label("file").select_option("second.onnx")
+    press(card, "Upload")
+    expect(card).to_contain_text("JSON text")
+    expect(card.locator("b")).to_have_text("second")
+
+    card.get_by_text("Its options").click()
+    card.get_by_label("name").fill("org/second")
+    press(card, "Try again")
+    expect(card).to_contain_text("'org/second' cannot be a model's name; use up to 128 letters")
+
+
 def test_progress_outlasts_a_lost_connection_and_a_reload_and_shows_for_any_upload(page, keyed, tmp_path):
     write(tmp_path, {"patient.onnx": LINEAR.onnx})
     sign_in(page)
@@ -92,12 +108,13 @@ def test_progress_outlasts_a_lost_connection_and_a_reload_and_shows_for_any_uplo
     page.context.set_offline(True)
     expect(card).to_contain_text("waiting for the server")
 
-    held = []
-    page.route(first_poll.value.url, lambda route: held.append(route))
+    compiling = {"state": "loading", "detail": "compiling 12 of 40 kernels"}
+    page.route(first_poll.value.url, lambda route: route.fulfill(json=compiling))
     page.context.set_offline(False)
     page.reload()
     expect(card).to_contain_text("patient")
-    expect(card.locator(".current")).to_have_text("planning")
+    expect(card.locator(".current")).to_have_text("loading")
+    expect(card).to_contain_text(compiling["detail"])
     page.unroute(first_poll.value.url)
     expect(model_rows(page, "patient")).to_contain_text("ready")
     expect(card).to_have_count(0)

@@ -14,6 +14,15 @@ function curl(path, flags) {
 
 const curlJson = (path, json) => curl(path, json.length > LONGEST_ARGUMENT ? `-d @- <<'JSON'\n${json}\nJSON` : `-d ${shellQuoted(json)}`);
 
+const textBox = (rows, value, attributes = {}) => Object.assign(element("textarea", { rows, dir: "auto", ...attributes }), { value });
+
+/** With Shift, Enter still makes a new line. */
+function sendOnEnter(event) {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  event.target.form.querySelector(".primary").click();
+}
+
 /**
  * A trial has:
  * - `fields`, the form's elements, and any further buttons as `actions`;

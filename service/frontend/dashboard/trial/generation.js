@@ -24,18 +24,14 @@ function generationTrial(model, info) {
   const messages = [];
   let lastSent = null;
   const log = element("div", { id: "conversation" });
-  const sendOnEnter = (event) => {
-    if (!chat || event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    draft.form.querySelector(".primary").click();
-  };
-  const draft = textBox(2, chat ? "What is the capital of Peru?" : "Once upon a time", { required: "", keydown: sendOnEnter });
+  const draft = textBox(2, chat ? "What is the capital of Peru?" : "Once upon a time", { required: "", keydown: chat ? sendOnEnter : null });
   const most = element("input", { type: "number", min: 1, value: FIRST_MOST_TOKENS, required: "" });
   const temperature = element("input", { type: "number", min: 0, max: 2, step: "any", placeholder: figure(usualTemperature) });
   const system = element("input", { placeholder: "none", dir: "auto" });
   const forget = () => {
     [messages.length, lastSent, restart.hidden] = [0, null, true];
     log.replaceChildren();
+    $("answer").hidden = true;
     draft.dispatchEvent(new Event("input", { bubbles: true }));
   };
   const restart = button("New chat", forget, { id: "new-chat", hidden: "" });

@@ -5,8 +5,8 @@ const LARGEST_VALUES = 5;
 /** A matrix with more rows is ranked as a whole. */
 const RANKED_ROWS = 4;
 
-/** Floats that are not finite, and long integers, have come as strings. */
-const figure = (value) => String(typeof value === "number" && !Number.isInteger(value) ? Number(value.toPrecision(5)) : value);
+/** Five digits, and all before the point. Floats that are not finite, and long integers, have come as strings. */
+const figure = (value) => String(typeof value !== "number" ? value : Math.abs(value) < 1e5 ? Number(value.toPrecision(5)) : Math.round(value));
 
 /** Each item is [mark, text, score]. Bars are empty at `low`, and full at `high`. */
 function ranking(caption, items, [low, high] = [0, 1]) {

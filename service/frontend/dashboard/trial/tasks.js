@@ -11,7 +11,6 @@ function taskTrial(version, info) {
   return trials[version.task](`${version.name}:${version.version}`, info);
 }
 
-const textBox = (rows, value, attributes = {}) => Object.assign(element("textarea", { rows, dir: "auto", ...attributes }), { value });
 const cutRemark = (info, what) => remark(`${what} is cut at ${counted(info.max_input_length, "token")}.`);
 const firstOf = (shown, all) => (all.length > shown ? `, the first ${shown} of ${all.length.toLocaleString("en")}` : "");
 

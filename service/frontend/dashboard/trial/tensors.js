@@ -11,7 +11,8 @@ class TensorInput {
     const example = { BOOL: "true", BYTES: '"a"' }[datatype] ?? (datatype.includes("INT") ? integer : "0.5, -0.25, 1");
     Object.assign(this, { name, datatype, dims, sizes, filling: element("small", { class: "soft" }), shapedByHand: false });
     this.shapeField = element("input", { "aria-label": `Shape of ${name}` });
-    this.valuesField = element("input", { "aria-label": `Values of ${name}`, value: example, spellcheck: "false", autocapitalize: "off" });
+    // It keeps the lines of what is pasted. Wrapping them would stall the page on a picture's worth of numbers.
+    this.valuesField = textBox(1, example, { "aria-label": `Values of ${name}`, wrap: "off", spellcheck: "false", autocapitalize: "off", keydown: sendOnEnter });
     const takes = element("small", { class: "soft" }, `${datatype} [${dims.join(", ")}]`);
     this.node = element(
       "div",
@@ -53,7 +54,8 @@ class TensorInput {
     const [{ values, nested }, shape] = [this.values, this.shape];
     const isVariable = (dim) => typeof dim !== "number";
     const fitsModel = (sizes) => sizes.length === this.dims.length && this.dims.every((dim, axis) => isVariable(dim) || dim === sizes[axis]);
-    if (nested && fitsModel(nested)) return (this.shapeField.value = nested.join(", "));
+    const whole = nested?.length > 1 && nested.length === this.dims.length - 1 ? [1, ...nested] : nested; // One item of a batch.
+    if (whole && fitsModel(whole)) return (this.shapeField.value = whole.join(", "));
     if (values.length < 2 || values.length === product(shape) || (this.shapedByHand && values.length < product(shape))) return;
     if (this.dims.slice(1).filter(isVariable).length > 1) return; // A count does not tell a picture's height from its width.
     const resized = (from, axis) => from.with(axis, values.length / product(from.with(axis, 1)));
@@ -66,11 +68,14 @@ class TensorInput {
   /** The values once, and the count that they must fill. */
   read() {
     this.filling.textContent = "";
-    const [{ values }, shape] = [this.values, this.shape];
+    const [{ values, nested }, shape] = [this.values, this.shape];
     const count = product(shape);
     if (count && !values.length) throw new Error(`Values of ${this.name}: give at least one`);
     if (values.length > Math.max(count, 1) && count) {
       throw new Error(`${this.name} has ${counted(values.length, "value")}, but its shape holds ${count}. Change one of them.`);
+    }
+    if (nested?.length > 1 && !keepsRows(nested, shape)) {
+      throw new Error(`The values of ${this.name} are laid out as [${nested.join(", ")}], but its shape is [${shape.join(", ")}]. Rearrange them, or give them as one flat list.`);
     }
     const filling = !count ? ", not sent: the shape is empty" : values.length < count ? `, repeated to fill ${count.toLocaleString("en")}` : "";
     this.filling.textContent = counted(values.length, "value") + filling;

@@ -12,7 +12,8 @@ const VALUE_WORDS = new Map([
 function readValues(text, datatype) {
   const printed = text.match(/^\s*(?:[\w.]*\.)?(?:array|tensor)\((\[.*\])[^\]]*\)\s*$/s); // As NumPy and PyTorch print them.
   const [values, sizes, open] = [[], [], []];
-  for (const [token] of (printed?.[1] ?? text).matchAll(datatype === "BYTES" ? STRING_TOKEN : VALUE_TOKEN)) {
+  const list = printed?.[1] ?? text;
+  for (const [token] of datatype === "BYTES" ? list.matchAll(STRING_TOKEN) : asList(list).matchAll(VALUE_TOKEN)) {
     if (token === "]") {
       const count = open.pop();
       if (count == null) throw new Error("a ] has no [ before it");
@@ -25,6 +26,17 @@ function readValues(text, datatype) {
   }
   if (open.length) throw new Error("a [ is not closed");
   return { values, nested: sizes.length && product(sizes) === values.length ? sizes : null };
+}
+
+/** Numbers from a spreadsheet or a CSV file have a row on each line. Throws if they could be read into the wrong places. */
+function asList(text) {
+  if (/[,;] *[,;]|[\d.]\t\t/.test(text)) throw new Error("one is missing between two separators; write a number or NaN there");
+  if (/\d,\d/.test(text) && /\d[ \t;]+[-−\d]/.test(text)) {
+    throw new Error("a comma seems to stand inside a number; write 0.5 for 0,5 and 1000 for 1,000, or separate all values alike");
+  }
+  const lines = text.split("\n").map((line) => line.trim()).filter(Boolean);
+  const isTable = lines.length > 1 && !text.includes("[") && !lines.some((line) => line.endsWith(",")) && /[\s,;]/.test(lines[0]);
+  return isTable ? `[[${lines.join("], [")}]]` : text;
 }
 
 function literal(token, datatype) {
@@ -47,3 +59,9 @@ function literal(token, datatype) {
 }
 
 const product = (sizes) => sizes.reduce((all, one) => all * one, 1);
+
+/** Whether values with the sizes `nested` fill `shape` with no row cut apart. Rows may be joined, and the whole repeated. */
+function keepsRows(nested, shape) {
+  const blocks = (sizes) => sizes.map((_, axis) => product(sizes.slice(axis)));
+  return blocks(shape).every((block) => block === 1 || block % product(nested) === 0 || blocks(nested).includes(block));
+}

@@ -29,7 +29,7 @@ async function droppedFiles(transfer) {
 
 const chosenFiles = (input) => [...input.files].map((file) => [file.webkitRelativePath || file.name, file]);
 
-/** The `files` by their paths in the model's folder, the paths of its `models`, the `usual` one if any, and a `name`. */
+/** The `files` by their paths in the model's folder, the paths of its `models`, the `usual` one if any, and the `folder`'s name. */
 function readSource(pairs) {
   pairs = pairs.filter(([path]) => !/(^|\/)\./.test(path));
   if (!pairs.length) throw new Error(`The folder shows no files. ${HIDDEN_LINKS}`);
@@ -43,10 +43,16 @@ function readSource(pairs) {
   const models = lone ? paths : paths.filter(isModel);
   if (!models.length) throw new Error(whyNoModel(files));
   const merged = models.some((path) => path.includes("encoder")) ? [] : RULES.mergedDecoders;
-  const usual = models.length === 1 ? models[0] : [...RULES.usualModels, ...merged].find((path) => files.has(path));
-  const stem = inFolder ? top : baseName(usual ?? models[0]).replace(/\.onnx$/i, "");
+  const usual = models.length === 1 ? models[0] : [...RULES.usualModels, ...merged].find((path) => inFolder && files.has(path));
+  return { files, models, usual, folder: inFolder ? top : null };
+}
+
+/** A model is named after its folder, or else after the file that is sent. Empty while that has to be chosen. */
+function defaultName({ folder, usual }, file = usual) {
+  if (!folder && !file) return "";
+  const stem = folder ?? baseName(file).replace(/\.onnx$/i, "");
   const name = stem.normalize("NFKD").replace(/\p{M}/gu, "").replace(/[^\w.-]+/g, "-").replace(/^[._-]+|[._-]+$/g, "").slice(0, 128);
-  return { files, models, usual, name: name || "model" };
+  return name || "model";
 }
 
 function whyNoModel(files) {

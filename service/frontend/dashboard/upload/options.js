@@ -3,7 +3,8 @@
 const OPTION_HINTS = { max: "batch_size:32", hot: "batch_size:1", fix: "sr:16000", others: "sequences=8" };
 
 /** The second argument is what was dropped. Its models are offered as a choice, if there are several. */
-function optionFields(values = {}, { name: usualName = "from the file", models = [] } = {}) {
+function optionFields(values = {}, { models = [], ...source } = {}) {
+  const usualName = defaultName(source) || "from the file";
   const select = (name, choices) =>
     field(name, element("select", { name }, ...choices.map((one) => element("option", { value: one, selected: one === values[name] ? "" : null }, one))));
   const input = (name) => field(name, element("input", { name, placeholder: OPTION_HINTS[name] ?? usualName, value: values[name], autocapitalize: "off" }));

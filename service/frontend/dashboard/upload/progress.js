@@ -1,6 +1,7 @@
 // An upload's card: sending the files, and following the server's work on them, also after a reload.
 
 const STEPS = ["sending", "planning", "loading", "checking", "storing"];
+const NAME = new RegExp(`^(?:${RULES.name})$`);
 const POLL_MS = 300;
 /** Behind a load balancer, a poll can reach a replica that did not take the upload. */
 const MOST_MISSES = 20;
@@ -50,11 +51,13 @@ class UploadCard {
   }
 
   async send(source, options) {
-    Object.assign(this, { name: options.name ?? source.name, id: null, started: Date.now() });
+    Object.assign(this, { name: options.name ?? defaultName(source, options.file), id: null, started: Date.now() });
     this.showStep("sending");
     try {
       const doubts = await doubtsAbout(this, source, options);
       if (doubts.length) return this.showStopped(...doubts.map((doubt) => element("p", { class: "remark" }, doubt)), this.form(source, options, "Upload", true));
+      // The server cannot say so of every name: one with a slash makes the address of another route.
+      if (!NAME.test(this.name)) throw new Error(`'${this.name}' cannot be a model's name; ${RULES.nameAdvice}`);
       const path = `api/models/${encodeURIComponent(this.name)}?${optionQuery(options)}`;
       const body = await uploadBody(source.files, options.file ?? source.usual);
       this.id = (await put(path, body, (share) => this.showStep("sending", `${Math.round(100 * share)}%`))).id;
@@ -94,7 +97,7 @@ class UploadCard {
 async function doubtsAbout(card, source, options) {
   const rivals = [...underWay].map(({ name }) => name);
   card.track(true);
-  const taken = !options.name && [...rivals, ...(await getJson("api/models")).map(({ name }) => name)].includes(card.name);
+  const taken = card.name && !options.name && [...rivals, ...(await getJson("api/models")).map(({ name }) => name)].includes(card.name);
   const doubts = [
     taken && `There is a model '${card.name}' already. Give another name, or this becomes its next version and takes its traffic.`,
     !source.usual && "There are several ONNX files. Choose one.",
