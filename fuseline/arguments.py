@@ -50,6 +50,8 @@ def device_of(
     device: str | None, providers: Sequence[Any] | None, provider_options: Sequence[Any] | None
 ) -> str | None:
     """Libraries name the CPU's provider by habit, so all that is taken from providers is the number of a GPU."""
+    if not isinstance(device, str | None):
+        raise TypeError(f"device is {device!r}; give a name from `fuseline devices`, such as 'cpu' or 'gpu:1'")
     if chosen := device or os.environ.get("FUSELINE_DEVICE", "").partition(",")[0]:
         return chosen
     paired = [provider[1] for provider in providers or () if isinstance(provider, tuple) and len(provider) == 2]

@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,7 @@ class InferenceSession:
         weakref.finalize(self, _free, self._plans).atexit = False
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+        self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Any]:
         """The outputs named, or else all. They are arrays that the caller owns, and lists of dicts from a ZipMap."""
         _check_process()
@@ -75,7 +75,8 @@ class InferenceSession:
                 outputs, labels = self._plans.run(inputs, names), self._plans.labels
         except (InvalidInput, InvalidOptions) as error:
             raise InvalidArgument(re.sub("upload (the model|it) with", "make the session with", str(error))) from None
-        return [_as_maps(outputs[name], labels[name]) if name in labels else outputs[name] for name in names]
+        arrays = [outputs[name].copy() if name in names[:i] else outputs[name] for i, name in enumerate(names)]
+        return [_as_maps(x, labels[name]) if name in labels else x for name, x in zip(names, arrays, strict=True)]
 
     def get_inputs(self) -> list[NodeArg]:
         return deepcopy(self._description.inputs)
@@ -103,13 +104,19 @@ class InferenceSession:
     def set_providers(self, providers: object = None, provider_options: object = None) -> None:
         """Changes nothing: a session stays on its device."""
 
-    def _chosen_outputs(self, names: Sequence[str] | None) -> list[str]:
+    def enable_fallback(self) -> None:
+        """Changes nothing: there is no other provider to fall back on."""
+
+    disable_fallback = enable_fallback
+
+    def _chosen_outputs(self, names: Iterable[str] | None) -> list[str]:
         known = [value.name for value in self._description.outputs]
         if isinstance(names, str | Mapping):
             raise TypeError("write run(output_names, input_feed), where output_names is a list, or None for all")
-        if unknown := [name for name in names or () if name not in known]:
+        chosen = [] if names is None else list(names)
+        if unknown := [name for name in chosen if name not in known]:
             raise InvalidArgument(f"the model has no output {unknown[0]!r}; its outputs are {known}")
-        return list(names or known)
+        return chosen or known
 
     def _arrays(self, feed: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         if not isinstance(feed, Mapping):
@@ -118,7 +125,11 @@ class InferenceSession:
         if missing := [name for name in required if feed.get(name) is None]:
             raise InvalidArgument(f"input {missing[0]!r} is missing; the model's inputs are {required}")
         dtypes = self._description.dtypes
-        return {name: _array(name, value, dtypes.get(name)) for name, value in feed.items() if value is not None}
+        arrays = {name: _array(name, value, dtypes.get(name)) for name, value in feed.items() if value is not None}
+        for value in (*self._description.inputs, *self._description.listed_weights):
+            if not value.shape and value.name in arrays and arrays[value.name].size == 1:
+                arrays[value.name] = arrays[value.name].reshape(())  # Callers often send a scalar as `[1]`.
+        return arrays
 
 
 def _array(name: str, value: object, dtype: np.dtype[np.generic] | None) -> NDArray[Any]:

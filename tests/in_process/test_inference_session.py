@@ -107,6 +107,11 @@ def test_any_number_of_rows_in_any_form_needs_no_other_plan(session, planned, x)
     assert not planned
 
 
+def test_outputs_can_be_named_by_an_iterator_and_share_no_memory(session):
+    first, second = session.run(iter(["y", "y"]), {"x": rows(2)})
+    assert first.shape == (2, 3) and not np.shares_memory(first, second)
+
+
 def test_a_listed_weight_can_be_sent_and_is_back_afterwards(session):
     agree(session, LINEAR, {"x": rows(40), "bias": np.float32([0, 9, 0])})
     agree(session, LINEAR, {"x": rows(2)})
@@ -159,6 +164,7 @@ def test_a_measured_size_outgrows_its_default_bound(planned):
     session = InferenceSession(model := parse(graph).SerializeToString())
     for n in (3, 5000, 8000, 3):
         agree(session, model, {"n": np.array(n)})
+    agree(session, model, {"n": np.array([4])})  # onnxruntime takes a scalar in this shape too.
     assert len(planned) == 2
 
 
@@ -238,6 +244,7 @@ def test_it_takes_onnxruntimes_arguments_and_the_model_options(planned):
         (LINEAR, {"precison": "fp16"}, TypeError, "precision"),
         (LINEAR, {"max": {"rows": 3}}, fuseline.InvalidOptions, "'batch'"),
         (LINEAR, {"task": "embed"}, fuseline.InvalidOptions, "fuseline serve"),
+        (LINEAR, {"device": 0}, TypeError, "'gpu:1'"),
         (LINEAR, {"device": "abacus"}, fuseline.NoDevice, "fuseline devices"),
         (LINEAR, {"providers": [("CUDAExecutionProvider", {"device_id": 99})]}, fuseline.NoDevice, "gpu:99"),
         (
@@ -247,7 +254,7 @@ def test_it_takes_onnxruntimes_arguments_and_the_model_options(planned):
             "input 's'",
         ),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_cannot_be_loaded_says_why(model, keywords, error, message):
     with pytest.raises(error, match=message):
