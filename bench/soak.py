@@ -306,7 +306,7 @@ class Soak:
 
     def report(self, title: str) -> bool:
         """Print what has happened since the last report, and say whether all was well."""
-        quarters = np.array_split(np.array(self.memory), 4)
+        quarters = np.array_split(np.repeat(self.memory, 4, axis=0), 4)  # Even a single reading fills all four.
         (early, early_files), (late, late_files) = ([statistics.median(c) for c in quarters[i].T] for i in (1, 3))
         counts = Counter(dict.fromkeys(("right", "wrong", "hung", "failed"), 0))
         counts.update(self.counts)
