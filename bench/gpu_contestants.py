@@ -188,7 +188,7 @@ def recorded(module: Any, inputs: list[Any]) -> Callable[[], Any]:
     with torch.cuda.graph(graph, stream=stream):
         outputs = module(*inputs)
 
-    def run(owner: Any = module) -> Any:  # The graph reads the module's memory, but does not keep it alive.
+    def run(owners: Any = (module, inputs)) -> Any:  # The graph reads their memory, but does not keep it alive.
         graph.replay()
         torch.cuda.synchronize()
         return outputs
