@@ -125,9 +125,10 @@ def _cost(spec: Spec, target: Target, t: _Tiling, dims: Dims) -> float:
     line = depth * spec.operand_type.size
     from_memory = columns * line / t.pieces / (22 * target.compute_units)
     through_a_unit = per_unit * line * (min(rows, t.rows) + t.columns / t.pieces / 2) / 90
-    waits = (ceil(per_unit / t.resident) * t.rounds - 1) * 600
+    waves = ceil(per_unit / t.resident)
+    waits = (waves * t.rounds - 1) * 600
     in_turn = t.rounds * t.at_once * t.pieces * (30 + t.rows * t.columns / 32) + 2 * t.warps * t.lanes
-    return 600 + max(from_memory, through_a_unit, waits) + (through_a_unit + waits) / 4 + in_turn
+    return max(from_memory, through_a_unit, waits) + (through_a_unit + waits) / 4 + waves * (600 + in_turn)
 
 
 @dataclass(frozen=True, kw_only=True)
