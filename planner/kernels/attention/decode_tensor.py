@@ -6,9 +6,9 @@ from functools import partial
 from itertools import product
 from math import ceil
 
-from planner.ir import scalar
+from planner.ir import index, scalar
 from planner.ir.dtypes import DType
-from planner.ir.expr import ZERO, Expr
+from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.primitives import PRODUCT
 from planner.ir.rewrite import replace
 from planner.kernels.attention.keys import sharing_heads, visible_keys
@@ -60,9 +60,17 @@ class _Team:
         return 4 * self.warps * self.heads * (64 * self.wide + 4) + inbox
 
 
+def _is_whole_cache(spec: Spec, operand: Expr) -> bool:
+    """Whether it reads a cache's positions in their order. Only then are its first keys those of earlier runs."""
+    if operand.op != "read" or not spec.parameters[operand.value].state or spec.ranges is None:
+        return False
+    (guard, address), position, own = operand.args, spec.over[0], spec.ranges.own
+    stride = index.stride_along(address, position)
+    return guard is TRUE and position.extent is own.past + own.count and stride is not None and stride.low > 0
+
+
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
-    """None unless the keys and the values are read from caches as they lie there."""
-    cached = all(e.op == "read" and spec.parameters[e.value].state for e in spec.operands[1:3])
+    cached = all(_is_whole_cache(spec, operand) for operand in spec.operands[1:3])
     if not target.tensor_cores or spec.operand_type is not DType.F16 or not cached:
         return
     clusters = target.capability == 90 and target.dialect == "cuda" and not target.chains
