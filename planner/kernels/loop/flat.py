@@ -54,12 +54,32 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     for lanes, rows in product(sorted({widest, max(widest // 2, 1), max(widest // 4, 1)}), row_counts):
         if spec.over or lanes == widest:
             yield Candidate(partial(write, patch=Patch(lanes, rows)), partial(_cost, spec, target, lanes, rows))
+    for patch in () if spec.over else _for_large_loops(spec, target, widest):
+        yield Candidate(partial(write, patch=patch), partial(_large_loop_cost, spec, target, patch))
     large = not small and not _taps(spec).symbols and spec.over and spec.over[-1].extent.high <= _LONGEST_WINDOW_LINE
     if large and windows_overlap(spec):
         for lanes, rows in product(sorted({min(widest, 2), min(widest, 4)}), (2, 4, 7, 8, 14)):
             if fits_line(spec, rows):
                 patch = Patch(lanes, rows, _band(content(columns) // lanes, lanes * narrowest), rolled=True)
                 yield Candidate(partial(write, patch=patch), partial(_rolled_cost, spec, target, patch))
+
+
+def _for_large_loops(spec: Spec, target: Target, lanes: int) -> Iterator[Patch]:
+    """An H200 starts one block in 1.25 ns, and so cannot fill its bandwidth with blocks that move little."""
+    if target.capability and not target.chains and Patch(lanes).items(spec).high > _many_items(target):
+        for rows, threads in ((1, 256), (1, 512), (2, 256)):
+            if content(spec.row.extent) % rows == 0:
+                yield Patch(lanes, rows, threads=threads)
+
+
+def _many_items(target: Target) -> int:
+    """Twice what a card holds at once."""
+    return 2 * 2048 * target.compute_units
+
+
+def _large_loop_cost(spec: Spec, target: Target, patch: Patch, dims: Dims) -> float:
+    usual = _cost(spec, target, patch.lanes, 1, dims)
+    return usual * (0.9 if value_at(Patch(patch.lanes).items(spec), dims) > _many_items(target) else 1.1)
 
 
 def _band(runs: int, size: int) -> int:
@@ -118,7 +138,7 @@ class _Holes(BodyHoles):
 def write(source: Source, patch: Patch) -> WrittenVariant:
     spec, target = source.spec, source.target
     outer, lane, items = Lanes(source), lane_of(patch.lanes), patch.items(spec)
-    threads = 1 if target.kind == "cpu" else min(128, target.max_group_size)
+    threads = 1 if target.kind == "cpu" else min(patch.threads, target.max_group_size)
     per_group = _CPU_ITEMS_PER_GROUP if target.kind == "cpu" else threads
     count, statements = outer.value(items), outer.inner()
     rows, run = patch.place(statements)

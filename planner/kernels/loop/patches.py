@@ -10,6 +10,8 @@ from planner.ir.scalar import less_equal
 from planner.kernels.spec import Spec
 from planner.kernels.writer.block import Block
 
+USUAL_THREADS = 128
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -22,10 +24,13 @@ class Patch:
     finds most lines of its windows in the first-level cache, and `rows` need not divide a line."""
     rolled: bool = False
     """Whether the lines of a window are a loop."""
+    threads: int = USUAL_THREADS
+    """In a work-group."""
 
     @property
     def label(self) -> str:
-        return f"{self.rows}x{self.lanes}" + ", downwards" * bool(self.band) + ", rolled" * self.rolled
+        threads = f"/{self.threads}" * (self.threads != USUAL_THREADS)
+        return f"{self.rows}x{self.lanes}{threads}" + ", downwards" * bool(self.band) + ", rolled" * self.rolled
 
     def _counts(self, spec: Spec) -> tuple[Expr, ...]:
         """The axes along which the threads lie, outermost first."""
