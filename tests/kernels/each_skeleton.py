@@ -55,6 +55,7 @@ RUNS = [
     Run("heads_of_80", "fp16", "^few rows|tiles"),
     Run("narrow", "fp16", "^wgmma|keys in 1x"),
     Run("four_bit_weights", "fp16", "^few rows"),
+    Run("attention_of_wide_heads", "fp16", "queries$", "turing"),
     Run("encoder", "fp32"),
     Run("encoder", "fp16", "keys, wgmma"),
     Run("inverted_residual", "fp16"),

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.kernels.cases import CASES, Case, integers
+from tests.kernels.cases import CASES, Case, few_queries, integers
 from tests.planner.graphs import Graph
 
 
@@ -78,6 +78,7 @@ NVIDIA_CASES = {
     "gru_in_two_phases": partial(recurrence, "GRU", 200, [(7, 35)], "reverse"),
     "gru_in_one_phase": partial(recurrence, "GRU", 300, [(7, 5), (1, 1)], ragged=False, linear_before_reset=1),
     "plain_recurrence": partial(recurrence, "RNN", 130, [(8, 3)], activations=["Relu", "Tanh"]),
+    "attention_of_wide_heads": partial(few_queries, 37, 2, 1, 256, 250),
     **{
         build.__name__: build
         for build in (

@@ -59,6 +59,15 @@ def test_the_sanitizers_runs_reach_every_gpu_skeleton_and_compile():
         assert "Potential Performance Loss" not in log and "setmaxnreg" not in log
 
 
+def test_wide_heads_spill_no_registers_on_a_t4():
+    nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
+    case = ALL_CASES["attention_of_wide_heads"]()
+    model = compiled(case.model, TURING, precision="fp16", **case.options).plan
+    (attention,) = (kernel for kernel in run_kernels(model.general) if kernel.skeleton == "attention")
+    source = model.programs[attention.variants[attention.choices[0].variant].program].source
+    assert " 0 bytes spill stores" in nvrtc.compile_cuda(source, "sm_75").log
+
+
 def test_a_card_without_tf32_gets_the_portable_body():
     case = ALL_CASES["encoder"]()
     model = compiled(case.model, TURING, **case.options).plan

@@ -23,16 +23,24 @@ from planner.kernels.writer.source import Source, WrittenVariant
 from planner.target import Target
 
 _KEYS_AT_ONCE = 8
+_MOST_HELD = 128
+"""Features of a query and of its result that one thread can keep in registers."""
 
 
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     for threads in (32, 64, 128):
         if threads <= target.max_group_size:
-            yield Candidate(partial(write, threads=threads), partial(_cost, spec, threads))
+            yield Candidate(partial(write, threads=threads), partial(_cost, spec, target, threads))
 
 
-def _cost(spec: Spec, threads: int, dims: Dims) -> float:
-    return ceil(typical_sizes(spec, dims)[1] / threads) * (threads + 16)
+def _team(spec: Spec, target: Target) -> int:
+    """The threads that divide a wide head's features. They need warp shuffles to add up their parts of a score."""
+    features = spec.over[1].extent.high + spec.column.extent.high
+    return next((team for team in (1, 2, 4, 8) if features <= team * _MOST_HELD), 16) if target.capability else 1
+
+
+def _cost(spec: Spec, target: Target, threads: int, dims: Dims) -> float:
+    return ceil(typical_sizes(spec, dims)[1] * _team(spec, target) / threads) * (threads + 16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +51,8 @@ class _Holes(BodyHoles):
     key_count: str
     depth: int
     width: int
-    """With `depth`, the lengths of a key and of a value, rounded up to fours."""
+    """With `depth`, the lengths of a key and of a value, rounded up to four for each thread of a team."""
+    team: int
     block: int
     """Keys that are held at a time."""
     zero_if_masked: bool
@@ -59,22 +68,27 @@ def write(source: Source, threads: int) -> WrittenVariant:
     spec, four = source.spec, lane_of(4)
     query, key, value, score = spec.operands
     position, depth = spec.over
-    padded_depth, padded_width = (4 * ceil(axis.extent.high / 4) for axis in (depth, spec.column))
+    team = _team(spec, source.target)
+    queries = threads // team
+    padded_depth, padded_width = (4 * team * ceil(axis.extent.high / (4 * team)) for axis in (depth, spec.column))
+
+    def four_of(block: Lanes, axis: Expr, start: str) -> tuple[Expr, Expr]:
+        return run_of(block, "run", start, axis.extent, four, whole=ceil(axis.extent.high / 4) % team == 0)
 
     setup = Lanes(source)
-    groups, batch = place_queries(setup, threads)
-    row, live = run_of(setup, "row", "first_row + ITEM", spec.row.extent, ZERO)
-    key_count = keys_needed(setup, threads)
+    groups, batch = place_queries(setup, queries)
+    row, live = run_of(setup, "row", "first_row + ITEM / TEAM", spec.row.extent, ZERO)
+    key_count = keys_needed(setup, queries)
 
     load_query = setup.inner()
-    d, inside = run_of(load_query, "run", "4 * d", depth.extent, four, whole=True)
+    d, inside = four_of(load_query, depth, "4 * (d * TEAM + member)")
     element = operand_at(query, (spec.batch, spec.row, depth), (batch, row, d), live & inside)
     load_query.each_lane(four, "query[4 * d + l] = {0};", element)
 
     def load(name: str, operand: Expr, axis: Expr, size: int) -> Lanes:
         block = setup.inner()
         at, present = run_of(block, "key", f"first_key + piece / {size // 4}", position.extent, ZERO)
-        run, inside = run_of(block, "run", f"piece % {size // 4} * 4", axis.extent, four, whole=True)
+        run, inside = four_of(block, axis, f"piece % {size // 4} * 4")
         element = operand_at(operand, (spec.batch, position, axis), (batch, at, run), present & inside)
         block.each_lane(four, f"{name}[4 * piece + l] = {{0}};", element)
         return block
@@ -86,17 +100,18 @@ def write(source: Source, threads: int) -> WrittenVariant:
     scoring.assign("scores[j]", scalar.select(flag("present"), scored, float("-inf")), ZERO)
 
     epilogue = setup.inner()
-    column, inside = run_of(epilogue, "run", "4 * c", spec.column.extent, four, whole=True)
+    column, inside = four_of(epilogue, spec.column, "4 * (c * TEAM + member)")
     elements = Elements({spec.batch: batch, spec.row: row, spec.column: column}, four, live & inside)
     finish_elements(epilogue, elements, "empty ? 0.0f : sums[4 * c + l] * inverse")
 
     holes = _Holes(
         threads=threads,
-        registers=padded_depth + padded_width + 48,
+        registers=(padded_depth + padded_width) // team + 48,
         shared_bytes=4 * _KEYS_AT_ONCE * (padded_depth + padded_width),
         setup=setup,
         depth=padded_depth,
         width=padded_width,
+        team=team,
         block=_KEYS_AT_ONCE,
         key_count=key_count,
         zero_if_masked=spec.zero_if_masked,
@@ -106,4 +121,4 @@ def write(source: Source, threads: int) -> WrittenVariant:
         score=scoring,
         epilogue=epilogue,
     )
-    return source.finish(f"{threads} queries", groups, holes)
+    return source.finish(f"{queries} queries", groups, holes)
