@@ -156,6 +156,11 @@ def test_every_error_has_one_form(server, method, path, status, words):
     assert words in refusal(server.http.request(method, path, content=BODY), status)
 
 
+def test_a_wrong_method_is_told_all_the_right_ones(server):
+    assert server.http.post("/api/models/linear").headers["allow"] == "DELETE, PATCH, PUT"
+    assert server.http.post("/docs").headers["allow"] == "GET"
+
+
 def test_bad_framing(server):
     body, headers = binary_request(X)
     for length in ("-1", "ten", "9" * 30, "99999"):

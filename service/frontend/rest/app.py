@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.errors import BadRequest, as_api_error, quote
@@ -53,7 +54,16 @@ def _answer_errors(app: ASGIApp) -> ASGIApp:
 async def _no_route(request: Request, error: HTTPException) -> JSONResponse:
     message = f"{request.method} {quote(request.scope['path'])}: {error.detail.lower()}; /docs lists the routes"
     body = error_form(request.scope["path"]).of(error.status_code, message)
-    return JSONResponse(body, error.status_code, error.headers)
+    return JSONResponse(body, error.status_code, _allow(request, error) if error.status_code == 405 else error.headers)
+
+
+def _allow(request: Request, error: HTTPException) -> dict[str, str]:
+    """Starlette names the methods of only the first route that has the path."""
+    methods = set((error.headers or {})["Allow"].split(", "))
+    for path, operations in request.app.openapi()["paths"].items():
+        if compile_path(path)[0].match(request.scope["path"]):
+            methods.update(map(str.upper, operations))
+    return {"Allow": ", ".join(sorted(methods))}
 
 
 async def _bad_parameter(_: Request, error: RequestValidationError) -> JSONResponse:
