@@ -20,7 +20,7 @@ def described(tensor):
 
 @pytest.mark.parametrize(("precision", "lanes"), [("fp16", 8), ("tf32", 4)])
 def test_maps_stay_in_their_tensors_and_give_a_thread_neighbouring_columns(precision, lanes, monkeypatch):
-    monkeypatch.setattr(variants, "SHORT_LIST", 20)
+    monkeypatch.setattr(variants, "SHORT_LIST", 1000)
     case = CASES["products_of_whole_lines"]()
     model = compiled(case.model, HOPPER, precision=precision, **case.options).plan
     seen = set()
