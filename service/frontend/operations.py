@@ -84,7 +84,9 @@ class Operations:
     def form_of(self, record: RequestRecord, request: InferRequest, sent: int) -> Form | None:
         """Of a request that has just been answered, if others like it can be repeats. It `sent` so many raw bytes."""
         entry = self.catalog.serving(record.model, record.version)
-        if entry is None or entry.plan is None or entry.plan.vocabulary or not request.is_plain:
+        if entry is None or entry.key != record.key:  # The version has been replaced since.
+            return None
+        if entry.plan is None or entry.plan.vocabulary or not request.is_plain:
             return None
         form = self._client.form_of(entry.key, entry.plan, request.inputs, list(request.outputs), request.priority)
         return form if form and form.size == sent else None
@@ -139,7 +141,7 @@ class Operations:
                     timeout=deadline and max(deadline - time.monotonic(), 1e-6),
                     begun=begun,
                 )
-                record.answered_ns = time.perf_counter_ns()
+                record.answered_ns, record.key = time.perf_counter_ns(), entry.key
                 if step and not step.end:
                     record.at_stake = [(entry.key, step.id)]  # It has run, so a retry would run it twice.
                 break

@@ -1,4 +1,7 @@
-"""Reads requests whose tensors are all binary. Their JSON depends only on their shapes, so it is seldom new."""
+"""Reads requests whose tensors are all binary. Their JSON depends only on their shapes, so it is seldom new.
+
+This serves those that cannot be repeats, as with a timeout or with large outputs.
+"""
 
 from dataclasses import fields
 from typing import Any, NamedTuple

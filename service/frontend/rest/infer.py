@@ -60,6 +60,6 @@ async def infer(
             break
     else:
         pieces = http_codec.encode(*arguments)
-    if split:
+    if split and buffers.plain_size(exchange.headers):
         repeats.learn(exchange.path, (name, version), body[:split], len(body) - split, request, record, outputs)
     return pieces, AS_JSON if len(pieces) == 1 else binary_headers(len(pieces[0]))

@@ -29,6 +29,8 @@ class RequestRecord:
     """The `id` in the request, if it has one."""
     answer: Answer | None = None
     """Rows, the size of the batch, and the times spent in the queue, on copies and on compute."""
+    key: str = ""
+    """Of the model that gave that answer. A version that is loaded again gets another."""
     at_stake: Sequence[tuple[str, int | str]] = ()
     """The sequences that must end unless the client gets a good answer, each as a model's key and an id."""
     begun: tuple[str, Ticket] | None = None
