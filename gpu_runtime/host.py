@@ -1,8 +1,10 @@
 """The machine that this process runs on: its real limits, and how to start another Python process."""
 
+import contextlib
 import math
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -13,6 +15,18 @@ def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = _numbers("cpu.max")
     return min(count, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else count
+
+
+def own_cores() -> list[int]:
+    """Their numbers. None under a smaller quota, where other containers use the same cores."""
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return allowed if len(allowed) == cores() else []
+
+
+def keep_to(thread: int, numbers: Iterable[int]) -> None:
+    """Run a thread on these cores only, if the system agrees. A process's id stands for its main thread."""
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(thread, numbers)
 
 
 def memory_bytes() -> int:

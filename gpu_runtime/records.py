@@ -34,6 +34,8 @@ class PoolSettings:
     """How long a model or request that keeps killing workers is refused."""
     busy_poll: bool | None = None
     """Whether workers and clients stay awake between close requests. None does so on a GPU with 8 cores or more."""
+    lane_cores: frozenset[int] = frozenset()
+    """The cores that the threads of a GPU's lanes stay on. Empty means any."""
 
 
 @dataclass(frozen=True)

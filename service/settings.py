@@ -124,6 +124,17 @@ class Settings(BaseSettings):
         limits = 2 * host.cores() // 3, _FRONTENDS_FOR_A_GPU * gpus, host.memory_bytes() // _BYTES_FOR_A_FRONTEND
         return self.model_copy(update={"frontends": max(1, min(limits))})
 
+    def lane_cores(self) -> frozenset[int]:
+        """Those that frontends leave to a GPU's lanes. Otherwise a frontend that a lane wakes often takes its core.
+
+        There are none unless the server may treat the machine as its own, as its defaults do.
+        """
+        own = host.own_cores()
+        count = max(self.lanes * max(len(self.device), 1), len(own) // 8)
+        if "frontends" in self.model_fields_set or self.busy_poll is False or len(own) < 6 * count:
+            return frozenset()
+        return frozenset(own[-count:])
+
     def pool_settings(self) -> PoolSettings:
         return PoolSettings(
             devices=self.device,
@@ -133,6 +144,7 @@ class Settings(BaseSettings):
             batching=self.batching,
             tune=self.tune,
             busy_poll=self.busy_poll,
+            lane_cores=self.lane_cores(),
             queue_requests=self.queue_requests,
             queue_bytes=int(self.queue_bytes),
             hang_seconds=self.hang_timeout,

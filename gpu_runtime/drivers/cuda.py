@@ -225,11 +225,7 @@ class CudaQueue(Queue):
         self._capture_stream = self._new_stream()
         """Graphs are captured on a stream of their own, so that a failed capture leaves queued work alone."""
         self._start, self._end = (_ok(cu.cuEventCreate(0)) for _ in range(2))
-        flags = cu.CUevent_flags
-        self._alarm = _ok(cu.cuEventCreate(flags.CU_EVENT_BLOCKING_SYNC.value | flags.CU_EVENT_DISABLE_TIMING.value))
-        self._may_sleep = False
-        """CUDA waits by spinning. After many large writes, the processes that receive the next ones need the core."""
-        for event in (self._start, self._end, self._alarm):
+        for event in (self._start, self._end):
             device.release_with(self, cu.cuEventDestroy, event)
         self._free_marks: list[Any] = []
 
@@ -244,8 +240,7 @@ class CudaQueue(Queue):
 
     def write_all(self, copies: Sequence[tuple[Buffer, int, Bytes]]) -> None:
         """One call lets go of the interpreter once. With a call for each, another thread would take it each time."""
-        self._may_sleep = many = len(copies) >= _MANY_COPIES
-        if not many or (how := self._device.batched_copies) is None:
+        if len(copies) < _MANY_COPIES or (how := self._device.batched_copies) is None:
             super().write_all(copies)
             return
         self._device.enter()
@@ -349,12 +344,7 @@ class CudaQueue(Queue):
 
     def finish(self) -> None:
         self._device.enter()
-        if self._may_sleep:
-            self._may_sleep = False
-            _ok(cu.cuEventRecord(self._alarm, self._stream))
-            _ok(cu.cuEventSynchronize(self._alarm))
-        else:
-            _ok(cu.cuStreamSynchronize(self._stream))
+        _ok(cu.cuStreamSynchronize(self._stream))
 
     def mark(self) -> Any:
         self._device.enter()

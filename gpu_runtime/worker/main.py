@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from gpu_runtime import host
 from gpu_runtime.drivers import simulated_faults
 from gpu_runtime.drivers.discovery import open_device
 from gpu_runtime.engine.lane import Lane
@@ -48,9 +49,14 @@ class Worker:
         self._polls = polling.is_affordable(device.target.kind) if wanted is None else wanted
         self._connections = Connections(self._scheduler, Pins(device), self._polls)
         for _ in self._scheduler.lanes:
-            spawn("lane", self._connections.serve_forever)
+            spawn("lane", self._serve_lane)
         spawn("watch", self._connections.watch_forever)
         spawn("restore", self._residency.restore_forever)
+
+    def _serve_lane(self) -> None:
+        if (cores := self._config.settings.lane_cores) and self._device.target.kind == "gpu":
+            host.keep_to(threading.get_native_id(), cores)
+        self._connections.serve_forever()
 
     def identity(self) -> Identity:
         return Identity(self._device.spec, self._device.name, self._device.driver, self._device.target)

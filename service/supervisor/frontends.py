@@ -12,6 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from gpu_runtime.host import keep_to, own_cores
 from gpu_runtime.ipc.control import ControlChannel, Handlers
 from service import children
 from service.catalog import Entry
@@ -79,6 +80,8 @@ class Frontends:
             await frontend.channel.call("update", [(entry.name, entry.version, entry) for entry in entries()])
             await frontend.channel.call("set_phase", self._phase)
             await frontend.channel.call("listen", _descriptors(frontend.listeners), self.grpc_address)
+            if self._settings.frontends > 1 and (taken := self._given.lane_cores()):
+                keep_to(frontend.process.pid, set(own_cores()) - taken)
 
         async def keep(position: int) -> None:
             while True:

@@ -17,3 +17,20 @@ def test_frontends_follow_the_cores_on_a_gpu_unless_they_are_set(monkeypatch, gp
     assert Settings(frontends=1).fitted_to(gpus).frontends == 1
     monkeypatch.setenv("FUSELINE_FRONTENDS", "3")
     assert Settings().fitted_to(gpus).frontends == 3
+
+
+@pytest.mark.parametrize(
+    ("cores", "given", "taken"),
+    [
+        (16, {}, {14, 15}),
+        (32, {"device": "cuda:0,cuda:1"}, {28, 29, 30, 31}),
+        (16, {"lanes": 3}, set()),
+        (8, {}, set()),
+        (0, {}, set()),
+        (16, {"frontends": 10}, set()),
+        (16, {"busy_poll": False}, set()),
+    ],
+)
+def test_lanes_get_cores_only_on_a_large_machine_that_is_left_to_the_server(monkeypatch, cores, given, taken):
+    monkeypatch.setattr("gpu_runtime.host.own_cores", lambda: list(range(cores)))
+    assert Settings(**given).pool_settings().lane_cores == taken
