@@ -180,30 +180,35 @@ class Connections:
     def _read(self, events: list[tuple[int, int]], may_start: bool = False) -> Job | None:
         """With `may_start`, a request that comes alone may be returned as a job, which the caller must perform."""
         self._last_read = time.monotonic()
-        for descriptor, flags in events:
-            if (client := self._clients.get(descriptor)) is not None:
-                messages = client.receive(bool(flags & _HUNG_UP))
-                is_lone = may_start and len(events) == len(messages) == 1 and messages[0][0] == RUN and not client.gone
-                if is_lone and (job := self._scheduler.start_at_once(Request(client, *messages[0][1:]))):
-                    return job
-                self._take_in(client, messages)
+        heard = [
+            (client, client.receive(bool(flags & _HUNG_UP)))
+            for descriptor, flags in events
+            if (client := self._clients.get(descriptor)) is not None
+        ]
+        if may_start and len(events) == len(heard) == 1:
+            client, messages = heard[0]
+            is_lone = len(messages) == 1 and messages[0][0] == RUN and not client.gone
+            if is_lone and (job := self._scheduler.start_at_once(Request(client, *messages[0][1:]))):
+                return job
+        self._take_in(heard)
         while self._scheduler.unheard:
             if not (client := cast(ClientConnection, self._scheduler.unheard.pop())).gone:
-                self._take_in(client, client.receive(hung_up=True))
+                self._take_in([(client, client.receive(hung_up=True))])
         return None
 
-    def _take_in(self, client: ClientConnection, messages: list[Message]) -> None:
+    def _take_in(self, heard: list[tuple[ClientConnection, list[Message]]]) -> None:
         scheduler = self._scheduler
         # A request's other messages come after it, and pinning a block does not affect one that uses it.
-        scheduler.admit([Request(client, *message[1:]) for message in messages if message[0] == RUN])
-        for message in messages:
-            if message[0] != RUN:
-                self._handle(client, message)
-        if client.gone:
-            del self._clients[client.descriptor]
-            self._sockets.unregister(client.descriptor)
-            scheduler.abandon(client)
-            client.close()
+        scheduler.admit([Request(client, *one[1:]) for client, messages in heard for one in messages if one[0] == RUN])
+        for client, messages in heard:
+            for message in messages:
+                if message[0] != RUN:
+                    self._handle(client, message)
+            if client.gone:
+                del self._clients[client.descriptor]
+                self._sockets.unregister(client.descriptor)
+                scheduler.abandon(client)
+                client.close()
 
     def _handle(self, client: ClientConnection, message: Message) -> None:
         scheduler, kind = self._scheduler, message[0]
