@@ -27,6 +27,8 @@ from tests.service.support import (
     marked,
     read_to_end,
     stalled,
+    together,
+    traffic,
 )
 
 WIDE = tiny_models.linear(0, 20_000, 3)
@@ -56,7 +58,7 @@ class Line:
         self.status = int(self._file.readline().split()[1])
         self.headers = http.client.parse_headers(self._file)
         self.body = self._file.read(int(self.headers["content-length"]))
-        return binary_outputs(self.body, self.headers) if self.status == 200 else None
+        return binary_outputs(self.body, self.headers) if http_codec.HEADER_LENGTH in self.headers else None
 
     def ask(self, request):
         self.socket.sendall(request)
@@ -214,6 +216,33 @@ def test_repeats_follow_the_models_versions(server, line):
     server.http.delete("/api/models/repeated")
     line.ask(request[-1:])
     assert line.status == 404
+
+
+def test_nothing_is_learnt_from_a_plan_that_was_replaced_while_it_ran(start, tmp_path):
+    (file := tmp_path / "models/m/1/model.onnx").parent.mkdir(parents=True)
+    file.write_bytes(LINEAR.onnx)
+    server, wider = start(tmp_path / "models"), tiny_models.linear(1, 4, 5)
+    with closing(Line(server)) as quick, closing(Line(server)) as slow:
+        request = http_request("m", inputs := LINEAR.inputs(0, 1))
+        # The second of two pipelined requests is never a repeat, and teaches the pattern again.
+        pair = b"GET /v2/health/live HTTP/1.1\r\n\r\n" + http_request("m", marked("stall"))
+
+        def stall():
+            slow.socket.sendall(pair)
+            slow.read()
+            slow.read()
+
+        def is_replaced():
+            outputs = quick.ask(request)
+            return outputs is not None and outputs["y"].shape == (1, 5)
+
+        def stall_until_replaced():
+            with traffic(stall, clients=1):
+                eventually(is_replaced)
+
+        file.write_bytes(wider.onnx)
+        together(lambda: server.http.post("/v2/repository/models/m/load"), stall_until_replaced)
+        assert wider.is_right(inputs, quick.repeat(request))
 
 
 def test_a_repeat_whose_client_leaves_counts_as_failed(server, line):
