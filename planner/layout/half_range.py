@@ -11,7 +11,7 @@ import numpy as np
 from planner.ir import interpreter
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr
-from planner.ir.graph import Graph, operands_of, static_tensors
+from planner.ir.graph import Graph, in_order, operands_of, static_tensors
 from planner.ir.primitives import Attention, Contract, Map, Recurrence, Reduce
 from planner.ir.scalar import Array
 from planner.ir.tensor import Tensor
@@ -20,6 +20,8 @@ from planner.simplify.constants import is_static, values_of
 LARGEST_HALF = 65504
 _SMALLEST_HALF = 2.0**-14
 """The least that has all of a half's digits."""
+_SLACK_OF_LEVELS = 256
+"""The loose bound takes a level and its zero point for whole bytes, though they may have only two bits."""
 _PASSES_ON = ("neg", "abs", "cast", "narrow", "min", "max", "select")
 """Operations whose result is as large as one of their arguments."""
 
@@ -77,7 +79,10 @@ class _Weights:
         return self._of_expr(value) > LARGEST_HALF and _largest(values_of(value)) > LARGEST_HALF
 
     def vanish(self, value: Expr) -> bool:
-        return 0 < self._of_expr(value) < _SMALLEST_HALF
+        bound = self._of_expr(value)
+        if _SMALLEST_HALF <= bound < _SLACK_OF_LEVELS * _SMALLEST_HALF and _has_levels(value):
+            bound = _largest(values_of(value))
+        return 0 < bound < _SMALLEST_HALF
 
     def _of_tensor(self, tensor: Tensor) -> float:
         if tensor not in self._bounds:
@@ -110,6 +115,10 @@ class _Weights:
         if e.op == "div" and (least := float(np.abs(values_of(e.args[1])).min(initial=np.inf))) > 0:
             return self._of_expr(e.args[0]) / least
         return _largest(values_of(e))
+
+
+def _has_levels(value: Expr) -> bool:
+    return any(tensor.dtype.size == 1 for tensor in in_order(load.value for load in value.loads))
 
 
 def _largest(array: Array) -> float:

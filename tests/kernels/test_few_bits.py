@@ -10,6 +10,7 @@ from gpu_runtime import Session
 from tests.kernels.compare import assert_close, check, check_compiled, reference, target_like
 from tests.kernels.nvidia import HOPPER, choosers, open_card
 from tests.operators.support import integers, model_of, normal
+from tests.planner.emulator import Emulator
 from tests.planner.graphs import CPU, GPU, compiled, run_kernels
 
 RANDOM = np.random.default_rng(0)
@@ -109,6 +110,14 @@ def test_weights_stay_as_small_as_in_the_file(name, target):
     roundings_to_tf32 = [("Copy",)] * (target is HOPPER)
     kernels = [kernel for kernel in run_kernels(plan.general) if kernel.ops not in roundings_to_tf32]
     assert len(kernels) == {"unlike_siblings": 3, "tied": 2}.get(name, 1)
+
+
+@pytest.mark.parametrize(("factor", "operands"), [(1e-5, "tfloat32"), (1e-3, "float16")])
+def test_weights_that_are_too_small_for_halves_keep_their_range(factor, operands):
+    line, weights = n_bits("y", 64, 48, zeros=np.uint8)
+    weights["y_scales"] *= np.float32(factor)
+    kernels = Emulator(products(64, (line, weights)), HOPPER, precision="fp16").stage.kernels
+    assert [kernel.spec.operand_type.value for kernel in kernels if kernel.spec.kind == "contraction"] == [operands]
 
 
 @pytest.mark.parametrize(("name", "target"), EVERY_RUN if os.environ.get("FUSELINE_TEST_ALL_KERNELS") else USUAL_RUNS)
