@@ -65,14 +65,17 @@ def shorten_requantisation(graph: Graph, exactly: bool) -> None:
 
 
 def _shorten_dynamic(tensor: Tensor, consumers: dict[Tensor, list[Tensor]], exactly: bool) -> None:
-    """Where a request decides the scale and the zero point, one division serves all of a work-item's elements."""
+    """Where a request decides the scale and the zero point, one division serves all of a work-item's elements.
+
+    Ties can then go the other way, so levels that the model itself gives out keep the file's arithmetic.
+    """
     whole = before_saturation(tensor.op.body) if type(tensor.op) is Map else None
     if whole is None or whole.op != "add" or whole.args[0].op != "round":
         return
     (steps,), zero = whole.args[0].args, whole.args[1]
     if steps.op != "div" or (scale := steps.args[1]).op != "load" or not scale.variables < steps.args[0].variables:
         return
-    if not exactly:
+    if not exactly and tensor not in consumers[tensor]:
         reciprocal = apply("min", 1 / scale, float(np.finfo(np.float32).max))
         tensor.op = Map(axes_of(tensor), nearest_byte(steps.args[0] * reciprocal + zero, tensor.dtype))
     readers = list(consumers.get(scale.value, ()))

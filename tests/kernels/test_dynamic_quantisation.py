@@ -8,8 +8,10 @@ from onnxruntime import quantization
 from gpu_runtime import Session
 from gpu_runtime.tensors.comparison import relative_error
 from tests.kernels.compare import assert_close, check, reference
-from tests.kernels.nvidia import choosers, every_program, open_card
+from tests.kernels.nvidia import HOPPER, choosers, every_program, open_card
+from tests.operators.support import model_of
 from tests.planner import layers
+from tests.planner.emulator import Emulator
 from tests.planner.graphs import CPU, Graph, compiled, run_kernels, saved, stored
 
 
@@ -38,6 +40,14 @@ def test_siblings_share_their_scaling_as_well_as_their_product(per_channel):
 def test_merged_siblings_keep_their_own_scales_and_biases(cpu):
     model, inputs = siblings(per_channel=False), {"x": np.random.default_rng(0).normal(1, 2, (2, 5, 64)).astype("f")}
     check(cpu, cpu.target, model, [(inputs, reference(model)(inputs))], max={"batch": 2, "length": 5})
+
+
+@pytest.mark.parametrize("step", [1, 2.0**-130], ids=["ties", "a scale with no reciprocal"])
+def test_levels_that_are_an_output_are_exact_on_tensor_cores(step):
+    model = model_of("(float[n,8] x) => (y, scale, zero) { y, scale, zero = DynamicQuantizeLinear(x) }")
+    x = (np.array([[-7, 248, 0.5, 1.5, 2.5, -0.5, 3, 100]]) * step).astype("f")
+    y = Emulator(model, HOPPER, precision="tf32").run({"x": x})["y"]
+    assert y.tolist() == [[0, 255, 7, 9, 9, 7, 10, 107]]
 
 
 def test_in_fp16_activations_are_halves_and_layers_share_their_kernels():
