@@ -31,7 +31,7 @@ def choose_orders(graph: Graph, target: Target) -> None:
             tensor.order = _following(op.left, op.axes, op.columns, static)
         elif isinstance(op, Attention):
             tensor.order = _following(op.query, op.axes, op.column, static)
-        elif isinstance(op, Map) and target.kind == "gpu" and tensor not in before_products and _enlarges(tensor):
+        elif type(op) is Map and target.kind == "gpu" and tensor not in before_products and _enlarges(tensor):
             # The outputs are row-major, and it costs less to reorder the small tensor than the large one.
             tensor.order = tuple(range(tensor.rank))
             tensor.op = Map(op.axes, _from_row_major(op.body, static))
