@@ -59,7 +59,7 @@ class KernelLibrary:
         return self._written[spec, once]
 
     def _write(self, spec: Spec, samples: Sequence[Dims], once: bool) -> KernelVariants:
-        candidates = list(_CANDIDATES[spec.kind](spec, self.target))
+        candidates = [one for one in _CANDIDATES[spec.kind](spec, self.target) if not _is_outgrown(one, spec, samples)]
         size = spec.batch.extent * spec.row_count * spec.column.extent
         by_size = {value_at(size, dims): dims for dims in (samples if len(candidates) > 1 else samples[:1])}
         by_size = dict(sorted(by_size.items()))
@@ -86,3 +86,9 @@ class KernelLibrary:
         key = written.key
         self.programs[key] = written.program
         return Variant(written.label, key, (formula(written.groups), 1, 1), tuple(map(formula, written.scalars)))
+
+
+def _is_outgrown(candidate: Candidate, spec: Spec, samples: Sequence[Dims]) -> bool:
+    """Whether it could win at the largest typical shape, whose choice also serves shapes with too many rows for it."""
+    most, rows = candidate.most_rows, spec.row.extent
+    return most is not None and max(value_at(rows, dims) for dims in samples) <= most < rows.high

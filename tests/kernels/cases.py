@@ -103,7 +103,7 @@ def four_bit_weights():
         )
         scales = (generator.normal(size=blocks) / 8 / depth**0.5).astype(np.float32)
         x = g.MatMul(x, g.DequantizeLinear(levels, scales, *zero, axis=0, block_size=block))
-    return Case(g.model(x), ROWS)
+    return Case(g.model(x), [{"rows": 61}, *ROWS[1:]])
 
 
 @case

@@ -42,6 +42,12 @@ def test_default_kernels_compile_with_nvrtc(target, precision, instruction, name
         assert "Potential Performance Loss" not in log
 
 
+@pytest.mark.parametrize(("bound", "offered"), [(64, True), (4096, False)])
+def test_the_body_for_few_rows_never_gets_many(bound, offered):
+    model = compiled(ALL_CASES["wide_and_deep_product"]().model, HOPPER, precision="fp16", max={"rows": bound}).plan
+    assert any(way.label.startswith("few rows") for way in run_kernels(model.general)[-1].variants) == offered
+
+
 def test_the_sanitizers_runs_reach_every_gpu_skeleton_and_compile():
     nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
     reached, sources = set(), {map_writer(HOPPER).source}

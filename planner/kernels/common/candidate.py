@@ -14,3 +14,5 @@ class Candidate:
     write: Callable[[Source], WrittenVariant]
     cost: Callable[[Dims], float] = lambda _: 0.0
     """An estimate of its time at a shape, comparable among the candidates of one spec."""
+    most_rows: int | None = None
+    """Given if it is far slower than the others beyond so many rows."""

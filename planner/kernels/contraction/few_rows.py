@@ -106,14 +106,13 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
         return
     steps = ceil(spec.over[0].extent.high / (4 * weights.per_piece))
     pieces = weights.per_piece // int(piece_lane(spec).extent)
-    for rows, columns, warps, at_once in product(
-        (8, 16, 32), (16, 32, 64), (2, 3, 4, 6, 8, 9, 12, 16), (2, 3, 4, 6, 8)
-    ):
+    teams = (2, 3, 4, 6, 8) if target.chains else (2, 3, 4, 6, 8, 9, 12, 16)  # Eight warps fit into any chain.
+    for rows, columns, warps, at_once in product((8, 16, 32), (16, 32, 64), teams, (2, 3, 4, 6, 8)):
         t = _Tiling(rows, columns, warps, at_once, ceil(steps / (warps * at_once)), pieces)
         wasted = t.rounds * warps * at_once > 1.15 * steps and (warps, at_once) != (2, 2)
         too_large = (rows > 8 and rows >= 2 * spec.row.extent.high) or columns >= spec.column.extent.high + 16
         if not wasted and not too_large and t.lanes <= 8 and t.registers <= 168 and t.resident:
-            yield Candidate(partial(write, tiling=t), partial(_cost, spec, target, t))
+            yield Candidate(partial(write, tiling=t), partial(_cost, spec, target, t), _MOST_ROWS)
 
 
 def _cost(spec: Spec, target: Target, t: _Tiling, dims: Dims) -> float:
