@@ -29,7 +29,7 @@ def prometheus(tmp_path, start):
     decoder = tiny_decoder.write(tmp_path / "tiny"), "--max", f"past_sequence_length:{tiny_decoder.CONTEXT}"
     server = start(*decoder, "--sequences", 4, env={"FUSELINE_ADMIN_KEY": "admin-key", "FUSELINE_API_KEY": "api-key"})
     server.http.headers["Authorization"] = "Bearer admin-key"
-    server.upload("linear", LINEAR.onnx, "max=batch:7")  # These options are in no cache, so it is planned.
+    server.upload("linear", LINEAR.onnx, "max=batch:76")  # No other test has these options, so it is planned.
     (tmp_path / "key").write_text("api-key")
     config = (DEPLOY / "prometheus/prometheus.yml").read_text().replace("fuseline:8000", server.address)
     config = re.sub(r"\d+s\b", "500ms", config).replace("/run/secrets/fuseline_api_key", str(tmp_path / "key"))
