@@ -7,6 +7,9 @@ ByteProducts = Literal["", "avx512_vnni", "avx_vnni", "asimddp"]
 BYTE_PRODUCTS: dict[int, ByteProducts] = {16: "avx512_vnni", 8: "avx_vnni", 4: "asimddp"}
 """The one that suits each vector width."""
 
+REGISTER_FILE = 1 << 16
+"""The registers that the threads on one of a GPU's multiprocessors share."""
+
 
 @dataclass(frozen=True)
 class Target:

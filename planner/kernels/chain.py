@@ -12,7 +12,7 @@ import numpy as np
 from planner.kernels.writer.holes import Holes
 from planner.kernels.writer.rendering import indented
 from planner.plan import Parts, Program
-from planner.target import Target
+from planner.target import REGISTER_FILE, Target
 
 _OFFSET_UNIT = 128
 """Tensors are aligned to it, so that an offset fits into one word."""
@@ -141,7 +141,9 @@ def build_chain(programs: Mapping[str, Program], target: Target) -> Chain:
 
 def _block_size(registers: int) -> int:
     """The most threads that leave each as many registers as it needs."""
-    return next((size for size in _BLOCK_SIZES if size * (registers + _OWN_REGISTERS) <= 65536), _BLOCK_SIZES[-1])
+    return next(
+        (size for size in _BLOCK_SIZES if size * (registers + _OWN_REGISTERS) <= REGISTER_FILE), _BLOCK_SIZES[-1]
+    )
 
 
 def _pitch(parts: Parts) -> int:

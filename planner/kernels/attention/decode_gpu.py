@@ -22,12 +22,11 @@ from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.kernels.writer.source import Source, WrittenVariant
-from planner.target import Target
+from planner.target import REGISTER_FILE, Target
 
 _FEATURES = 8
 """Of a key and of a value, for one thread."""
 _KEYS_AT_ONCE = 4
-_REGISTER_FILE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     shares = [heads for heads in range(1, 5) if sharing % heads == 0]
     for threads, heads in product((32, 64, 128, 256, 512), sorted({1, shares[-1]})):
         split = _Split(threads, heads, pieces)
-        fits = split.shared_bytes <= target.local_bytes and threads * split.registers <= _REGISTER_FILE
+        fits = split.shared_bytes <= target.local_bytes and threads * split.registers <= REGISTER_FILE
         if fits and pieces <= threads <= target.max_group_size:
             yield Candidate(partial(write, split=split), partial(_cost, spec, target, split))
 
@@ -70,9 +69,7 @@ def _cost(spec: Spec, target: Target, split: _Split, dims: Dims) -> float:
         ceil(count * queries / split.heads / target.compute_units),
     )
     instructions = rounds * (120 + 160 * split.heads) + split.heads * (40 + split.stripes)
-    resident = max(
-        min(_REGISTER_FILE // (split.threads * split.registers), target.local_bytes // split.shared_bytes), 1
-    )
+    resident = max(min(REGISTER_FILE // (split.threads * split.registers), target.local_bytes // split.shared_bytes), 1)
     latency = ceil(per_unit / resident) * (instructions + 600 * rounds)
     return latency + per_unit * instructions * split.threads / 128
 

@@ -23,11 +23,10 @@ from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
 from planner.kernels.writer.source import Source, WrittenVariant
-from planner.target import Target
+from planner.target import REGISTER_FILE, Target
 
 _TILE = 16
 """Keys."""
-_REGISTER_FILE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class _Team:
 
     @property
     def resident(self) -> int:
-        return _REGISTER_FILE // (self.threads * self.registers)
+        return REGISTER_FILE // (self.threads * self.registers)
 
     @property
     def shared_bytes(self) -> int:

@@ -25,12 +25,11 @@ from planner.kernels.writer.lanes import Lanes, lane_of
 from planner.kernels.writer.source import Source, WrittenVariant
 from planner.layout.packing import VECTOR_BYTES
 from planner.layout.quantised_weights import split_nibbles
-from planner.target import Target
+from planner.target import REGISTER_FILE, Target
 
 _MOST_ROWS = 64
 """Beyond these, the other bodies' reuse of the weights through shared memory always wins."""
 _UNSUITED = 1e12
-_REGISTER_FILE = 1 << 16
 _NIBBLES = 2 * VECTOR_BYTES
 """In a thread's piece of the weights."""
 
@@ -78,7 +77,7 @@ class _Tiling:
 
     @property
     def resident(self) -> int:
-        return min(_REGISTER_FILE // (self.threads * self.registers), 2048 // self.threads)
+        return min(REGISTER_FILE // (self.threads * self.registers), 2048 // self.threads)
 
 
 def _weights_of(spec: Spec) -> _Weights | None:

@@ -25,7 +25,7 @@ from planner.kernels.writer.block import c_type, flag
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
 from planner.kernels.writer.source import Source, WrittenVariant
-from planner.target import Target
+from planner.target import REGISTER_FILE, Target
 
 
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
@@ -139,7 +139,7 @@ class _Block:
         needed = t.sums + LOOP_REGISTERS + (0 if t.wgmma else 4 * down + wide // 4)
         if not early.source.target.tensor_cores:
             needed += (t.rows + t.columns) * LINE_BYTES // 4 // t.threads
-        available = min(65536 // (t.threads * t.resident(early.source.target)), 248)
+        available = min(REGISTER_FILE // (t.threads * t.resident(early.source.target)), 248)
         epilogue = write_epilogue(early, list(places), available - needed)
         return epilogue, needed + epilogue.registers
 

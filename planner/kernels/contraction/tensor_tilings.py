@@ -13,7 +13,7 @@ from planner.kernels.common.staging import LINE_BYTES
 from planner.kernels.contraction.costs import TENSOR_COSTS, TensorFeatures
 from planner.kernels.contraction.tensor_operands import unpacks_weights
 from planner.kernels.spec import Dims, Spec
-from planner.target import Target
+from planner.target import REGISTER_FILE, Target
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class TensorTiling:
 
     def resident(self, target: Target) -> int:
         """Blocks that fit on a multiprocessor, leaving each thread registers for more than its sums."""
-        by_registers = 65536 // (self.threads * (self.sums + (56 if self.wgmma else 96)))
+        by_registers = REGISTER_FILE // (self.threads * (self.sums + (56 if self.wgmma else 96)))
         return max(min((target.local_bytes + 1024) // (self.shared_bytes + 1024), by_registers, 4), 1)
 
 

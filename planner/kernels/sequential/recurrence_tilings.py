@@ -8,7 +8,7 @@ from math import ceil
 from planner.ir.dtypes import DType
 from planner.layout.packing import VECTOR_BYTES
 from planner.layout.recurrent import SLICE_BYTES, TILE_UNITS, depth_slices
-from planner.target import Target
+from planner.target import REGISTER_FILE, Target
 
 _FRAGMENT_BYTES = TILE_UNITS * SLICE_BYTES
 _MOST_CELLS = 4
@@ -109,7 +109,7 @@ def tilings(target: Target, units: int, gates: int, operand: DType, sequences: i
 
 def _with_weights_placed(t: RecurrenceTiling, target: Target) -> RecurrenceTiling:
     """As many as can be in registers, and then in shared memory."""
-    limit = min(65536 // (ceil(t.threads / 128) * 128) // 8 * 8, 255)
+    limit = min(REGISTER_FILE // (ceil(t.threads / 128) * 128) // 8 * 8, 255)
     free = limit - 44 - 12 * t.cells - 4 * t.gates * t.eights
     room = (target.local_bytes - t.shared_bytes) // t.slice_bytes
 
