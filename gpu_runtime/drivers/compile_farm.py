@@ -4,6 +4,7 @@ Threads would not do: OpenCL compilers hold a lock for the whole process. Helper
 its crashes, away from the worker. They start on demand and leave when idle, or when their parent does.
 """
 
+import contextlib
 import queue
 import socket
 import subprocess
@@ -22,7 +23,8 @@ IDLE_SECONDS = 3.0
 _COMPILE_SECONDS = 600.0
 _THREAD_NAME = "compile"
 
-_jobs: queue.SimpleQueue[tuple[Callable[[Program], bytes], Program, float, Future[bytes]]] = queue.SimpleQueue()
+_jobs: queue.SimpleQueue[tuple[Callable[[Program], bytes], Program, float, Future[bytes]] | None] = queue.SimpleQueue()
+"""None ends a helper's wait for more work."""
 _lock = threading.Lock()
 _threads = 0
 _unfinished = 0
@@ -42,7 +44,10 @@ def submit(compiler: Callable[[Program], bytes], program: Program, deadline: flo
 
 
 def wait_for_helpers_to_exit() -> None:
-    """Until the helpers have left. While one gives up its context, every process's launches are slower."""
+    """Until they have finished their work and left. While one gives up its context, all launches are slower."""
+    with _lock:
+        for _ in range(_threads):
+            _jobs.put(None)
     for thread in threading.enumerate():
         if thread.name == _THREAD_NAME:
             thread.join()
@@ -53,15 +58,17 @@ def _feed_helper() -> None:
     global _threads, _unfinished
     helper = _Helper()
     while True:
-        try:
-            compiler, program, deadline, future = _jobs.get(timeout=IDLE_SECONDS)
-        except queue.Empty:
+        job = None
+        with contextlib.suppress(queue.Empty):
+            job = _jobs.get(timeout=IDLE_SECONDS)
+        if job is None:
             with _lock:
-                if not _jobs.empty():
+                if _unfinished >= _threads:  # The other helpers could not take it all at once.
                     continue
                 _threads -= 1
             helper.stop()
             return
+        compiler, program, deadline, future = job
         if time.monotonic() > deadline:
             future.cancel()
         result = helper.compile(compiler, program) if future.set_running_or_notify_cancel() else None

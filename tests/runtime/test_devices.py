@@ -1,10 +1,12 @@
 import dataclasses
 import math
 import os
+import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from gpu_runtime import NoDevice, Session, list_devices, open_device
@@ -107,6 +109,14 @@ def test_compilations_that_have_not_begun_by_the_deadline_are_left_out(cpu):
 def test_a_compiler_that_crashes_takes_only_its_helper_along():
     with pytest.raises(BuildFailed, match="compiler crashed"):
         compile_farm.submit(sys.exit, PROGRAMS["bump"], math.inf).result()
+
+
+def test_idle_helpers_leave_when_they_are_waited_for_and_come_back_for_more_work(monkeypatch):
+    monkeypatch.setattr(compile_farm, "IDLE_SECONDS", 3600)
+    for _ in range(2):
+        assert compile_farm.submit(pickle.dumps, PROGRAMS["bump"], math.inf).result()
+        compile_farm.wait_for_helpers_to_exit()
+        assert not [child for child in psutil.Process().children() if "compile_helper" in " ".join(child.cmdline())]
 
 
 def test_the_local_memory_trial_passes_where_the_array_fits(cpu):
