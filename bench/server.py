@@ -97,10 +97,12 @@ class Server:
 
 
 def free_ports(count: int) -> list[int]:
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [bound.getsockname()[1] for bound in sockets]
-    for bound in sockets:
-        bound.close()
+    """Each is left in TIME_WAIT, so for a minute a server can listen there, but no other process is handed it."""
+    ports = []
+    for _ in range(count):
+        with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
+            ports.append(listener.getsockname()[1])
     return ports
 
 

@@ -2,24 +2,38 @@ import gc
 
 import pytest
 
-LISTENING = ("tests/service/", "tests/store/")
+from gpu_runtime.drivers import compile_farm
+
+GROUPS = {
+    "tests/service/dashboard/": "tasks",
+    "tests/service/tasks/": "tasks",
+    "tests/service/": "service",
+    "tests/store/": "store",
+}
+"""Tests that share servers and planned models. No group may take more than half of the run."""
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that listen on ports stay in one process, where they share servers and never pick the same port.
-
-    They mostly wait, so the others run beside them, a file at a time.
-    """
+    """Each group stays in one process, and so does each other file."""
     for item in items:
         file = item.nodeid.partition("::")[0]
-        item.add_marker(pytest.mark.xdist_group("listening" if file.startswith(LISTENING) else file))
+        groups = (group for folder, group in GROUPS.items() if file.startswith(folder))
+        item.add_marker(pytest.mark.xdist_group(next(groups, file)))
 
 
 def pytest_collection_finish():
     """The planner makes many small objects, and each collection that they set off would walk all of pytest's too."""
     gc.freeze()
     gc.set_threshold(10_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lasting_compile_helpers():
+    """Starting a helper costs as much as four small kernels, so those of this process wait for the next test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compile_farm, "IDLE_SECONDS", 120)
+        yield
 
 
 @pytest.fixture

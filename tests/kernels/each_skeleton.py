@@ -6,6 +6,7 @@ python -m tests.kernels.each_skeleton [PART PARTS]
 import dataclasses
 import re
 import sys
+from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -78,11 +79,29 @@ RUNS = [
 ]
 
 
+@contextmanager
+def searching_for(label):
+    """Lists a kernel's whole tuning space, but writes no more of it once a variant has the label."""
+    write, found = variants.KernelLibrary._variant, {}
+
+    def write_until_found(library, spec, *more):
+        variant = found.get(spec) or write(library, spec, *more)
+        if re.search(label, variant.label):
+            found[spec] = variant
+        return variant
+
+    with (
+        mock.patch.object(variants, "SHORT_LIST", 1000 if label else 1),
+        mock.patch.object(variants.KernelLibrary, "_variant", write_until_found if label else write),
+    ):
+        yield
+
+
 def prepare(run, target):
     """The plan, the choice of variants, and the names of the programs that they launch."""
     for name in run.targets.split():
         target = dataclasses.replace(target, **NVIDIA_TARGETS[name])
-    with mock.patch.object(variants, "SHORT_LIST", 1000 if run.label else 1):
+    with searching_for(run.label):
         if run.case in decoding.MODELS:
             built = for_sequences(decoding.MODELS[run.case](), target, precision=run.precision, **decoding.OPTIONS)
         else:

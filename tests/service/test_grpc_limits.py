@@ -1,4 +1,4 @@
-"""gRPC clients that do not read, go idle or cancel."""
+"""gRPC clients that do not read, go idle or cancel, and the cap on unread answers of either protocol."""
 
 import time
 from contextlib import ExitStack, contextmanager
@@ -9,8 +9,8 @@ import pytest
 from tritonclient.grpc import service_pb2
 
 from bench.server import Server
-from tests.service.support import descendants, eventually, peers, unfinished
-from tests.service.test_slow_clients import ANSWER, WIDE
+from tests.service.support import descendants, eventually, peers, refusal, unfinished
+from tests.service.test_slow_clients import ANSWER, WIDE, unread_answer
 
 UNARY, STREAM = (f"/inference.GRPCInferenceService/{name}" for name in ("ModelInfer", "ModelStreamInfer"))
 REQUEST = service_pb2.ModelInferRequest(
@@ -40,7 +40,8 @@ def channel(server):
 def unread(server, method, count=1):
     """A call that sends requests. As a stream, it reads no answer until it is asked for one."""
     with channel(server) as connection, unfinished(*[REQUEST] * count) as requests:
-        call = connection.stream_stream(method)(requests)  # A call that nothing refers to is cancelled.
+        # A call that nothing refers to is cancelled. A busy machine may need a second try at the handshake.
+        call = connection.stream_stream(method)(requests, wait_for_ready=True)
         yield call
 
 
@@ -52,7 +53,7 @@ def answered(server):
 def infer(server):
     with channel(server) as connection:
         try:
-            return len(connection.unary_unary(UNARY)(REQUEST, timeout=30)) > ANSWER.nbytes
+            return len(connection.unary_unary(UNARY)(REQUEST, timeout=30, wait_for_ready=True)) > ANSWER.nbytes
         except grpc.RpcError as error:
             return error.code().name, error.details()
 
@@ -70,18 +71,34 @@ def test_streams_that_do_not_read_hold_little_and_are_dropped(wide):
         assert [call.code().name for call in calls] == ["UNAVAILABLE"] * 3
 
 
-def test_unread_answers_are_capped_and_given_back_and_an_idle_stream_ends(wide):
+def test_unread_answers_are_capped_and_given_back(start):
+    """The server is too patient to drop a client, however slow the machine."""
+    server = start("--read-timeout", 600, "--max-unsent-bytes", 5 * ANSWER.nbytes // 2)
+    server.trust = None
+    server.upload("wide", WIDE)
+    with unread_answer(server), unread_answer(server):
+        assert "have not read" in refusal(server.post("wide", {"x": ANSWER[:1]}), 503)
+    eventually(lambda: server.post("wide", {"x": ANSWER[:1]}).status_code == 200)
+    count = answered(server)
+    with unread(server, UNARY), unread(server, UNARY):
+        eventually(lambda: answered(server) >= count + 2)
+        refused = "UNAVAILABLE", "the server holds too many answers that clients have not read; try again"
+        eventually(lambda: infer(server) == refused)
+    eventually(lambda: infer(server) is True)
+    assert "Traceback" not in server.log.read_text()
+
+
+def test_the_answers_of_dropped_clients_are_given_back_and_an_idle_stream_ends(wide):
     with ExitStack() as stack:
-        idle, count = stack.enter_context(unread(wide, STREAM)), answered(wide)
+        idle = stack.enter_context(unread(wide, STREAM))
         assert len(next(idle)) > ANSWER.nbytes
+        count = answered(wide)
         for _ in range(7):
             stack.enter_context(unread(wide, UNARY))
         eventually(lambda: answered(wide) >= count + 7)
-        refused = "UNAVAILABLE", "the server holds too many answers that clients have not read; try again"
-        eventually(lambda: infer(wide) == refused, PATIENCE)
-        eventually(lambda: len(peers(wide.grpc_port)) <= 1, 4 * PATIENCE)
-        assert infer(wide) is True
-        assert idle.exception(4 * PATIENCE).details() == f"the stream carried no request for {PATIENCE} s; open another"
+        eventually(lambda: len(peers(wide.grpc_port)) <= 1)
+        eventually(lambda: infer(wide) is True)
+        assert idle.exception(60).details() == f"the stream carried no request for {PATIENCE} s; open another"
 
 
 def test_a_stream_that_reads_late_gets_every_answer(wide):

@@ -21,7 +21,6 @@ from tests.service.support import (
     grpc_channel,
     peers,
     read_to_end,
-    refusal,
     together,
     unfinished,
     write_certificate,
@@ -50,7 +49,7 @@ def impatient(folder, env, *flags, trust=None):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory, server_env):
-    with impatient(tmp_path_factory.mktemp("plain"), server_env, "--max-unsent-bytes", "40MiB") as running:
+    with impatient(tmp_path_factory.mktemp("plain"), server_env) as running:
         yield running
 
 
@@ -112,12 +111,6 @@ def test_a_client_that_reads_slowly_gets_its_answer(plain, secure):
             return (body + answer.read()).endswith(ANSWER.tobytes())
 
     assert together(lambda: read_slowly(plain), lambda: read_slowly(secure)) == [True, True]
-
-
-def test_unread_answers_are_capped_and_given_back(plain):
-    with unread_answer(plain), unread_answer(plain):
-        assert "have not read" in refusal(plain.post("wide", {"x": ANSWER[:1]}), 503)
-    eventually(lambda: plain.post("wide", {"x": ANSWER[:1]}).status_code == 200, 10)
 
 
 def test_a_large_body_arrives_whole_through_tls(secure):

@@ -16,7 +16,17 @@ from bench.server import Server, binary_request, free_ports
 from gpu_runtime.drivers.nvidia import Readings
 from service.supervisor.metrics import Metrics
 from service.telemetry.series import Histogram
-from tests.service.support import ECHO, EIGHT_ROWS, LINEAR, descendants, eventually, marked, serves, stalled, together
+from tests.service.support import (
+    ECHO,
+    EIGHT_ROWS,
+    LINEAR,
+    descendants,
+    eventually,
+    marked,
+    serves,
+    stalled,
+    traffic,
+)
 
 
 class Collector(BaseHTTPRequestHandler):
@@ -125,14 +135,12 @@ def test_clients_cannot_add_series_and_a_deleted_version_takes_its_own(watched):
 
 
 def test_gauges_follow_the_queue_the_memory_and_the_worker(watched):
-    with stalled(watched):
-        *_, depth = together(
-            *[lambda: post(watched, "linear", LINEAR.inputs())] * 3,
-            lambda: eventually(lambda: scrape(watched)("fuseline_queue_depth", model="linear"), 10),
-        )
-    assert 1 <= depth <= 3
+    whole_batch = {"x": marked("stall")["x"].repeat(8, 0)}
+    with traffic(lambda: post(watched, "linear", whole_batch).status_code, clients=2) as statuses:
+        depth = eventually(lambda: scrape(watched)("fuseline_queue_depth", model="linear"))
+    assert 1 <= depth <= 2 and set(statuses) == {200}
+    eventually(lambda: scrape(watched)("fuseline_queue_depth") == 0)
     total, worker = scrape(watched), watched.worker()
-    assert total("fuseline_queue_depth") == 0
     assert total("fuseline_device_memory_bytes") == worker["allocated_bytes"] > 0
     assert total("fuseline_device_memory_bytes", **{"class": "persistent"}) == worker["persistent_bytes"]
     assert total("fuseline_device_memory_budget_bytes") == worker["budget_bytes"]
