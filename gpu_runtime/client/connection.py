@@ -295,11 +295,11 @@ class WorkerConnection(asyncio.Protocol):
                 continue
             answer = Answer({}, start - since, input_ns, compute_ns, output_ns, layout.rows, rows, executions)
             executions = 0
-            if type(future) is Ticket and (listener := future.listener):
-                future.listener, memory = None, self.segment.view[block[0] :]
-                listener.answered(answer, [memory[at : at + size] for _, _, _, at, size in layout.outputs])
-                self.segment.free(block)
-                continue
+            if type(future) is Ticket and future.listener:
+                memory = self.segment.view[block[0] :]
+                if future.offer(answer, [memory[at : at + size] for _, _, _, at, size in layout.outputs]):
+                    self.segment.free(block)
+                    continue
             if shapes:
                 measured = zip(layout.outputs, shapes[position], strict=True)
                 layout = replace(layout, outputs=tuple([shared._replace(shape=shape) for shared, shape in measured]))

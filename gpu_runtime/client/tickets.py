@@ -41,7 +41,7 @@ class Listener(Protocol):
         """The outputs' memory is reused once this returns."""
 
     def failed(self) -> None:
-        """The ticket has the reason."""
+        """The ticket has the reason, or else the answer on which `answered` raised."""
 
 
 class Ticket(asyncio.Future[Answer]):
@@ -54,7 +54,24 @@ class Ticket(asyncio.Future[Answer]):
     def set_exception(self, exception: type | BaseException, /) -> None:
         super().set_exception(exception)
         if self.listener:
-            self.listener.failed()
+            self._tell(self.listener.failed)
+
+    def offer(self, answer: Answer, outputs: list[memoryview]) -> bool:
+        """Whether the listener has dealt with the answer. If not, the future needs it."""
+        listener, self.listener = self.listener, None
+        assert listener
+        if not (is_taken := self._tell(listener.answered, answer, outputs)):
+            self._tell(listener.failed)
+        return is_taken
+
+    def _tell(self, hear: Callable[..., None], *arguments: object) -> bool:
+        """Listeners run while a worker's messages are read. An exception there would end all its other requests."""
+        try:
+            hear(*arguments)
+        except Exception as error:
+            self.get_loop().call_exception_handler({"message": "a repeat's listener failed", "exception": error})
+            return False
+        return True
 
     def cancel(self, msg: Any = None) -> bool:
         self.withdraw()

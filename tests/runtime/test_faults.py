@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from gpu_runtime import Client, NoDevice, Unavailable, host
-from tests.runtime.plans import table_of
+from planner import InvalidInput
+from tests.runtime.plans import check_lookup, some_ids, table_of
 from tests.runtime.rig import Rig, exists, marked, until
 
 
@@ -46,6 +47,32 @@ async def test_a_killed_worker_is_replaced_with_its_models_and_loses_no_request(
     assert (after.models["steady"].state, after.allocated_bytes) == ("resident", before.allocated_bytes)
     await asyncio.gather(stall, *waiting)
     await until(lambda: shared_memory() is None, 5)
+
+
+class BrokenListener:
+    told = 0
+
+    def answered(self, *_):
+        raise ZeroDivisionError
+
+    def failed(self):
+        self.told += 1
+        raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("is_valid", [True, False])
+async def test_a_listener_that_raises_loses_no_answer_and_no_connection(rig, caplog, is_valid):
+    await rig.ask("steady")
+    ids, connection = some_ids(1, 3), rig.client._connections[0]
+    form = rig.client.form_of("steady", rig.plans["steady"], {"ids": ids}, (), 0)
+    ticket = rig.client.repeat(form, memoryview((ids if is_valid else ids + 64).tobytes()))
+    ticket.listener = listener = BrokenListener()
+    await rig.ask("steady", seed=1)
+    assert connection.open and listener.told == 1 and "ZeroDivisionError" in caplog.text
+    if is_valid:
+        check_lookup((await ticket).outputs, ids)
+    else:
+        assert isinstance(ticket.exception(), InvalidInput)
 
 
 async def test_a_worker_that_stops_answering_is_replaced(rig):
