@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -141,12 +141,7 @@ def _run_in_parts(loaded: _Loaded, inputs: Tensors, outputs: Sequence[str]) -> T
     if plan.batching and inputs.keys() == plan.batching.input_axes.keys():
         dims, batching = plan.bind({name: array.shape for name, array in inputs.items()}), plan.batching
         if splitting.is_needed(plan, dims, inputs):
-            parts = _parts(inputs, batching.input_axes, dims[batching.symbol], plan.most_rows(dims))
+            parts = (splitting.part_at(start, plan, dims, inputs) for start in splitting.first_rows(plan, dims))
             answers = [session.run(part, outputs=outputs) for part in parts]
             return {name: np.concatenate([a[name] for a in answers], batching.output_axes[name]) for name in outputs}
     return session.run(inputs, outputs=outputs)
-
-
-def _parts(inputs: Tensors, axes: Mapping[str, int], rows: int, most: int) -> Iterator[Tensors]:
-    for start in range(0, rows, most):
-        yield {name: splitting.rows_of(x, axes[name], slice(start, start + most)) for name, x in inputs.items()}

@@ -24,6 +24,18 @@ def is_needed(plan: ModelPlan, dims: Mapping[str, int], inputs: Mapping[str, NDA
     return any(array.size for array in inputs.values())
 
 
+def first_rows(plan: ModelPlan, dims: Mapping[str, int]) -> range:
+    """Where each part begins."""
+    assert plan.batching is not None
+    return range(0, dims[plan.batching.symbol], plan.most_rows(dims))
+
+
+def part_at(start: int, plan: ModelPlan, dims: Mapping[str, int], inputs: Mapping[str, NDArray[np.generic]]) -> Tensors:
+    assert plan.batching is not None
+    axes, count = plan.batching.input_axes, plan.most_rows(dims)
+    return {name: _rows_of(array, axes[name], start, count) for name, array in inputs.items()}
+
+
 async def run(
     plan: ModelPlan,
     dims: dict[str, int],
@@ -47,17 +59,16 @@ async def run(
     total = Answer(joined, 0, 0, 0, 0, rows, bound, 0)
 
     async def work(start: int) -> None:
-        part = slice(start, start + bound)
-        answer = await infer({name: rows_of(x, batching.input_axes[name], part) for name, x in inputs.items()}, start)
+        answer = await infer(part_at(start, plan, dims, inputs), start)
         for name, output in answer.outputs.items():
-            rows_of(joined[name], batching.output_axes[name], part)[...] = output
+            _rows_of(joined[name], batching.output_axes[name], start, bound)[...] = output
         total.queue_ns += answer.queue_ns
         total.input_ns += answer.input_ns
         total.compute_ns += answer.compute_ns
         total.output_ns += answer.output_ns
         total.executions += answer.executions
 
-    await a_few_at_a_time(work, range(0, rows, bound), _PARTS_IN_FLIGHT)
+    await a_few_at_a_time(work, first_rows(plan, dims), _PARTS_IN_FLIGHT)
     _fit_times(total, time.monotonic_ns() - since)
     return total
 
@@ -69,5 +80,5 @@ def _fit_times(total: Answer, elapsed_ns: int) -> None:
         setattr(total, step, int(share * getattr(total, step)))
 
 
-def rows_of(array: NDArray[np.generic], axis: int, part: slice) -> NDArray[np.generic]:
-    return array[(slice(None),) * axis + (part,)]
+def _rows_of(array: NDArray[np.generic], axis: int, start: int, count: int) -> NDArray[np.generic]:
+    return array[(slice(None),) * axis + (slice(start, start + count),)]
