@@ -22,7 +22,7 @@ _ENLARGEMENT = 4
 def choose_orders(graph: Graph, target: Target) -> None:
     tensors = graph.tensors()
     static = static_tensors(tensors)
-    before_products = set(in_order(t for t in tensors if isinstance(t.op, Contract | Attention)))
+    may_enlarge = _after_the_products(tensors) if target.kind == "gpu" else set()
     for tensor in tensors:
         op = tensor.op
         if tensor.order is not None or tensor in static:
@@ -31,12 +31,17 @@ def choose_orders(graph: Graph, target: Target) -> None:
             tensor.order = _following(op.left, op.axes, op.columns, static)
         elif isinstance(op, Attention):
             tensor.order = _following(op.query, op.axes, op.column, static)
-        elif type(op) is Map and target.kind == "gpu" and tensor not in before_products and _enlarges(tensor):
+        elif type(op) is Map and tensor in may_enlarge and _enlarges(tensor):
             # The outputs are row-major, and it costs less to reorder the small tensor than the large one.
             tensor.order = tuple(range(tensor.rank))
             tensor.op = Map(op.axes, _from_row_major(op.body, static))
         elif isinstance(op, Map | Reduce):
             tensor.order = _following(op.body, op.axes, (), static)
+
+
+def _after_the_products(tensors: list[Tensor]) -> set[Tensor]:
+    """Those from which no product or attention is computed."""
+    return set(tensors).difference(in_order(t for t in tensors if isinstance(t.op, Contract | Attention)))
 
 
 def _enlarges(tensor: Tensor) -> bool:
