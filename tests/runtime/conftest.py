@@ -3,7 +3,7 @@ import inspect
 
 import pytest
 
-from gpu_runtime import open_device
+from gpu_runtime import NoDevice, open_device
 from tests.runtime.rig import Rig
 
 
@@ -45,6 +45,20 @@ def shared_rig(runner, tmp_path_factory, cache):
     yield start
     for rig in rigs:
         runner.run(rig.__aexit__())
+
+
+@pytest.fixture(
+    scope="module", params=["cpu", *(pytest.param(spec, marks=pytest.mark.gpu) for spec in ("cuda", "opencl"))]
+)
+def each_device(request, shared_rig):
+    """An empty rig with one lane: on the processor, and on a GPU through each driver."""
+    try:
+        rig = shared_rig(lanes=1, devices=(request.param,), tune=False)
+    except NoDevice as error:
+        pytest.skip(str(error))
+    if request.param != "cpu" and rig.target.kind != "gpu":
+        pytest.skip("there is no GPU")
+    return rig
 
 
 @pytest.hookimpl(tryfirst=True)

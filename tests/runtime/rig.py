@@ -41,9 +41,10 @@ async def until(condition, seconds=60):
 
 
 class Rig:
-    def __init__(self, folder, cache, **settings):
+    def __init__(self, folder, cache, devices=("cpu",), **settings):
         self.folder = folder
-        self.pool = Pool(PoolSettings(**{"devices": ("cpu",), "cache": cache, **settings}))
+        self.devices = devices
+        self.pool = Pool(PoolSettings(devices=devices, cache=cache, **settings))
         self.plans, self.tables = {}, {}
 
     async def __aenter__(self):

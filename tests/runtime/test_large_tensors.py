@@ -10,7 +10,7 @@ from onnx import helper
 
 import planner
 from bench import tiny_models
-from gpu_runtime import Client, NoDevice, Overloaded, TimedOut, UnknownModel
+from gpu_runtime import Client, Overloaded, TimedOut, UnknownModel
 from gpu_runtime.client import segment
 from tests.runtime.rig import until
 
@@ -23,16 +23,9 @@ MODEL = tiny_models.build(
 )
 
 
-@pytest.fixture(
-    scope="module", params=["cpu", *(pytest.param(spec, marks=pytest.mark.gpu) for spec in ("cuda", "opencl"))]
-)
-def rig(request, shared_rig, runner, tmp_path_factory):
-    try:
-        rig = shared_rig(lanes=1, devices=(request.param,), tune=False)
-    except NoDevice as error:
-        pytest.skip(str(error))
-    if request.param != "cpu" and rig.target.kind != "gpu":
-        pytest.skip("there is no GPU")
+@pytest.fixture(scope="module")
+def rig(each_device, runner, tmp_path_factory):
+    rig = each_device
     path = tmp_path_factory.mktemp("large") / "model.onnx"
     path.write_bytes(MODEL)
     runner.run(rig.load_compiled("m", planner.compile_model(path, planner.Options(), rig.target)))

@@ -66,14 +66,21 @@ class Stream:
             await self.send(0, **options)
 
 
+async def ask_stateless(rig, **options):
+    """It also takes the lane, so that steps which are sent with it wait, and share a batch."""
+    answer = await rig.send("stateless", np.int32([3]), **options)
+    np.testing.assert_array_equal(answer.outputs["y"], TABLE[3:4])
+
+
 async def live(rig, key="recurrent"):
     return sum(worker.models[key].sequences for worker in await rig.pool.status())
 
 
 @pytest.fixture(scope="module")
-def rig(shared_rig, runner):
-    rig = shared_rig(lanes=1)
-    runner.run(rig.load("lookup"))
+def rig(each_device, runner):
+    rig, g = each_device, Graph()
+    stateless = g.model(g.Gather(TABLE, g.input("ids", 1, dtype=np.int32), name="y"))
+    runner.run(rig.load_compiled("stateless", compiled(stateless, rig.target)))
     runner.run(rig.load_compiled("recurrent", recurrent(rig.target)))
     return rig
 
@@ -127,7 +134,7 @@ async def test_state_comes_back_if_asked_for_and_a_plain_request_ignores_it(rig)
         "before": TABLE[:4].reshape(2, 2, 4),
     }
     _, alone, last = await asyncio.gather(
-        rig.ask("lookup"),
+        ask_stateless(rig),
         rig.client.infer("recurrent", rig.plans["recurrent"], plain),
         stream.step(4, end=True, outputs=["after", "y"]),
     )
@@ -151,7 +158,7 @@ async def test_a_step_that_fails_changes_nothing_for_it_or_its_batch(rig):
     streams = [Stream(rig, n) for n in range(4)]
     await asyncio.gather(*(stream.step(1, start=True) for stream in streams))
     steps = [s.send(99, end=True, sent={"bias": TABLE[:1]}) if s.id == 2 else s.step(2) for s in streams]
-    results = await asyncio.gather(rig.ask("lookup"), *steps, return_exceptions=True)
+    results = await asyncio.gather(ask_stateless(rig), *steps, return_exceptions=True)
     assert [type(result) for result in results if isinstance(result, Exception)] == [InvalidInput]
     for sent, message in [
         ({"bias": TABLE[:2]}, "one row"),
@@ -172,7 +179,7 @@ async def test_a_step_that_fails_changes_nothing_for_it_or_its_batch(rig):
             await streams[0].send(1, sent=sent)
     await asyncio.gather(*(stream.step(3, end=True) for stream in streams))
     with pytest.raises(InvalidInput, match="option state"):
-        await rig.ask("lookup", sequence=SequenceStep(1, start=True))
+        await ask_stateless(rig, sequence=SequenceStep(1, start=True))
 
 
 async def test_the_steps_behind_a_failed_start_do_not_continue_the_old_sequence(rig):
@@ -212,7 +219,7 @@ async def test_an_answer_that_came_too_late_for_its_caller_ends_the_sequence(rig
 async def test_a_caller_can_end_a_sequence_whose_answer_it_could_not_pass_on(rig):
     stream = Stream(rig, "unsent")
     await stream.step(1, start=True)
-    for key in ("recurrent", "recurrent", "lookup", "absent"):
+    for key in ("recurrent", "recurrent", "stateless", "absent"):
         await rig.client.end_sequence(key, "unsent")
         assert await live(rig) == 0
     await stream.is_lost()
@@ -278,7 +285,7 @@ async def test_steps_of_different_lengths_share_a_packed_batch(rig):
             rows.append(answer.batch_rows)
         return rows
 
-    _, *rows = await asyncio.gather(rig.ask("lookup"), follow(1, [3, 1, 9]), follow(2, [5, 2, 4]), follow(3, [1, 7]))
+    _, *rows = await asyncio.gather(ask_stateless(rig), follow(1, [3, 1, 9]), follow(2, [5, 2, 4]), follow(3, [1, 7]))
     assert rows[0][0] == 3
 
 
@@ -364,7 +371,7 @@ async def test_state_counts_in_the_budget_and_live_sequences_keep_their_model_re
     built = recurrent(rig.target, sequences=10_000)
     plan = built.plan
     budget = plan.persistent_bytes + plan.plans[0].memory.prepare + plan.workspace_bytes + plan.state_bytes * 3 // 2
-    async with Rig(tmp_path, cache, lanes=1, memory_budget=budget) as small:
+    async with Rig(tmp_path, cache, lanes=1, memory_budget=budget, devices=rig.devices, tune=False) as small:
         with pytest.raises(OverBudget, match="lower the option sequences") as refusal:
             await small.load_compiled("large", recurrent(rig.target, sequences=20_000))
         assert refusal.value.room == budget - plan.persistent_bytes
