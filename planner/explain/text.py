@@ -42,7 +42,7 @@ def _kernels(plan: Json) -> Iterator[str]:
     reasons = {reason: f"[{n}]" for n, reason in enumerate(dict.fromkeys(kernel["ends_because"] for kernel in run), 1)}
     rows = [("kernel", "skeleton", "tiles", "end", "operators")]
     for kernel in run:
-        first, *more = textwrap.wrap(wording.operators(kernel, " "), WRAP) or [""]
+        first, *more = textwrap.wrap(" → ".join(wording.stages(kernel, " ")), WRAP) or [""]
         rows.append((kernel["name"], kernel["skeleton"], str(kernel["tiles"]), reasons[kernel["ends_because"]], first))
         rows += [("", "", "", "", line) for line in more]
     yield from ("", f"Run kernels: {len(run)} ({len({kernel['program'] for kernel in run})} distinct)")

@@ -37,9 +37,18 @@ def ops(names: Sequence[str]) -> list[str]:
     return [name if count == 1 else f"{name}*{count}" for name, count in runs]
 
 
-def operators(kernel: Json, between: str) -> str:
-    """In a kernel of several products, an arrow leads from each to the next."""
-    return " → ".join(between.join(ops(part)) for part in kernel["stages"] or [kernel["ops"]])
+def stages(kernel: Json, between: str) -> list[str]:
+    """The operators of each product or window in a kernel of several. Any other kernel has one stage."""
+    return [between.join(ops(part)) for part in kernel["stages"] or [kernel["ops"]]]
+
+
+def several_products(run: Sequence[Json], summary: Json) -> str:
+    counts = [len(kernel["stages"]) for kernel in run if kernel["stages"]]
+    how = {"cpu": "a few lines at a time, in a core's cache", "gpu": "a patch at a time, in a block's shared memory"}
+    return (
+        f"Groups of several products: {len(counts)}, in place of {sum(counts)} kernels. "
+        f"At each →, values pass to the next stage {how[summary['target']['kind']]}."
+    )
 
 
 def packing(packed: Json) -> str:

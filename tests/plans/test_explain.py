@@ -77,7 +77,10 @@ def test_a_group_of_several_products_shows_each_stage():
     g = Graph()
     model = compiled(g.model(g.linear(g.Relu(g.linear(g.input("x", 1, 128, 48), 48, 192)), 192, 48))).plan
     assert plan_json(model)["kernels"][-1]["stages"] == [["MatMul", "Add", "Relu"], ["MatMul", "Add"]]
-    assert "MatMul · Add · Relu → MatMul · Add" in plan_html(model)
+    page = plan_html(model)
+    assert 'MatMul · Add · Relu<span class="stage">→ MatMul · Add</span>' in re.sub(r"\s*<span", "<span", page)
+    assert "several products: 1, in place of 2 kernels" in page and "a few lines at a time" in page
+    assert "shared memory" in plan_html(replace(model, target=replace(model.target, kind="gpu")))
     assert "MatMul Add Relu → MatMul Add" in plan_text(model)
 
 

@@ -10,7 +10,6 @@ from planner.layout.packing import VECTOR_BYTES
 from planner.layout.recurrent import SLICE_BYTES, TILE_UNITS, depth_slices
 from planner.target import REGISTER_FILE, Target
 
-_FRAGMENT_BYTES = TILE_UNITS * SLICE_BYTES
 _MOST_CELLS = 4
 _AHEAD_REGISTERS = 48
 """For weights that are on their way from memory."""
