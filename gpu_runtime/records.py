@@ -37,6 +37,11 @@ class PoolSettings:
     lane_cores: frozenset[int] = frozenset()
     """The cores that the threads of a GPU's lanes stay on. Empty means any."""
 
+    def cores_of(self, worker: int, thread: int) -> list[int]:
+        """One thread's share of those. Free to choose, the system often puts two on one core, where one spins."""
+        threads = self.lanes * max(len(self.devices), 1)
+        return sorted(self.lane_cores)[worker * self.lanes + thread :: threads]
+
 
 @dataclass(frozen=True)
 class SequenceStep:

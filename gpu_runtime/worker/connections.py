@@ -137,11 +137,12 @@ class Connections:
                 if scheduler.all_busy and not self._all_busy.is_set():
                     self._all_busy.set()
             self._pins.settle()
-            if job is not None:
-                scheduler.perform(job, turn.end)
+            if job is None:
+                turn.end()
+            else:
+                scheduler.perform(job, turn)
                 if self._polling:
                     self._polling.note_request()
-            turn.end()
             wait = job is None
             del job  # Its model may be unloaded while this thread waits.
 

@@ -48,13 +48,13 @@ class Worker:
         wanted = config.settings.busy_poll
         self._polls = polling.is_affordable(device.target.kind) if wanted is None else wanted
         self._connections = Connections(self._scheduler, Pins(device), self._polls)
-        for _ in self._scheduler.lanes:
-            spawn("lane", self._serve_lane)
+        for thread in range(config.settings.lanes):
+            spawn("lane", self._serve_lane, thread)
         spawn("watch", self._connections.watch_forever)
         spawn("restore", self._residency.restore_forever)
 
-    def _serve_lane(self) -> None:
-        if (cores := self._config.settings.lane_cores) and self._device.target.kind == "gpu":
+    def _serve_lane(self, thread: int) -> None:
+        if (cores := self._config.settings.cores_of(self._config.number, thread)) and self._device.target.kind == "gpu":
             host.keep_to(threading.get_native_id(), cores)
         self._connections.serve_forever()
 

@@ -22,6 +22,7 @@ from gpu_runtime.worker.generation_steps import GenerationStep
 from gpu_runtime.worker.queues import HostedModel
 from gpu_runtime.worker.requests import Member, Request, RequestQueue, Sender
 from gpu_runtime.worker.sequences import Sequences, StepRequest
+from gpu_runtime.worker.turns import Turn
 from planner import InvalidInput
 
 _KEY = attrgetter("key")
@@ -294,19 +295,20 @@ class Scheduler:
         self.wake()
         return Job(lane_index, hosted, batch, hosted.last_seconds)
 
-    def perform(self, job: Job, launched: Callable[[], None]) -> None:
-        """Run a job and send its replies. `launched` is called when only the device has work left on it."""
+    def perform(self, job: Job, turn: Turn) -> None:
+        """Run a job and send its replies. The thread gives up its turn while only the device has work on the job."""
         lane_index, hosted, batch, estimate = job
         assert hosted.model is not None
         start = time.monotonic()
         self._entry.begin(lane_index, hosted.tag)
         if isinstance(batch, Round):
-            (outcomes, start), replies = self._generate(job, batch, start, launched), []
+            (outcomes, start), replies = self._generate(job, batch, start, turn.end), []
         else:
-            outcomes, replies = [], batcher.run(self.lanes[lane_index], hosted.model, batch, launched)
+            outcomes, replies = [], batcher.run(self.lanes[lane_index], hosted.model, batch, turn.end)
         self._entry.end(lane_index)
         end = time.monotonic()
         if is_plain := isinstance(batch, list) and type(batch[0].request) is Request:
+            turn.take()
             _send(replies)
         with self.lock:
             # A client that hears of a sequence's end must find its slot free, so these replies go under the lock.

@@ -1,5 +1,6 @@
 """A generation's next step is queued behind the one under way. The scheduler is driven by hand, on one lane."""
 
+import threading
 from collections import defaultdict
 
 import pytest
@@ -13,6 +14,7 @@ from gpu_runtime.worker.generation import Generation
 from gpu_runtime.worker.queues import HostedModel
 from gpu_runtime.worker.residency import Residency
 from gpu_runtime.worker.scheduler import Scheduler
+from gpu_runtime.worker.turns import Turn
 from tests.kernels.compare import reference
 from tests.kernels.nvidia import open_card
 from tests.runtime.decoders import VOCABULARY, compiled_decoder, decoder, greedy, settings
@@ -71,7 +73,7 @@ class Caller:
                 self.listen()
                 if (job := self.scheduler.next_job()) is None:
                     return jobs
-            self.scheduler.perform(job, lambda: None)
+            self.scheduler.perform(job, Turn(threading.Lock()))
             jobs += 1
 
 

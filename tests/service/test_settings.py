@@ -34,3 +34,9 @@ def test_frontends_follow_the_cores_on_a_gpu_unless_they_are_set(monkeypatch, gp
 def test_lanes_get_cores_only_on_a_large_machine_that_is_left_to_the_server(monkeypatch, cores, given, taken):
     monkeypatch.setattr("gpu_runtime.host.own_cores", lambda: list(range(cores)))
     assert Settings(**given).pool_settings().lane_cores == taken
+
+
+def test_no_two_lanes_share_a_core(monkeypatch):
+    monkeypatch.setattr("gpu_runtime.host.own_cores", lambda: list(range(48)))
+    pool = Settings(device="cuda:0,cuda:1").pool_settings()
+    assert [pool.cores_of(worker, thread) for worker in (0, 1) for thread in (0, 1)] == [[42, 46], [43, 47], [44], [45]]
