@@ -121,7 +121,8 @@ class Settings(BaseSettings):
         """With the defaults that depend on the devices. A GPU outruns one frontend; a CPU needs its cores itself."""
         if "frontends" in self.model_fields_set:
             return self
-        limits = 2 * host.cores() // 3, _FRONTENDS_FOR_A_GPU * gpus, host.memory_bytes() // _BYTES_FOR_A_FRONTEND
+        cores = host.cores() - len(self.lane_cores())
+        limits = 2 * cores // 3, _FRONTENDS_FOR_A_GPU * gpus, host.memory_bytes() // _BYTES_FOR_A_FRONTEND
         return self.model_copy(update={"frontends": max(1, min(limits))})
 
     def lane_cores(self) -> frozenset[int]:

@@ -180,6 +180,34 @@ def test_a_repeat_may_come_in_pieces(server, line):
     server.http.delete("/api/models/repeated-wide")
 
 
+def test_large_requests_under_one_head_each_get_their_own_answer(server, line):
+    def request(seed, name="a"):
+        return with_headers("same-head", WIDE.inputs(seed), {"X-Request-Id": name})
+
+    server.upload("same-head", WIDE.onnx, "max=batch:2")
+    line.teach(request(0))
+    for seed, name in enumerate("aaabba"):
+        assert WIDE.is_right(WIDE.inputs(seed), line.repeat(request(seed, name)))
+        assert line.headers["x-request-id"] == name
+    line.ask(request(0).replace(b'"FP32"', b'"FP33"'))
+    assert line.status == 400 and b"FP33" in line.body
+    line.teach(request(0))
+    line.socket.sendall(request(1) + request(2))
+    assert all(WIDE.is_right(WIDE.inputs(seed), line.read()) for seed in (1, 2))
+
+    # What looks like a request's start is here the value of another's header, and must not be learnt as a head.
+    line.ask(b"GET /v2/health/live HTTP/1.1\r\n\r\nPOST /v2/models/same-head/infer HTTP/1.1\r\nX-Note: ")
+    disguised = request(3).replace(b"same-head", b"not-there")
+    assert WIDE.is_right(WIDE.inputs(3), line.ask(disguised))
+    line.ask(disguised)
+    assert line.status == 404
+
+    line.teach(request(0))
+    server.http.delete("/api/models/same-head")
+    line.ask(request(0))
+    assert line.status == 404
+
+
 def test_a_request_sent_behind_a_repeat_is_answered_after_it_and_each_runs_once(server, line):
     inputs = [LINEAR.inputs(seed, 1) for seed in range(3)]
     line.teach(http_request("linear", inputs[0]))

@@ -8,10 +8,11 @@ from service.settings import GiB, Settings
 
 @pytest.mark.parametrize(
     ("gpus", "cores", "memory", "frontends"),
-    [(0, 64, 256, 1), (1, 1, 16, 1), (1, 16, 128, 10), (1, 96, 512, 12), (4, 48, 512, 32), (1, 96, 8, 4)],
+    [(0, 64, 256, 1), (1, 1, 16, 1), (1, 16, 128, 9), (1, 96, 512, 12), (4, 48, 512, 28), (1, 96, 8, 4)],
 )
 def test_frontends_follow_the_cores_on_a_gpu_unless_they_are_set(monkeypatch, gpus, cores, memory, frontends):
     monkeypatch.setattr(host, "cores", lambda: cores)
+    monkeypatch.setattr(host, "own_cores", lambda: list(range(cores)))
     monkeypatch.setattr(host, "memory_bytes", lambda: memory * GiB)
     assert Settings().fitted_to(gpus).frontends == frontends
     assert Settings(frontends=1).fitted_to(gpus).frontends == 1

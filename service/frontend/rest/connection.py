@@ -55,6 +55,9 @@ class Connection(HttpToolsProtocol):
     _repeat: tuple[Repeat, RequestResponseCycle] | None = None
     """The same request, while it has no task."""
     _inflow: Inflow | None = None
+    _known_head = b""
+    """The last request's line and headers, if it had a large body and never got a task."""
+    _is_parser_fresh = True
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -88,12 +91,13 @@ class Connection(HttpToolsProtocol):
         self._read_by = min(latest, self._read_by + (0 if refused else size / MIN_BYTES_PER_SECOND))
         first = self._header_bytes == 0
         if (inflow := self._inflow) is None:
-            self._parse(_SCRATCH[:size])
+            self._take_in(_SCRATCH[:size], first)
         else:
             inflow.advance(size)
             if not inflow.left:
                 self._inflow = None
-                self._restart_parser()
+                if not self._is_parser_fresh:  # It still waits for the body that has passed it by.
+                    self._restart_parser()
                 self.on_message_complete()
         if self._repeat:
             self._repeat[0].advance()
@@ -108,13 +112,38 @@ class Connection(HttpToolsProtocol):
         self._inflow = inflow
         self.flow.resume_reading()
 
+    def _take_in(self, data: memoryview, first: bool) -> None:
+        known, self._known_head = self._known_head, b""
+        begins_large = first and len(data) == len(_FIRST_READ) and self._running is None
+        if begins_large and known and data[: len(known)] == known and self._begin_again(data[len(known) :]):
+            self._known_head = known
+            return
+        begins_large = begins_large and (self.cycle is None or self.cycle.scope is self.scope)  # None is half read.
+        self._parse(data)
+        is_arriving = self._repeat and self._repeat[1] is self.cycle and self.cycle.more_body
+        if begins_large and is_arriving and not self.expect_100_continue:
+            self._known_head = bytes(data[: len(data) - len(self.cycle.body)])
+
+    def _begin_again(self, body: memoryview) -> bool:
+        """Start a repeat whose head is the known one, with the last one's cycle. Its body never meets the parser."""
+        cycle = self.cycle
+        if not self._start_repeat(cycle):
+            self._running = None
+            return False
+        cycle.response_started = cycle.response_complete = False
+        cycle.more_body, cycle.default_headers = True, self.server_state.default_headers
+        cycle.message_event.clear()
+        cycle.body[:] = body
+        self._expect_body()
+        return True
+
     def _restart_parser(self) -> None:
-        self.parser = httptools.HttpRequestParser(self)
+        self.parser, self._is_parser_fresh = httptools.HttpRequestParser(self), True
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn sets up the first one.
 
     def _parse(self, data: bytes | memoryview) -> None:
         between_requests = self._header_bytes is not None
-        cycle = self.cycle
+        cycle, self._is_parser_fresh = self.cycle, False
         if not between_requests:
             self._framing_bytes += len(data)
         try:
@@ -138,20 +167,27 @@ class Connection(HttpToolsProtocol):
             return
         super().on_headers_complete()
         self.headers = []  # The parser adds any trailers to it, and those must not pass for headers.
+        self._expect_body()
+
+    def _expect_body(self) -> None:
         self._header_bytes, self._framing_bytes = None, 0
         self._read_by = self.loop.time() + self.settings.read_timeout
         # Each answer gets its own time, for on a busy connection some answer is always on its way.
         self._write_by = math.inf
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        if not self._start_repeat(cycle):
+            self._start_task(cycle)
+
+    def _start_repeat(self, cycle: RequestResponseCycle) -> bool:
         """A request that may be a repeat gets no task for now."""
         self._running = exchange = Exchange(cycle, self._divert)
         if not self.flow.write_paused and (
             repeat := self.gate.repeat(cast(Scope, cycle.scope), exchange, self._hand_over)
         ):
             self._repeat = repeat, cycle
-        else:
-            self._start_task(cycle)
+            return True
+        return False
 
     def _hand_over(self) -> None:
         if self._repeat:
@@ -160,7 +196,7 @@ class Connection(HttpToolsProtocol):
             self._start_task(cycle)
 
     def _start_task(self, cycle: RequestResponseCycle) -> None:
-        cast(dict[str, Any], cycle.scope)[EXCHANGE] = self._running
+        cast(dict[str, Any], cycle.scope)[EXCHANGE], self._known_head = self._running, b""
         super()._start_asgi_task(cycle, self.app)
 
     def on_body(self, body: bytes) -> None:
