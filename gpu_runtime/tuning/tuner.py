@@ -19,6 +19,7 @@ from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 from gpu_runtime.errors import BuildFailed, DeviceError
 from gpu_runtime.tensors.comparison import relative_error, tolerances
+from gpu_runtime.tuning import playoff
 from gpu_runtime.tuning.harness import KernelHarness, fill_caches
 from planner.plan import Kernel
 from planner.plan.formula import evaluate
@@ -79,9 +80,13 @@ class _Contest:
         return self.kernel.choices[self.choice].variant
 
     @property
-    def winner(self) -> int:
+    def seconds(self) -> list[float]:
         pairs = zip(self.results, self.penalties, strict=False)
-        seconds = [math.inf if isinstance(result, str) else result + penalty for result, penalty in pairs]
+        return [math.inf if isinstance(result, str) else result + penalty for result, penalty in pairs]
+
+    @property
+    def winner(self) -> int:
+        seconds = self.seconds
         best = min(range(len(seconds)), key=seconds.__getitem__, default=self.default)
         return best if seconds and seconds[best] + self.noise < _MARGIN * seconds[self.default] else self.default
 
@@ -136,15 +141,18 @@ class Tuner:
         by_shape = defaultdict(list)
         for contest in contests:
             by_shape[contest.index, tuple(contest.dims.items())].append(contest)
-        for number, group in enumerate(by_shape.values()):
+        model, work = self._model, [(self._walk, group) for group in by_shape.values()]
+        if model.plan.target.kind == "gpu" and not model.device.timing_noise:
+            work += [(self._play_off, group) for group in by_shape.values()]
+        for number, (step, group) in enumerate(work):
             with borrow() as lane:
                 try:
                     if number == 0:
-                        fill_caches(lane, self._model)
-                    self._walk(lane, group, deadline)
+                        fill_caches(lane, model)
+                    step(lane, group, deadline)
                 finally:
-                    lane.forget(self._model)
-        self._model.build()
+                    lane.forget(model)
+        model.build()
 
     def trials(self) -> list[Trial]:
         return [
@@ -201,6 +209,23 @@ class Tuner:
                     log.warning("dropped variant %s of kernel %s: %s", variant.label, contest.kernel.name, result)
             self._store.write(contest.key, json.dumps(results).encode())
             self._apply(contest, results)
+
+    def _play_off(self, lane: Lane, contests: list[_Contest], deadline: float) -> None:
+        """A finalist's time becomes the winner's, less what it gains over that in the whole run."""
+        model, index, dims = self._model, contests[0].index, contests[0].dims
+        if model.plan.plans[index].steps or time.monotonic() > deadline:
+            return
+        lane.send_samples(model, index, dims, contests[0].lengths)
+        for contest in contests:
+            seconds, winner = contest.seconds, contest.winner
+            rivals = [contest.dispatches[variant] for variant in playoff.finalists(seconds, winner)]
+            rivals = [rival for rival in rivals if rival.program in model.executables]
+            if rivals and math.isfinite(seconds[winner]) and time.monotonic() < deadline:
+                run, results = model.dispatchers[index].dispatches(dims), list(contest.results)
+                for variant, gain in playoff.gains(lane, model, index, run, contest.positions, rivals).items():
+                    results[variant] = max(seconds[winner] - gain, seconds[winner] / 2)
+                self._store.write(contest.key, json.dumps(results).encode())
+                self._apply(contest, results)
 
     def _time_variants(self, lane: Lane, harness: KernelHarness, contest: _Contest) -> list[float | str]:
         """Check each variant against the default, then time them in turns, so that drifting clocks favour none."""

@@ -1,3 +1,4 @@
+import dataclasses
 from contextlib import nullcontext
 
 import numpy as np
@@ -9,6 +10,7 @@ from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.weights import weights_in_memory
 from gpu_runtime.tensors.comparison import relative_error
+from gpu_runtime.tuning import playoff
 from gpu_runtime.tuning.harness import KernelHarness
 from gpu_runtime.tuning.tuner import Tuner
 from tests.runtime.plans import check_lookup, lookup, some_ids
@@ -41,6 +43,17 @@ def test_winners_come_back_from_disk_without_timing(device, monkeypatch):
     monkeypatch.delattr(KernelHarness, "time")
     with Session(compiled, device, tune=True) as second:
         assert second.trials == first.trials
+
+
+def test_variants_that_are_level_alone_are_decided_in_the_whole_run(device, monkeypatch):
+    monkeypatch.setattr(KernelHarness, "time", lambda *_: 1e-4)
+    monkeypatch.setattr(playoff, "_LONGEST_RUN_SECONDS", 10)
+    compiled = lookup(dataclasses.replace(device.target, kind="gpu"), variants=("slow", "bump"))
+    for _ in range(2):  # The second time, from the disk.
+        with Session(compiled, device, tune=True) as session:
+            assert [trial.chosen for trial in session.trials] == [False, True]
+            check_lookup(session.run({"ids": some_ids(3, 5)}), some_ids(3, 5))
+        monkeypatch.setattr(playoff, "gains", None)
 
 
 def test_a_spent_budget_keeps_the_default_until_tuning_has_no_limit(device):

@@ -1,0 +1,60 @@
+"""Times a kernel's best variants inside the whole run.
+
+Alone, a kernel is timed behind copies of itself. In a run it starts while another ends, and shares multiprocessors and
+caches with that one. Among variants that are close, this can change the order.
+"""
+
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+
+from gpu_runtime.drivers.base import Recording
+from gpu_runtime.engine.dispatch import Dispatch
+from gpu_runtime.engine.lane import Lane
+from gpu_runtime.engine.model import Model
+
+_FINALISTS = 4
+_CLOSE = 1.25
+"""A finalist takes at most this many times the winner's time when alone."""
+_ROUNDS = 9
+_LONGEST_RUN_SECONDS = 0.004
+"""The kernels of a longer run gain too little from their neighbours to be worth so many runs."""
+
+
+def finalists(seconds: Sequence[float], winner: int) -> list[int]:
+    """The variants that could beat the winner."""
+    close = [variant for variant, own in enumerate(seconds) if variant != winner and own <= _CLOSE * seconds[winner]]
+    return sorted(close, key=seconds.__getitem__)[: _FINALISTS - 1]
+
+
+def gains(
+    lane: Lane,
+    model: Model,
+    index: int,
+    run: Sequence[Dispatch],
+    positions: Collection[int],
+    rivals: Sequence[Dispatch],
+) -> Mapping[int, float]:
+    """By variant, the seconds that each launch at `positions` saves as that rival. Inputs must be on the device.
+
+    A difference counts only if two thirds of the rounds agree on its sign.
+    """
+    binding, queue = lane.binding(model), lane.queue
+
+    def record(rival: Dispatch | None) -> Recording:
+        launched = [rival._replace(position=d.position) if rival and d.position in positions else d for d in run]
+        return queue.record([binding.launch(index, dispatch) for dispatch in launched])
+
+    standing = record(None)
+    if queue.time(standing) > _LONGEST_RUN_SECONDS:
+        return {}
+    recordings = {rival.variant: record(rival) for rival in rivals}
+    saved: dict[int, list[float]] = {variant: [] for variant in recordings}
+    for _ in range(_ROUNDS):
+        for variant, recording in recordings.items():
+            saved[variant].append(queue.time(standing) - queue.time(recording))
+    thirds = {variant: statistics.quantiles(rounds, n=3) for variant, rounds in saved.items()}
+    return {
+        variant: statistics.median(saved[variant]) / len(positions)
+        for variant, (low, high) in thirds.items()
+        if low * high > 0
+    }
