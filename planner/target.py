@@ -35,7 +35,7 @@ class Target:
     capability: int = 0
     """NVIDIA's compute capability, such as 90. At 0, kernels hold no vendor assembly."""
     slow_launches: bool = False
-    """Whether a launch takes the host longer than a short kernel takes the device."""
+    """Whether a launch takes the host longer than a short kernel takes the device, or leaves a CPU's cores idle."""
     tensor_maps: bool = False
     """Whether, at capability 90, the compiler has the instructions that write a tensor map."""
     group_limit_varies: bool = False
@@ -72,5 +72,5 @@ class Target:
 
     @property
     def chains(self) -> bool:
-        """Whether short kernels share launches. Their blocks wait for each other by NVIDIA's memory model."""
-        return self.slow_launches and self.capability >= 70
+        """Whether short kernels share launches. Their blocks wait for each other, by a known memory model."""
+        return self.slow_launches and (self.kind == "cpu" or self.capability >= 70)

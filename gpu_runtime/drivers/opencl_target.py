@@ -58,7 +58,7 @@ def describe(device: cl.Device) -> Target:
         fp64="cl_khr_fp64" in device.extensions,
         capability=capability,
         tensor_maps=capability == 90 and int(device.driver_version.partition(".")[0]) >= _FIRST_DRIVER_WITH_MAPS,
-        slow_launches=capability > 0,
+        slow_launches=capability > 0 or (is_cpu and device.platform.name == "Portable Computing Language"),
         group_limit_varies=not is_cpu and not capability,
     )
 

@@ -9,9 +9,9 @@ from gpu_runtime.engine.dispatch import Dims, Dispatch
 from gpu_runtime.engine.memory import DeviceMemory
 from gpu_runtime.engine.model import Model
 from planner import Plan
-from planner.kernels.chain import Chain, ChainStep
+from planner.kernels.chain import Chain, ChainStep, counter_bytes
 from planner.kernels.tensor_maps import MappedTensor, map_tables
-from planner.plan import COUNTER_BYTES, TENSOR_MAP_BYTES
+from planner.plan import TENSOR_MAP_BYTES
 
 _Key = tuple[int, int, int]
 """The plan's index, the kernel's position and the variant."""
@@ -47,7 +47,7 @@ class Binding:
             if dispatcher.plan.kernels[position].variants[variant].program in model.executables
         }
         self._chosen = dict(zip(keys, self.bind([self._use(*key) for key in keys]), strict=True))
-        self._counters = Address(queue.reserve(COUNTER_BYTES) if model.chains else None, 0)
+        self._counters = Address(queue.reserve(counter_bytes(model.plan.target)) if model.chains else None, 0)
         maps = Address(next((bound.maps.buffer for bound in self._chosen.values() if bound.maps), None), 0)
         regions = self._persistent.locate(0), workspace.locate(0), maps, self._counters
         state = (model.state.locate(0),) if model.state else ()

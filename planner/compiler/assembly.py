@@ -101,7 +101,7 @@ class Assembler:
                 length = min(view.size.high * width, bytes_of(owner) - found[1] * width)
                 placements.append(_alias(names.add(view), view, names.of[owner], found[1] * width, length))
         unsplit = max(aux.size + user.size, self.prepare.persistent.size, state.size) < target.max_buffer_bytes
-        whole_regions = unsplit and target.kind == "gpu"
+        whole_regions = unsplit and (target.kind == "gpu" or target.chains)
         lowered = [replace(kernel, spec=replace(kernel.spec, whole_regions=whole_regions)) for kernel in run.kernels]
         kernels = self._kernels(lowered, "run", names, placements, samples)
         placements += [_placement(names.add(t), t, "no_alloc") for t in run.values if t.name not in names.taken]

@@ -5,19 +5,21 @@ A chain knows programs, not a plan. What it runs, on what grids and at which add
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from planner.kernels.chain_cpu import LINE_WORDS, TICKETS_PER_CORE, CpuChain
 from planner.kernels.writer.holes import Holes
 from planner.kernels.writer.rendering import indented
 from planner.plan import Parts, Program
 from planner.target import REGISTER_FILE, Target
 
-_OFFSET_UNIT = 128
+_OFFSET_UNITS = {"cpu": 64, "gpu": 128}
 """Tensors are aligned to it, so that an offset fits into one word."""
 _TABLE_WORDS = 1000
-"""Kernels take 4 KiB of arguments."""
+"""A GPU's kernels take 4 KiB of arguments."""
+_OTHER_ARGUMENT_WORDS = 24
 _HEAD_WORDS = 4
 _MAILBOX_BYTES = 16
 _OWN_REGISTERS = 16
@@ -57,15 +59,14 @@ class _Holes(Holes):
     shared_bytes: int
     values: int
     capacity: int
-    """With `values`, as in `Chain`."""
     unit: int
-    """Bytes in one unit of an offset."""
+    """With `values` and `capacity`, as in `Chain`."""
     takes_state: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """Its program takes the weights, the workspace, the tensor maps and `COUNTER_BYTES`, and then a table.
+    """Its program takes the weights, the workspace, the tensor maps and `counter_bytes` of zeros, and then a table.
 
     With `takes_state`, the state region comes before the table.
     """
@@ -73,23 +74,32 @@ class Chain:
     program: Program
     members: dict[str, int]
     blocks: int
+    tickets: int
+    """The most that one step is dealt into."""
     capacity: int
     """The most steps in one launch."""
     values: int
     """The most offsets and scalars in one step."""
+    unit: int
+    """Bytes in one unit of an offset."""
     takes_state: bool = False
 
     def table(self, steps: Sequence[ChainStep]) -> bytes:
         words = np.zeros(1 + self.capacity * (_HEAD_WORDS + self.values), np.int64)
         tickets = 0
         for row, step in zip(words[1:].reshape(self.capacity, -1)[: len(steps)], steps, strict=True):
-            assert not any(offset % _OFFSET_UNIT for offset in step.offsets)
-            share = -(-step.groups // self.blocks)
+            assert not any(offset % self.unit for offset in step.offsets)
+            share = -(-step.groups // self.tickets)
             tickets += -(-step.groups // share)
-            values = [*(offset // _OFFSET_UNIT for offset in step.offsets), *step.scalars]
+            values = [*(offset // self.unit for offset in step.offsets), *step.scalars]
             row[: _HEAD_WORDS + len(values)] = tickets, self.members[step.program], step.groups, share, *values
         words[0] = tickets
         return words.astype(np.uint32).tobytes()
+
+
+def counter_bytes(target: Target) -> int:
+    """What a chain's blocks count in: two counters, and on a CPU one for each core. Every launch leaves them zero."""
+    return 4 * LINE_WORDS * (2 + target.compute_units * (target.kind == "cpu"))
 
 
 def fit_one_chain(programs: Iterable[Program], target: Target) -> bool:
@@ -97,9 +107,11 @@ def fit_one_chain(programs: Iterable[Program], target: Target) -> bool:
     sizes, groups = [], []
     for program in programs:
         parts, threads = program.parts, program.group[0]
-        if parts is None or threads % 32 or _pitch(parts) + _MAILBOX_BYTES > target.local_bytes:
+        if parts is None or _pitch(parts) + _MAILBOX_BYTES > target.local_bytes:
             return False
-        if 8 * (_HEAD_WORDS + len(parts.pointers) + len(parts.scalars)) >= _TABLE_WORDS:
+        if (threads > 1 or parts.shared_bytes) if target.kind == "cpu" else threads % 32:
+            return False
+        if 8 * (_HEAD_WORDS + len(parts.pointers) + len(parts.scalars)) >= _table_words(target):
             return False
         sizes.append(_block_size(parts.registers))
         groups.append(threads)
@@ -108,35 +120,44 @@ def fit_one_chain(programs: Iterable[Program], target: Target) -> bool:
 
 def build_chain(programs: Mapping[str, Program], target: Target) -> Chain:
     assert fit_one_chain(programs.values(), target)
-    pieces = {key: (program.parts, program.group[0]) for key, program in programs.items() if program.parts}
-    threads = min(_block_size(parts.registers) for parts, _ in pieces.values())
-    room = min(_TEAMS_SHARED_BYTES, target.local_bytes - _MAILBOX_BYTES)
-    members = [
-        _Member(parts, own, max(min(threads // own, room // max(_pitch(parts), 1), _MOST_TEAMS), 1), _pitch(parts))
-        for parts, own in pieces.values()
-    ]
-    assert all(member.parts.body.count("AWAIT_INPUTS();") == 1 for member in members), "a block draws its ticket there"
-    values = max(len(member.parts.pointers) + len(member.parts.scalars) for member in members)
-    capacity = (_TABLE_WORDS - 1) // (_HEAD_WORDS + values)
-    shared_bytes = _MAILBOX_BYTES + max(member.teams * member.pitch for member in members)
-    takes_state = any(pointer.base == "state" for member in members for pointer in member.parts.pointers)
-    entry = "fuseline_chain"
-    text = _Holes(
-        entry=entry,
-        doubles=any("cl_khr_fp64" in program.source for program in programs.values()),
-        helpers=[helper for member in members for helper in member.parts.helpers],
-        members=members,
-        threads=threads,
-        shared_bytes=shared_bytes,
-        values=values,
-        capacity=capacity,
-        unit=_OFFSET_UNIT,
-        takes_state=takes_state,
-    ).render(target=target)
+    pieces = [(program.parts, program.group[0]) for program in programs.values() if program.parts]
+    values = max(len(parts.pointers) + len(parts.scalars) for parts, _ in pieces)
+    capacity = (_table_words(target) - 1) // (_HEAD_WORDS + values)
+    takes_state = any(pointer.base == "state" for parts, _ in pieces for pointer in parts.pointers)
+    entry, unit, blocks = "fuseline_chain", _OFFSET_UNITS[target.kind], target.compute_units
+    common: dict[str, Any] = {
+        "entry": entry,
+        "doubles": any("cl_khr_fp64" in program.source for program in programs.values()),
+        "helpers": [helper for parts, _ in pieces for helper in parts.helpers],
+        "values": values,
+        "capacity": capacity,
+        "unit": unit,
+        "takes_state": takes_state,
+    }
+    if target.kind == "cpu":
+        text = CpuChain(members=[parts for parts, _ in pieces], **common).render(target=target)
+        threads, shared_bytes, tickets = 1, 0, blocks * TICKETS_PER_CORE
+    else:
+        threads, tickets = min(_block_size(parts.registers) for parts, _ in pieces), blocks
+        members = [_member(parts, own, threads, target) for parts, own in pieces]
+        shared_bytes = _MAILBOX_BYTES + max(member.teams * member.pitch for member in members)
+        text = _Holes(members=members, threads=threads, shared_bytes=shared_bytes, **common).render(target=target)
     dynamic = shared_bytes if target.dialect == "cuda" else 0
     program = Program(entry, indented(text), (threads, 1, 1), dynamic, any(p.hopper for p in programs.values()))
-    numbers = {key: number for number, key in enumerate(pieces)}
-    return Chain(program, numbers, target.compute_units, capacity, values, takes_state)
+    numbers = {key: number for number, key in enumerate(programs)}
+    return Chain(program, numbers, blocks, tickets, capacity, values, unit, takes_state)
+
+
+def _member(parts: Parts, threads: int, block: int, target: Target) -> _Member:
+    assert parts.body.count("AWAIT_INPUTS();") == 1, "a block draws its ticket there"
+    room, pitch = min(_TEAMS_SHARED_BYTES, target.local_bytes - _MAILBOX_BYTES), _pitch(parts)
+    return _Member(parts, threads, max(min(block // threads, room // max(pitch, 1), _MOST_TEAMS), 1), pitch)
+
+
+def _table_words(target: Target) -> int:
+    if target.kind == "gpu":
+        return _TABLE_WORDS
+    return min(target.max_argument_bytes // 4 - _OTHER_ARGUMENT_WORDS, _TABLE_WORDS)
 
 
 def _block_size(registers: int) -> int:

@@ -16,8 +16,6 @@ from planner.plan.steps import Measured, Requirement, Step
 MemoryClass = Literal["user", "aux", "persistent", "prepare", "state", "no_alloc", "alias"]
 Region = Literal["workspace", "persistent", "prepare", "state"]
 
-COUNTER_BYTES = 256
-"""What the blocks of a chain count in. It must be zero before the first launch, and every launch leaves it so."""
 TENSOR_MAP_BYTES = 256
 
 

@@ -89,11 +89,14 @@ class Source:
         """
         own = copy.copy(self)  # It shares the names, the symbols and the helpers.
         own.spec = spec
-        body, name = write(own), self.fresh("stage")
+        body = write(own)
         indices = {**indices, **{f"dim{number}": f"dim{number}" for number in self._symbols.values()}}
         declared = map(own._declared, range(len(spec.parameters)))
         parameters = [f"GLOBAL {p.type} *{'RESTRICT ' * (p.base == 'weights')}{p.name}" for p in declared]
         head = ",\n".join([*parameters, ", ".join(f"int {index}" for index in indices)])
+        name = (
+            f"stage_{hashlib.sha256((head + body).encode()).hexdigest()[:8]}"  # A chain holds several kernels' stages.
+        )
         self._helpers[name] = f"static __attribute__((noinline)) void {name}(\n{head}) {{\n{body.strip()}\n}}"
         return f"{name}({', '.join([*pointers, *indices.values()])});"
 
