@@ -163,7 +163,7 @@ class Assembler:
                     group.ends_because
                     or ("run kernels read its result" if stage == "prepare" else "its results are final"),
                     tuple(
-                        Argument(names.of[t], parameter.writes)
+                        Argument(names.of[t], parameter.writes, kernel.parts.get(t))
                         for t, parameter in zip(kernel.tensors, spec.parameters, strict=True)
                     ),
                     tuple(names.of[tensor] for tensor in internal),
@@ -213,8 +213,6 @@ def _work(kernel: Lowered) -> tuple[Expr, Expr]:
     points = elements * spec.on_average(index.product(extents(spec.over)))
     if spec.kind == "attention":
         flops = 2 * rows * spec.on_average(spec.over[0].extent) * (spec.over[1].extent + spec.column.extent)
-    elif spec.winograd:
-        flops = 2 * elements * 9 * spec.depth_shape[-1]  # Those of the direct form, so that rates compare.
     else:
         flops = 2 * points if spec.over else elements * len(spec.statements)
     traffic = ZERO
@@ -225,5 +223,7 @@ def _work(kernel: Lowered) -> tuple[Expr, Expr]:
             if spec.ranges and tensor not in kernel.writes:
                 new = replaced(new, tensor.op.axis, spec.ranges.own.rows * spec.on_average(spec.over[0].extent))
             touched = index.product(new)
+        if part := kernel.parts.get(tensor):
+            touched = minimum(touched, (part[1] - part[0]) // tensor.stored_as.size)
         traffic += touched * tensor.stored_as.size
     return flops, traffic

@@ -17,6 +17,7 @@ from planner.layout import choose_layout
 from planner.layout.precision import IN_HALVES
 from planner.memory.lifetimes import Lifetimes
 from planner.memory.ordering import lowest_peak_with
+from planner.memory.peak import with_lower_peak
 from planner.memory.weights import PrepareStage, weights_read_by
 from planner.options import LARGEST_DIMENSION
 from planner.packed_batch import PackedGraph
@@ -37,8 +38,8 @@ class Shared:
     """What makes a model's plans read one copy of the weights."""
 
     weights: Canonical = field(default_factory=Canonical)
-    winograd_tiles: dict[str, int] = field(default_factory=dict)
-    """The side of Winograd's output tile for each convolution, or 0 for the direct sum."""
+    by_winograd: dict[str, bool] = field(default_factory=dict)
+    """Whether each convolution uses Winograd's algorithm, which packs its weights in another order."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def plan_run(
             join_norms(graph, copy_rows=precision == "tf32")
         log.debug("packed:\n%s", graph)
     given = [*graph.inputs, *(packed.tables if packed else ())]
-    choose_layout(graph, target, precision, shared.winograd_tiles)
+    choose_layout(graph, target, precision, shared.by_winograd)
     static = static_tensors(graph.tensors()).difference(graph.outputs.values())
     shared.weights.merge(graph, static.__contains__)
     log.debug("laid out:\n%s", graph)
@@ -154,8 +155,11 @@ def plan_run(
     def is_aux(tensor: Tensor) -> bool:
         return tensor not in elsewhere
 
-    joined = kernels_of_bands(kernels, target, is_aux, _most_arguments(target)) if fused else []
-    kernels, lifetimes = lowest_peak_with(joined, kernels, is_aux)
+    bands = kernels_of_bands(kernels if fused else [], target, is_aux, _most_arguments(target))
+    ordered = lowest_peak_with(bands.best, kernels, is_aux)
+    if fused and target.kind == "cpu" and not whole:
+        ordered = with_lower_peak(ordered, kernels, bands.savings, is_aux, target)
+    kernels, lifetimes = ordered
     read = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.reads if tensor in weights)
     return RunStage(graph, results, values, kernels, lifetimes, list(read), faults, sizes, packed)
 

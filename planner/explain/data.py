@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import permutations
 from typing import Any, NamedTuple
 
 from planner.plan import Kernel, Packing, Placement, Plan, Port
@@ -58,13 +59,19 @@ def plan_json(model: ModelPlan, times: Times | None = None) -> Json:
 def one_plan(model: ModelPlan, plan: Plan) -> Json:
     dims = {symbol.name: symbol.high for symbol in model.symbols_of(plan)} | plan.bound
     largest = with_largest_sizes(plan.measured, dims)
+    sliced = {
+        result.tensor: source.tensor
+        for kernel in plan.kernels
+        for result, source in permutations((argument for argument in kernel.arguments if argument.part), 2)
+        if result.writes
+    }
     return {
         "dims": dims,
         "kind": "extra" if plan.limits else "hot" if plan.bound else "general",
         "steps": [_step(plan, step) for step in plan.steps],
         "requirements": [requirement.message for requirement in plan.requirements],
         "kernels": [_kernel(kernel, largest) for kernel in plan.kernels],
-        "tensors": [_tensor(tensor, largest) for tensor in plan.tensors],
+        "tensors": [_tensor(tensor, largest, sliced.get(tensor.name)) for tensor in plan.tensors],
         "memory": asdict(plan.memory) | {"state": model.state.bytes if model.state else 0},
     }
 
@@ -113,6 +120,7 @@ def _kernel(kernel: Kernel, dims: Mapping[str, int]) -> Json:
     size = evaluate(kernel.size, dims)
     choice = next((choice for choice in kernel.choices if size <= choice.up_to), kernel.choices[-1])
     variant = kernel.variants[choice.variant]
+    parts = {argument.tensor: list(argument.part) for argument in kernel.arguments if argument.part}
     return {
         "name": kernel.name,
         "stage": kernel.stage,
@@ -126,13 +134,14 @@ def _kernel(kernel: Kernel, dims: Mapping[str, int]) -> Json:
         "program": variant.program,
         "reads": [argument.tensor for argument in kernel.arguments if not argument.writes],
         "writes": [argument.tensor for argument in kernel.arguments if argument.writes],
+        **({"parts": parts} if parts else {}),
         "internal": list(kernel.internal),
         "flops": evaluate(kernel.flops, dims),
         "traffic": evaluate(kernel.traffic, dims),
     }
 
 
-def _tensor(tensor: Placement, dims: Mapping[str, int]) -> Json:
+def _tensor(tensor: Placement, dims: Mapping[str, int], sliced_over: str | None) -> Json:
     entry: Json = {"name": tensor.name, "memory": tensor.memory}
     if tensor.dtype:
         entry |= {"dtype": tensor.dtype, "shape": [evaluate(size, dims) for size in tensor.shape]}
@@ -140,6 +149,6 @@ def _tensor(tensor: Placement, dims: Mapping[str, int]) -> Json:
         entry |= {"alias_of": tensor.alias_of} | ({"alias_offset": tensor.offset} if tensor.offset else {})
     elif tensor.memory != "no_alloc":
         entry |= {"offset": tensor.offset, "bytes": tensor.bytes, "first": tensor.first, "last": tensor.last}
-    if tensor.overwrites is not None:
-        entry["overwrites"] = tensor.overwrites
+    if (overwritten := tensor.overwrites or sliced_over) is not None:
+        entry["overwrites"] = overwritten
     return entry

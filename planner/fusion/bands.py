@@ -5,17 +5,17 @@ and walks down it, a few lines in each *pass*. Every earlier group computes only
 into a buffer that stays in the core's cache. Lines at a band's edge are computed by both bands, and none other twice.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from math import ceil
+from math import ceil, lcm
 from typing import NamedTuple
 
 from planner.fusion.group import Group, Refused
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, Expr
-from planner.ir.primitives import Contract
+from planner.ir.primitives import Contract, Winograd
 from planner.ir.tensor import extents
 from planner.target import Target
 
@@ -26,8 +26,11 @@ _SMALL_SHARE = 1 / 8
 """A result that takes less of it is left alone, so that the layers of a small model go on sharing their programs."""
 _BANDS_PER_CORE = (4, 2, 1)
 _NEGLIGIBLE = 1.01
+_ABOUT_AS_QUICK = 1.05
+"""The estimates are no better than this. Such a kernel is made only where it lowers the arena's peak."""
+SLOWER = "that would be slower: bands would be too few, or repeat too many lines or weights"
 # Costs are in the time of one floating-point operation of a product.
-_WINDOW_OPERATION, _BYTE, _LAUNCH = 2.5, 2.0, 4e6
+_WINDOW_OPERATION, _WINOGRAD_OPERATION, _BYTE, _LAUNCH = 2.5, 0.4, 2.0, 4e6
 
 
 class Reach(NamedTuple):
@@ -36,10 +39,6 @@ class Reach(NamedTuple):
     stride: int
     first: int
     last: int
-
-    def of(self, lines: int) -> int:
-        """How many lines that is for so many in a row."""
-        return self.stride * (lines - 1) + self.last - self.first + 1
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,8 @@ class Lines:
     """In a line."""
     reach: Reach | None
     """None in the first group, which reads from memory."""
+    unit: int = 1
+    """It computes so many lines together, from a multiple of this. Winograd's squares are four high."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Banding:
     bands: int
     """In an image, if it is the only one."""
     saving: float
-    """The estimated time that the groups would take apart, less this."""
+    """The estimated time that the groups would take apart, less this. It may be a little below zero."""
 
 
 def banded(groups: Sequence[Group], target: Target) -> Banding:
@@ -102,20 +103,34 @@ def _lines(groups: Sequence[Group], depth: int) -> tuple[Lines, ...]:
         raise Refused("that takes images of a fixed size")
     reaches = [None, *(_reach(producer, reader, depth) for producer, reader in pairwise(groups))]
     return tuple(
-        Lines(int(count), int(index.product(inner)), reach)
-        for (count, *inner), reach in zip(shapes, reaches, strict=True)
+        Lines(int(count), int(index.product(inner)), reach, _unit(group, depth))
+        for group, (count, *inner), reach in zip(groups, shapes, reaches, strict=True)
     )
+
+
+def _unit(group: Group, depth: int) -> int:
+    if not isinstance(group.root, Winograd):
+        return 1
+    if depth != len(group.root.rows) - 2:
+        raise Refused("their results cannot be divided into the same lines")
+    return Winograd.TILE
+
+
+def common_unit(lines: Iterable[Lines]) -> int:
+    """Bands and passes begin at a multiple of so many lines of the last group."""
+    return lcm(*(own.unit for own in lines))
 
 
 def _banding(groups: Sequence[Group], images: Expr, lines: tuple[Lines, ...], target: Target) -> Banding:
     if any(4 * own.count * own.elements < _CACHE_BYTES * _SMALL_SHARE for own in lines[:-1]):
         raise Refused("the result is small enough to stay in the cache as it is")
     costs = _Costs(groups, lines, max(images.low, 1), target.compute_units)
-    choices = [min(ceil(share * target.compute_units / costs.images), lines[-1].count) for share in _BANDS_PER_CORE]
+    choices = [min(ceil(share * target.compute_units / costs.images), costs.units) for share in _BANDS_PER_CORE]
     least = min(map(costs.together, choices))
     bands = next(bands for bands in choices if costs.together(bands) <= _NEGLIGIBLE * least)
-    if (saving := costs.apart() - costs.together(bands)) <= 0:
-        raise Refused("that would be slower: bands would be too few, or repeat too many lines or weights")
+    if costs.together(bands) > _ABOUT_AS_QUICK * costs.apart():
+        raise Refused(SLOWER)
+    saving = costs.apart() - costs.together(bands)
     return Banding(images, lines, tuple(_needed(lines, costs.step(bands))), bands, saving)
 
 
@@ -149,22 +164,28 @@ def _loads(group: Group) -> Iterator[Expr]:
 
 
 def _needed(lines: Sequence[Lines], last: int) -> list[int]:
-    """The lines of each group that so many of the last group's need."""
-    counts = [last]
+    """The most lines of each group that so many of the last group's need, from a multiple of the common unit."""
+    first, stop, counts = 0, last, [last]
     for producer, reader in reversed(list(pairwise(lines))):
         assert reader.reach
-        counts.append(min(reader.reach.of(counts[-1]), producer.count))
+        reach, unit = reader.reach, producer.unit
+        first = (reach.stride * first + reach.first) // unit * unit
+        stop = ceil((reach.stride * (stop - 1) + reach.last + 1) / unit) * unit
+        counts.append(min(stop - first, producer.count))
     return counts[::-1]
 
 
 class _Costs:
     def __init__(self, groups: Sequence[Group], lines: Sequence[Lines], images: int, cores: int) -> None:
         self.images, self._lines, self._cores = images, lines, cores
+        self._unit = common_unit(lines)
+        self.units = ceil(lines[-1].count / self._unit)
         self._work, self._weights = [], 0
         for group, own in zip(groups, lines, strict=True):
             root = group.root
             terms = index.product(extents(root.over if isinstance(root, Contract) else group.over)).high
-            self._work.append(2 * terms * own.elements * (1 if root else _WINDOW_OPERATION))
+            operation = _WINOGRAD_OPERATION if isinstance(root, Winograd) else 1 if root else _WINDOW_OPERATION
+            self._work.append(2 * terms * own.elements * operation)
             if isinstance(root, Contract):
                 self._weights += 4 * terms * index.product(extents(root.columns)).high
 
@@ -174,7 +195,7 @@ class _Costs:
         return (self.images * (work + _BYTE * moved) + _BYTE * self._weights) / self._cores + _LAUNCH * len(self._lines)
 
     def together(self, bands: int) -> float:
-        height = ceil(self._lines[-1].count / bands)
+        height = ceil(self.units / bands) * self._unit
         work = sum(work * count for work, count in zip(self._work, _needed(self._lines, height), strict=True))
         rounds = ceil(self.images * bands / self._cores)
         fetches = rounds * ceil(height / self.step(bands)) if self._weights > _CACHE_BYTES else 1
@@ -182,12 +203,12 @@ class _Costs:
 
     def step(self, bands: int) -> int:
         """The last group's lines in a pass: as many as the cache has room for, and the same number in each pass."""
-        height = most = ceil(self._lines[-1].count / bands)
-        while most and self._bytes(_needed(self._lines, most)) > _CACHE_BYTES:
+        height = most = ceil(self.units / bands)
+        while most and self._bytes(_needed(self._lines, most * self._unit)) > _CACHE_BYTES:
             most = min(most - 1, _CACHE_BYTES // self._bytes([1] * len(self._lines)))
         if not most:
             raise Refused("the lines that are read together would not stay in a core's cache")
-        return ceil(height / ceil(height / most))
+        return ceil(height / ceil(height / most)) * self._unit
 
     def _bytes(self, counts: Sequence[int]) -> int:
         """Of so many lines of each result but the last."""

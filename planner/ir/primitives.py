@@ -5,7 +5,7 @@ Each says what the element at `axes` is. A primitive's variables are its own: th
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -169,18 +169,20 @@ class NormedContract(Contract):
 
 @dataclass(frozen=True, eq=False)
 class Winograd(Contract):
-    """A 3 x 3 convolution whose `right` holds the weights as transformed for Winograd's algorithm, over `points`.
+    """A 3 x 3 convolution that is computed by Winograd's algorithm. A channel's nine weights are packed together.
 
     Only the layout stage makes these, so the interpreter never meets one.
     """
 
-    points: tuple[Expr, ...]
+    TILE: ClassVar[int] = 4
+    """The side of the square of results that one patch of the input gives."""
+
     image: tuple[Expr, ...]
     """The result's height and width."""
 
     @property
     def right_depth(self) -> tuple[Expr, ...]:
-        return (*self.points, self.over[-1])
+        return (self.over[-1], *self.over[:-1])
 
 
 PRODUCT = node("product_of_query_and_key", DType.F32)

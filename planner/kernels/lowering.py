@@ -1,6 +1,6 @@
 """From a fused group to a kernel's spec and the tensors that its parameters point to."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from planner.fusion.group import Component, Group, Kind, Output
@@ -66,6 +66,8 @@ class Lowered:
     """One for each parameter."""
     stages: tuple["Lowered", ...] = ()
     """The kernels that a kernel of bands joins."""
+    parts: Mapping[Tensor, tuple[int, int]] = field(default_factory=dict)
+    """The tensors of which a slice touches only some bytes: from the first number up to the second."""
 
     @property
     def reads(self) -> list[Tensor]:
@@ -219,11 +221,9 @@ class _Lowering:
     def contraction(self, op: Contract, on_tensor_cores: bool) -> Spec:
         batch, rows, columns = ([a for a in self.group.axes if a in axes] for axes in (op.batch, op.rows, op.columns))
         depth, at = _flattened("k", op.over)
-        if isinstance(op, Winograd):
-            point, by_point = _flattened("point", op.points)
-            spec = self.spec("contraction", batch, rows, columns, at | by_point, (op.left, op.right))
-            return replace(spec, over=(depth, point), depth_shape=extents(op.over), winograd=op.image)
         spec = self.spec("contraction", batch, rows, columns, at, (op.left, op.right))
+        if isinstance(op, Winograd):
+            return replace(spec, over=(depth,), depth_shape=extents(op.over), winograd=op.image)
         # For tensor cores, the scales of quantised weights are not padded as their levels are.
         all_padded = isinstance(op, ByteContract) or not on_tensor_cores
         parts = op.right.loads if all_padded and op.right.loads else (op.right,)

@@ -118,7 +118,7 @@ class Spec:
     row_factor: Expr | None = None
     """What a contraction's sums are multiplied by, in terms of the `SQUARES` of their row of the left operand."""
     winograd: tuple[Expr, ...] = ()
-    """The image's height and width, if the contraction is in Winograd's form. Its points are `over[1]`."""
+    """The image's height and width, if the contraction is in Winograd's form."""
     zero_if_masked: bool = False
     overflow: OverflowReport | None = None
     ranges: RowRanges | None = None

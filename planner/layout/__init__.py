@@ -14,7 +14,7 @@ from planner.layout.requantisation import shorten_requantisation
 from planner.target import Target
 
 
-def choose_layout(graph: Graph, target: Target, precision: str, winograd_tiles: dict[str, int]) -> None:
+def choose_layout(graph: Graph, target: Target, precision: str, by_winograd: dict[str, bool]) -> None:
     """Afterwards, `graph.outputs` holds the tensors that own the outputs' memory."""
     put_weights_right(graph)
     merge_groups(graph, target, precision)
@@ -25,7 +25,7 @@ def choose_layout(graph: Graph, target: Target, precision: str, winograd_tiles: 
     join_passes(graph, target)
     choose_orders(graph, target)
     settle_outputs(graph)
-    arrange_operands(graph, target, precision, winograd_tiles)
+    arrange_operands(graph, target, precision, by_winograd)
     shorten_requantisation(graph, exactly=precision == "fp32")
     dequantise_late(graph)
     choose_stored_types(graph, target, precision)

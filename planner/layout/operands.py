@@ -69,9 +69,9 @@ def put_weights_right(graph: Graph) -> None:
             tensor.op = replace(op, left=op.right, right=op.left)
 
 
-def arrange_operands(graph: Graph, target: Target, precision: str, winograd_tiles: dict[str, int]) -> None:
+def arrange_operands(graph: Graph, target: Target, precision: str, by_winograd: dict[str, bool]) -> None:
     tensors = graph.tensors()
-    arranger = _Arranger(graph, target, static_tensors(tensors), winograd_tiles)
+    arranger = _Arranger(graph, target, static_tensors(tensors), by_winograd)
     products = {tensor: tensor.op for tensor in tensors if isinstance(tensor.op, Contract)}
     for tensor in tensors:
         op = tensor.op
@@ -96,8 +96,8 @@ def arrange_operands(graph: Graph, target: Target, precision: str, winograd_tile
 
 
 class _Arranger:
-    def __init__(self, graph: Graph, target: Target, static: set[Tensor], winograd_tiles: dict[str, int]) -> None:
-        self.target, self.static, self.winograd_tiles = target, static, winograd_tiles
+    def __init__(self, graph: Graph, target: Target, static: set[Tensor], by_winograd: dict[str, bool]) -> None:
+        self.target, self.static, self.by_winograd = target, static, by_winograd
         self.user = {*graph.inputs, *graph.outputs.values()}
         self.user.update(tensor for tensor in graph.tensors() if isinstance(tensor.op, Sequential))
         self.copies: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
@@ -117,7 +117,7 @@ class _Arranger:
         left = self._operand(tensor, op.left, along, width, wanted, large or has_taps, contiguous=has_taps)
         op = replace(op, left=left)
         if on_cpu and weighted and wanted is DType.F32:
-            op = as_winograd(tensor, op, self.target, self.winograd_tiles) or op
+            op = as_winograd(tensor, op, self.target, self.by_winograd) or op
         tensor.op, packing = op, packing_for(self.target, wanted)
         if weighted and (quantised := pack_quantised(tensor, packing)) is not None:
             right = quantised

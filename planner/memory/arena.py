@@ -1,13 +1,13 @@
 """Offsets within a region, aligned, and never across the edge between two of the device's buffers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from planner.errors import UnsupportedModel
 from planner.ir.tensor import Tensor
 from planner.memory.in_place import bytes_of
 from planner.memory.lifetimes import Lifetimes
-from planner.memory.packing import pack
+from planner.memory.packing import Block, pack, pack_shapes
 from planner.target import Target
 
 _PACKING_SECONDS = 0.5
@@ -43,8 +43,22 @@ def in_sequence(tensors: Iterable[Tensor], target: Target, base: int = 0) -> Are
 
 
 def by_lifetime(lifetimes: Lifetimes, target: Target) -> Arena:
-    blocks = lifetimes.blocks(lambda tensor: aligned_bytes(tensor, target))
-    starts = list(pack(blocks, _PACKING_SECONDS))
+    """With overlaps, the arena may cross an edge between buffers. Whoever proposes them has to look."""
+
+    def size(tensor: Tensor) -> int:
+        return aligned_bytes(tensor, target)
+
+    if lifetimes.overlaps:
+        starts = pack_shapes(lifetimes.shapes(size))
+    else:
+        starts = _within_buffers(lifetimes.blocks(size), target)
+    chains = zip(lifetimes.chains(), starts, strict=True)
+    offsets = {tensor: start + lift for chain, start in chains for tensor, lift in chain.items()}
+    return Arena(offsets, max((offset + size(tensor) for tensor, offset in offsets.items()), default=0))
+
+
+def _within_buffers(blocks: Sequence[Block], target: Target) -> list[int]:
+    starts = pack(blocks, _PACKING_SECONDS)
     if any(
         _within_one_buffer(start, size, target) != start for start, (_, _, size) in zip(starts, blocks, strict=True)
     ):
@@ -54,8 +68,7 @@ def by_lifetime(lifetimes: Lifetimes, target: Target) -> Arena:
             first, end, size = blocks[i]
             starts[i] = _within_one_buffer(max(skyline[first:end]), size, target)
             skyline[first:end] = [starts[i] + size] * (end - first)
-    offsets = {tensor: start for chain, start in zip(lifetimes.chains(), starts, strict=True) for tensor in chain}
-    return Arena(offsets, max((start + size for start, (_, _, size) in zip(starts, blocks, strict=True)), default=0))
+    return starts
 
 
 def _within_one_buffer(start: int, size: int, target: Target) -> int:

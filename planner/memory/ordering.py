@@ -23,9 +23,7 @@ def lowest_peak_with(
     """
 
     def ordered(chosen: Sequence[Lowered]) -> tuple[list[Lowered], Lifetimes]:
-        earlier = {stage for kernel in chosen for stage in kernel.stages[:-1]}
-        ends = {kernel.stages[-1]: kernel for kernel in chosen}
-        return lowest_peak([ends.get(kernel, kernel) for kernel in kernels if kernel not in earlier], managed)
+        return lowest_peak(with_joined(chosen, kernels), managed)
 
     best = ordered(())
     if not joined:
@@ -44,11 +42,22 @@ def lowest_peak_with(
     return best
 
 
+def with_joined(joined: Sequence[Lowered], kernels: Sequence[Lowered]) -> list[Lowered]:
+    """Each joined kernel takes the place of its last stage."""
+    earlier = {stage for kernel in joined for stage in kernel.stages[:-1]}
+    ends = {kernel.stages[-1]: kernel for kernel in joined}
+    return [ends.get(kernel, kernel) for kernel in kernels if kernel not in earlier]
+
+
 def lowest_peak(kernels: list[Lowered], managed: Callable[[Tensor], bool]) -> tuple[list[Lowered], Lifetimes]:
     """The best of a few orders. The given one wins ties."""
+    return min(orders(kernels, managed), key=lambda order: order[1].peak(bytes_of))
+
+
+def orders(kernels: list[Lowered], managed: Callable[[Tensor], bool]) -> list[tuple[list[Lowered], Lifetimes]]:
     pairs = {kernel: safe_pairs(kernel) for kernel in kernels}
-    orders = (kernels, depth_first(kernels), _freeing_first(kernels, managed))
-    return min(((order, Lifetimes.of(order, managed, pairs)) for order in orders), key=lambda o: o[1].peak(bytes_of))
+    found = (kernels, depth_first(kernels), _freeing_first(kernels, managed))
+    return [(order, Lifetimes.of(order, managed, pairs)) for order in found]
 
 
 def _dependencies(kernels: Sequence[Lowered]) -> dict[Lowered, list[Lowered]]:

@@ -8,7 +8,9 @@ Time runs in half steps. Uploads that precede kernel k happen at 2k, and the ker
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from planner.errors import UnsafePlan
 from planner.plan.check_steps import check_steps
@@ -113,6 +115,17 @@ class _History:
     written: list[int] = field(default_factory=list)
     """The edges of the byte ranges that hold values: from, to, from, to."""
     inputs: list[tuple[int, int]] = field(default_factory=list)
+    uses: list[tuple[int, int, int]] = field(default_factory=list)
+    """The time of each, and the range of bytes that it keeps alive."""
+
+    def pieces(self) -> Iterator[tuple[int, int, int, int]]:
+        """Each range of bytes that is always used as a whole, and the first and last time at which it is held."""
+        edges = sorted({edge for _, *ends in self.uses for edge in ends})
+        first, last = self.uses[0][0], self.uses[-1][0]
+        for low, high in pairwise(edges):
+            if times := [time for time, start, end in self.uses if start <= low and high <= end]:
+                born, dies = times[0], times[-1]
+                yield low, high, self.born if born == first else born, self.dies if dies == last else dies
 
     def write(self, low: int, high: int, time: int, who: str) -> None:
         if low == high:
@@ -133,7 +146,9 @@ def _replay(plan: Plan) -> dict[str, _History]:
     """Walk through a load and a run, checking each access, and return the history of each owner that was touched."""
     histories: dict[str, _History] = {}
 
-    def touch(name: str, time: int, who: str, classes: tuple[str, ...]) -> tuple[_History, int, int]:
+    def touch(
+        name: str, time: int, who: str, classes: tuple[str, ...], part: tuple[int, int] | None = None
+    ) -> tuple[_History, int, int]:
         _require(name in plan.placements, f"{who} uses {name!r}, which is not in the memory map")
         tensor = plan.placements[name]
         owner = plan.placements[name if tensor.alias_of is None else tensor.alias_of]
@@ -141,6 +156,11 @@ def _replay(plan: Plan) -> dict[str, _History]:
         _require(owner.memory in classes, f"{who} touches {name!r}, which is in {owner.memory} memory")
         history = histories.setdefault(owner.name, _History(owner, time, time))
         history.dies = time
+        history.uses.append((time, *(part or (0, owner.bytes))))
+        if part:
+            _require(tensor.memory == "aux" and not plan.steps, f"{who} may not use only a part of {name!r}")
+            _require(0 <= part[0] < part[1] <= tensor.bytes, f"{who} uses a part that lies outside {name!r}")
+            return history, *part
         low = 0 if tensor is owner else tensor.offset
         return history, low, low + tensor.bytes
 
@@ -148,7 +168,7 @@ def _replay(plan: Plan) -> dict[str, _History]:
         kernel, time = plan.kernels[position], 2 * position + 1
         who = f"{kernel.stage} kernel {kernel.name}"
         for argument in sorted(kernel.arguments, key=lambda argument: argument.writes):
-            history, low, high = touch(argument.tensor, time, who, _TOUCHES[kernel.stage])
+            history, low, high = touch(argument.tensor, time, who, _TOUCHES[kernel.stage], argument.part)
             owner = history.tensor
             if argument.writes:
                 _require(
@@ -225,10 +245,10 @@ def _check_overlaps(plan: Plan, histories: dict[str, _History]) -> None:
     """Sweep through time with the live tensors in order of address. A newcomer can only collide with a neighbour."""
     events = []
     for name, history in histories.items():
-        if history.tensor.bytes:
+        for low, high, born, dies in history.pieces():
             region, address = plan.address(name)
-            extent = (region, address, address + history.tensor.bytes, name)
-            events += [(history.born, False, extent), (history.dies, True, extent)]
+            extent = (region, address + low, address + high, name)
+            events += [(born, False, extent), (dies, True, extent)]
     live: list[tuple[str, int, int, str]] = []
     for _, leaving, extent in sorted(events):
         position = bisect_left(live, extent)

@@ -59,7 +59,10 @@ class Placement:
     bytes: int = 0
     first: int = 0
     last: int = 0
-    """`first` and `last` are the positions, inclusive, in `Plan.kernels` between which the tensor holds its bytes."""
+    """`first` and `last` are the positions, inclusive, in `Plan.kernels` between which the tensor holds its bytes.
+
+    Where kernels touch only a `part` of it, each part is held from its own first use to its own last.
+    """
     alias_of: str | None = None
     """The tensor that owns the memory; never itself an alias."""
     overwrites: str | None = None
@@ -142,6 +145,8 @@ class Variant:
 class Argument:
     tensor: str
     writes: bool = False
+    part: tuple[int, int] | None = None
+    """If the kernel touches only some of the tensor's bytes, those from the first number up to the second."""
 
 
 @dataclass(frozen=True)

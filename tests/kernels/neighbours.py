@@ -74,7 +74,7 @@ def violations(subject, device, target, precision="fp32"):
             (second := reference(subject.model))(subject.inputs)
             oracles.append(second)
         built = planner.compile_model(path, options, target)
-        exact = not any("winograd" in program.entry for program in built.plan.programs.values())
+        exact = not any("Winograd" in program.source for program in built.plan.programs.values())
         with Session(built, device) as session:
             clean, expected = session.run(sent(subject.inputs), seed=0), [oracle(subject.inputs) for oracle in oracles]
             for name, where in _spoilt_places(sent(subject.inputs)):

@@ -5,6 +5,6 @@ import pytest
 from tests.kernels.bands import check_seed
 
 
-@pytest.mark.parametrize("seed", [16, 27, 50])
-def test_bands_give_the_same_bits_as_separate_kernels(cpu, seed):
-    assert check_seed(cpu, seed) > 0
+@pytest.mark.parametrize(("seed", "form"), [(3, "bands"), (16, "Winograd in bands"), (21, "slices")])
+def test_bands_and_slices_give_the_same_bits_as_separate_kernels(cpu, seed, form):
+    assert form in check_seed(cpu, seed)

@@ -7,6 +7,7 @@ import pytest
 
 from gpu_runtime import Session
 from planner import InvalidInput
+from planner.kernels.bands import joining
 from tests.kernels.cases import CASES
 from tests.kernels.compare import assert_close, check, target_like
 from tests.kernels.nvidia_cases import NVIDIA_CASES
@@ -63,7 +64,8 @@ def test_fp16(cpu, target, name):
         ("product_of_two_inputs", "cpu"),
     ],
 )
-def test_the_cases_reach_each_contraction_body(name, body):
+def test_the_cases_reach_each_contraction_body(name, body, monkeypatch):
+    monkeypatch.setattr(joining, "MOST_STAGES", 1)  # As a stage of bands, a body has no entry of its own.
     case = CASES[name]()
     entries = {program.entry for program in compiled(case.model, **case.options).plan.programs.values()}
     assert {entry for entry in entries if "contraction" in entry} == {f"fuseline_contraction_{body}"}

@@ -61,13 +61,13 @@ def test_a_product_scaled_by_an_extreme_constant_is_scaled_after_its_sum(cpu):
     check(cpu, cpu.target, model, [(inputs, expected)])
 
 
-@pytest.mark.parametrize(("height", "width", "pads"), [(21, 22, [1, 1, 1, 1]), (15, 14, [0, 2, 1, 0])])
+@pytest.mark.parametrize(("height", "width", "pads"), [(21, 22, [1, 1, 1, 1]), (9, 7, [0, 2, 1, 0])])
 def test_winograd_keeps_an_outlier_within_its_windows(cpu, height, width, pads):
     g = Graph()
     weights = g.weight(48, 32, 3, 3, fan_in=10_000)
     model = g.model(g.Conv(g.Neg(g.input("x", 1, 32, height, width)), weights, pads=pads, name="y"))
     built, run = compiled(model, cpu.target), reference(model)
-    assert any("winograd" in program.entry for program in built.plan.programs.values())
+    assert any("Winograd" in program.source for program in built.plan.programs.values())
     clean = g.random.standard_normal((1, 32, height, width), np.float32)
     places = [(3, y, (5 * y + 1) % width) for y in range(height)] + [(31, -1, -1), (slice(2), slice(9), slice(9))]
     with Session(built, cpu) as session:

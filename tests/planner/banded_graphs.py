@@ -14,6 +14,17 @@ def inverted_residual(g, x, channels, wide, stride=1):
     return g.Add(projected, x) if stride == 1 else projected
 
 
+def bottleneck(g, x, channels, narrow, wide, stride=1, shortcut_first=False):
+    """A ResNet's block. Exporters differ in which branch they list first."""
+
+    def shortcut():
+        return x if (channels, stride) == (wide, 1) else g.conv(x, channels, wide, 1, 1, strides=[stride] * 2)
+
+    early = shortcut_first and shortcut()
+    middle = g.Relu(g.conv(g.Relu(g.conv(x, channels, narrow, 1, 1)), narrow, narrow, 3, 3, strides=[stride] * 2))
+    return g.Relu(g.Add(g.conv(middle, narrow, wide, 1, 1), early or shortcut()))
+
+
 def draw(seed):
     """A model, and a function from a number of images to its inputs."""
     random, g = np.random.default_rng(seed), Graph(seed=seed)
@@ -22,11 +33,20 @@ def draw(seed):
     shape = channels, *map(int, size)
     x = g.input("x", batch if batch == "batch" else int(batch), *shape)
     earlier, outputs = {}, []
+    wide = random.random() < 0.5  # Enough channels for Winograd's algorithm.
+    kinds = ["pointwise", "depthwise", "full", "max", "mean", "3x3", "bottleneck"]
     for _ in range(random.integers(2, 7)):
-        kind = random.choice(["pointwise", "pointwise", "depthwise", "depthwise", "full", "max", "mean"])
+        kind = random.choice(kinds, p=np.array([2, 1, 1, 1, 0, 4, 3] if wide else [4, 4, 2, 1, 1, 0, 0]) / 12)
+        if kind == "bottleneck":
+            filters, stride = int(random.choice([32, 64, 70])), int(random.choice([1, 2]))
+            x = bottleneck(g, x, channels, int(random.choice([8, 32])), filters, stride, random.random() < 0.5)
+            channels, size = filters, (size - 1) // stride + 1
+            continue
         kernel = np.ones(2, int) if kind == "pointwise" else np.minimum(random.choice([1, 2, 3, 3, 5], 2), size)
         strides = random.choice([1, 1, 1, 2, 3], 2)
         dilations = np.where(2 * kernel <= size, random.choice([1, 1, 2], 2), 1)
+        if kind == "3x3":
+            kernel, strides, dilations = np.minimum(3, size), np.ones(2, int), np.ones(2, int)
         # A convolution's padding may be wider than its window, so that whole lines read nothing.
         most = kernel if kind in ("max", "mean") else kernel + 2
         pads = random.integers(0, np.tile(most, 2)) if random.random() < 0.5 else np.tile(kernel // 2, 2)
@@ -35,7 +55,8 @@ def draw(seed):
             x = (g.MaxPool if kind == "max" else g.AveragePool)(x, kernel_shape=kernel.tolist(), **window)
             dilations = 1
         else:
-            filters = channels if kind == "depthwise" else int(random.choice([5, 8, 16, 24, 33]))
+            choices = [32, 48, 80] if wide else [5, 8, 16, 24, 33]
+            filters = channels if kind == "depthwise" else int(random.choice(choices))
             group = channels if kind == "depthwise" else 1
             x = g.conv(x, channels, filters, *kernel.tolist(), group=group, dilations=dilations.tolist(), **window)
             channels = filters
@@ -46,13 +67,15 @@ def draw(seed):
         earlier[channels, *size] = x
         if random.random() < 0.1:
             outputs.append(x)
-    ending = random.choice(["plain", "transposed", "joined", "mean"])
+    ending = random.choice(["plain", "transposed", "joined", "mean", "padded"])
     if ending == "transposed":
         x = g.Transpose(x, perm=[0, 3, 2, 1])
     elif ending == "joined":
         x = g.Concat(x, g.Neg(x), axis=1)
     elif ending == "mean":
         x = g.ReduceMean(x, [3])
+    elif ending == "padded":
+        x = g.ReduceMax(g.Tanh(g.Pad(x, [0, 0, 2, 1, 0, 0, 1, 0], mode="edge")), [1])
 
     def inputs(images):
         return {"x": random.standard_normal((images if batch == "batch" else int(batch), *shape), np.float32)}

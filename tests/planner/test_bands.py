@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from planner.memory import ordering
+from planner.memory import ordering, peak
 from tests.planner.banded_graphs import inverted_residual
 from tests.planner.graphs import CPU, GPU, Graph, planned, run_kernels, stored
 
@@ -84,7 +84,13 @@ def test_bands_that_would_leave_cores_idle_or_repeat_much_work_are_not_made():
     assert "would be slower" in kernel_of(planned(model, replace(CPU, compute_units=16)), "expanded").ends_because
 
 
-def test_bands_never_raise_the_peak():
+@pytest.fixture
+def first_choice(monkeypatch):
+    """Nothing then goes on to lower the peak."""
+    monkeypatch.setattr(peak, "_WORTHWHILE", 0)
+
+
+def test_bands_never_raise_the_peak(first_choice):
     """A ResNet's bottleneck that halves the image: in bands, its wide middle would wait for the shortcut."""
     g = Graph()
     x = g.Relu(g.conv(g.input("x", 1, 8, 56, 56), 8, 256, 1, 1))
@@ -96,7 +102,7 @@ def test_bands_never_raise_the_peak():
     assert plan.memory.aux == 4 * (256 * 56 * 56 + (128 + 512) * 28 * 28)
 
 
-def test_the_search_for_bands_that_keep_the_peak_is_bounded(monkeypatch):
+def test_the_search_for_bands_that_keep_the_peak_is_bounded(monkeypatch, first_choice):
     g = Graph()
     maxima = []
     for name in "abcd":

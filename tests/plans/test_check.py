@@ -70,7 +70,38 @@ def reorder(*positions):
     return replace(PLAN, kernels=tuple(PLAN.kernels[position] for position in positions))
 
 
+def sliced(*parts, offset=64):
+    """`wide` gives way to `narrow`, which ends 32 bytes above it. Each slice reads one part and writes one."""
+    slices = [
+        replace(kernel(f"slice{n}", "run", "", ""), arguments=(Argument("wide", False, a), Argument("narrow", True, b)))
+        for n, (a, b) in enumerate(parts)
+    ]
+    return Plan(
+        bound={},
+        inputs=PLAN.inputs,
+        outputs=PLAN.outputs[:1],
+        requirements=(),
+        kernels=(kernel("first", "run", "x", "wide"), *slices, kernel("last", "run", "narrow", "y")),
+        tensors=(
+            Placement("x", "user", offset=0, bytes=64),
+            Placement("y", "user", offset=64, bytes=64),
+            Placement("wide", "aux", bytes=128, first=0, last=len(parts)),
+            Placement("narrow", "aux", offset=offset, bytes=96, first=1, last=len(parts) + 1),
+        ),
+        uploads=(),
+        memory=PLAN.memory,
+    )
+
+
+LATE, EARLY = ((64, 128), (64, 96)), ((0, 64), (0, 64))
+
 FAULTS = [
+    (sliced(EARLY, LATE), "'narrow' and 'wide' overlap"),
+    (sliced(LATE, EARLY, offset=63), "'narrow' and 'wide' overlap"),
+    (sliced(LATE, ((0, 65), (0, 64))), "'narrow' and 'wide' overlap"),
+    (sliced(LATE, (None, (0, 64))), "'narrow' and 'wide' overlap"),
+    (sliced(LATE, ((0, 64), (0, 60))), "last reads 'narrow' before all of it is written"),
+    (sliced(((64, 129), (64, 96)), EARLY), "a part that lies outside 'wide'"),
     (change("tensors", "joined", offset=63), "'joined' and 'c' overlap"),
     (change("tensors", "scratch", offset=128), "'scratch' and 'joined' overlap"),
     (change("tensors", "b", overwrites=None), "'b' and 'a' overlap"),
@@ -114,6 +145,7 @@ FAULTS = [
 
 def test_a_sound_plan_passes():
     check_plan(PLAN, Target())
+    check_plan(sliced(LATE, EARLY), Target())
 
 
 @pytest.mark.parametrize(("plan", "fault"), FAULTS, ids=[fault for _, fault in FAULTS])

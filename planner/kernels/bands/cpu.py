@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from planner.fusion.bands import common_unit
 from planner.ir import index, scalar
 from planner.ir.expr import Expr, const, variable
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.partition import name_bounds, place_group
-from planner.kernels.contraction import direct
+from planner.kernels.contraction import direct, winograd
 from planner.kernels.contraction.register_tile import GROUPS_PER_CORE
 from planner.kernels.loop import flat
 from planner.kernels.spec import Spec, Stage
@@ -24,9 +25,11 @@ StageBody = Callable[[Source, Expr, Expr], str]
 def stage_body(spec: Spec) -> StageBody | None:
     if spec.overflow:
         return None
-    if spec.kind == "window" and len(spec.row_shape) > 1:
+    if spec.kind in ("window", "loop") and len(spec.row_shape) > 1 and not flat.has_many_sources(spec):
         return flat.on_rows
-    if spec.kind == "contraction" and not spec.winograd and (runs := direct.runs_of_depth(spec)):
+    if spec.winograd:
+        return winograd.on_rows
+    if spec.kind == "contraction" and (runs := direct.runs_of_depth(spec)):
         return partial(direct.on_rows, runs)
     return None
 
@@ -54,7 +57,9 @@ def write(source: Source) -> WrittenVariant:
     )
     setup = Lanes(source)
     groups, (image, band) = place_group(setup, ("image", "band"), (images, bands))
-    name_bounds(setup, band_first=band * lines // bands, band_stop=(band + 1) * lines // bands)
+    unit = common_unit(stage.lines for stage in spec.stages)
+    first, stop = (edge * index.ceil_div(lines, unit) // bands * unit for edge in (band, band + 1))
+    name_bounds(setup, band_first=first, band_stop=scalar.minimum(stop, lines))
 
     calls = []
     for number, stage in enumerate(spec.stages):

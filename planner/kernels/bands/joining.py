@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from planner.fusion.bands import MOST_STAGES, Banding, banded
+from planner.fusion.bands import MOST_STAGES, SLOWER, Banding, banded
 from planner.fusion.group import Group, Refused
 from planner.ir.expr import variable
 from planner.ir.tensor import Tensor
@@ -14,20 +14,24 @@ from planner.kernels.spec import Spec, Stage
 from planner.target import Target
 
 
-class _Run(NamedTuple):
-    kernels: Sequence[Lowered]
-    banding: Banding
+class Bands(NamedTuple):
+    """Each kernel here can take the place of its `stages`, and is expected to be quicker or about as quick."""
+
+    best: list[Lowered]
+    """Those that together save the most."""
+    savings: dict[Lowered, float]
+    """All of them, though they share stages."""
 
 
 def kernels_of_bands(
     kernels: Sequence[Lowered], target: Target, is_aux: Callable[[Tensor], bool], most_arguments: int
-) -> list[Lowered]:
-    """Each can take the place of its `stages`, and is expected to be quicker."""
-    if target.kind != "cpu":
-        return []
-    return [
-        _joined(run) for series in _in_series(kernels, is_aux) for run in _best_runs(series, target, most_arguments)
-    ]
+) -> Bands:
+    found = Bands([], {})
+    for series in _in_series(kernels, is_aux) if target.kind == "cpu" else ():
+        best, savings = _runs(series, target, most_arguments)
+        found.best.extend(best)
+        found.savings.update(savings)
+    return found
 
 
 def _in_series(kernels: Sequence[Lowered], is_aux: Callable[[Tensor], bool]) -> list[list[Lowered]]:
@@ -48,23 +52,27 @@ def _in_series(kernels: Sequence[Lowered], is_aux: Callable[[Tensor], bool]) -> 
     return found
 
 
-def _best_runs(series: Sequence[Lowered], target: Target, most_arguments: int) -> list[_Run]:
-    """The cuts that save the most. A kernel that ends at one is given the reason."""
-    best: list[list[_Run]] = [[]]
+def _runs(series: Sequence[Lowered], target: Target, most_arguments: int) -> Bands:
+    """Finds the cuts that save the most. A kernel that ends at one is given the reason."""
+    best: list[list[Lowered]] = [[]]
+    savings: dict[Lowered, float] = {}
     for stop in range(1, len(series) + 1):
         choices = [best[stop - 1]]
         for first in range(stop - 2, max(stop - MOST_STAGES, 0) - 1, -1):
-            kernels, reason = series[first:stop], "another division saves more"
+            kernels = series[first:stop]
             try:
                 if len(_outside(kernels)) > most_arguments:
                     raise Refused("one kernel would have more arguments than the device allows")
-                choices.append([*best[first], _Run(kernels, banded([kernel.group for kernel in kernels], target))])
+                banding = banded([kernel.group for kernel in kernels], target)
+                savings[joined := _joined(kernels, banding)] = banding.saving
+                choices.append([*best[first], joined])
+                reason = "another division saves more" if banding.saving > 0 else SLOWER
             except Refused as refusal:
                 reason = str(refusal)
             if len(kernels) == 2:
                 kernels[0].group.not_in_bands = reason
-        best.append(max(choices, key=lambda runs: sum(run.banding.saving for run in runs)))
-    return best[-1]
+        best.append(max(choices, key=lambda runs: sum(savings[run] for run in runs)))
+    return Bands(best[-1], savings)
 
 
 def _outside(kernels: Sequence[Lowered]) -> list[Tensor]:
@@ -73,9 +81,8 @@ def _outside(kernels: Sequence[Lowered]) -> list[Tensor]:
     return list(dict.fromkeys(t for kernel in kernels for t in kernel.tensors if t not in buffered))
 
 
-def _joined(run: _Run) -> Lowered:
-    kernels, banding, tensors = run.kernels, run.banding, _outside(run.kernels)
-    last, lines = kernels[-1], banding.lines[-1]
+def _joined(kernels: Sequence[Lowered], banding: Banding) -> Lowered:
+    tensors, last, lines = _outside(kernels), kernels[-1], banding.lines[-1]
     parameters = {t: p for kernel in kernels for t, p in zip(kernel.tensors, kernel.spec.parameters, strict=True)}
     stages = tuple(
         Stage(kernel.spec, tuple(tensors.index(t) if t in tensors else None for t in kernel.tensors), own, held)

@@ -37,9 +37,13 @@ _MOST_PATCHES = 8
 _CPU_ITEMS_PER_GROUP = 1024
 
 
-def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
+def has_many_sources(spec: Spec) -> bool:
     reads = {read for e in spec.expressions for read in e.loads if read.op == "read"}
-    if not spec.over and sum(spec.column in read.args[0].variables for read in reads) > _MOST_PATCHES:
+    return not spec.over and sum(spec.column in read.args[0].variables for read in reads) > _MOST_PATCHES
+
+
+def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
+    if has_many_sources(spec):
         yield Candidate(partial(write, patch=Patch(1)))
         return
     if target.kind == "cpu":

@@ -6,6 +6,8 @@ from itertools import accumulate
 
 Block = tuple[int, int, int]
 """(start, end, size): `size` units that are live from `start` up to, but not including, `end`."""
+Shape = Sequence[tuple[Block, int]]
+"""Blocks that are placed as one, each so far above the shape's offset."""
 
 
 def lower_bound(blocks: Iterable[Block]) -> int:

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 
-from planner.memory.packing.blocks import Block
+from planner.memory.packing.blocks import Block, Shape, height
 
 _ORDERS: tuple[Callable[[int, int, int], tuple[int, ...]], ...] = (
     lambda start, end, size: (-size, start),
@@ -17,11 +17,26 @@ _ORDERS: tuple[Callable[[int, int, int], tuple[int, ...]], ...] = (
 
 def greedy_packings(blocks: Sequence[Block]) -> Iterator[list[int]]:
     """One list of offsets for each order. Lifetimes are given as section numbers, counted from 0."""
+    return _packings([[(block, 0)] for block in blocks], blocks)
+
+
+def pack_shapes(shapes: Sequence[Shape]) -> list[int]:
+    """An offset for each, by the best of the greedy orders."""
+    outlines = list(map(_outline, shapes))
+    return min(_packings(shapes, outlines), key=lambda offsets: height(outlines, offsets))
+
+
+def _outline(shape: Shape) -> Block:
+    starts, ends, tops = zip(*((start, end, above + size) for (start, end, size), above in shape), strict=True)
+    return min(starts), max(ends), max(tops)
+
+
+def _packings(shapes: Sequence[Shape], outlines: Sequence[Block]) -> Iterator[list[int]]:
     for key in _ORDERS:
-        occupancy = _Occupancy(max(end for _, end, _ in blocks))
-        offsets = [0] * len(blocks)
-        for _, index in sorted((key(*block), index) for index, block in enumerate(blocks)):
-            offsets[index] = occupancy.place(*blocks[index])
+        occupancy = _Occupancy(max(end for _, end, _ in outlines))
+        offsets = [0] * len(shapes)
+        for _, index in sorted((key(*outline), index) for index, outline in enumerate(outlines)):
+            offsets[index] = occupancy.place(shapes[index])
         yield offsets
 
 
@@ -37,18 +52,21 @@ class _Occupancy:
         self._filed: list[list[int]] = [[] for _ in range(2 * self._leaves)]
         self._within: list[list[int]] = [[] for _ in range(2 * self._leaves)]
 
-    def place(self, start: int, end: int, size: int) -> int:
-        covered, above = self._nodes(start, end)
-        taken = [self._within[node] for node in covered if self._within[node]]
-        taken += [self._filed[node] for node in above if self._filed[node]]
+    def place(self, shape: Shape) -> int:
+        taken, filed = [], []
+        for (start, end, size), lift in shape:
+            covered, above = self._nodes(start, end)
+            taken += [(self._within[node], lift, size) for node in covered if self._within[node]]
+            taken += [(self._filed[node], lift, size) for node in above if self._filed[node]]
+            filed += [(node, lift, lift + size) for node in covered if size]
         offset, tried = 0, -1
         while offset != tried:
             tried = offset
-            for edges in taken:
-                offset = _first_gap(edges, offset, size)
-        for node in covered:
-            _occupy(self._filed[node], offset, offset + size)
-            while node and _occupy(self._within[node], offset, offset + size):
+            for edges, lift, size in taken:
+                offset = _first_gap(edges, offset + lift, size) - lift
+        for node, low, high in filed:
+            _occupy(self._filed[node], offset + low, offset + high)
+            while node and _occupy(self._within[node], offset + low, offset + high):
                 node >>= 1
         return offset
 
