@@ -12,6 +12,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from bench.conformance.backend import FuselineBackend
 from planner import UnsupportedModel
+from planner.importer.refusals import Refused
 from planner.ir.dtypes import DType
 
 _PLAIN_TYPES = "FLOAT DOUBLE FLOAT16 BFLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
@@ -91,7 +92,7 @@ def run_case(case: Case, device: str) -> Outcome:
             if not case.is_random:
                 _compare(actual, expected, case.rtol, max(case.atol, _noise(case, expected)))
     except UnsupportedModel as refusal:
-        return Outcome(case.name, "refused", str(refusal).removeprefix("the model cannot be planned: "))
+        return Outcome(case.name, "refused", refusal.reasons if isinstance(refusal, Refused) else str(refusal))
     except Exception as error:
         return Outcome(case.name, "failed", f"{type(error).__name__}: {' '.join(str(error).split())[:600]}")
     if case.is_random:
