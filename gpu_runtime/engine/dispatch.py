@@ -39,6 +39,7 @@ class Dispatcher:
             kernel = plan.kernels[position]
             formulas = kernel.size, tuple(choice.up_to for choice in kernel.choices), kernel.variants
             self._family[position] = families.setdefault(formulas, position)
+        self._stages = {position: stages for position in self.winners if (stages := plan.stages_of(position))}
 
     def programs(self) -> Iterator[str]:
         """The programs that some shape launches."""
@@ -65,16 +66,28 @@ class Dispatcher:
         scalars = [evaluate(scalar, dims) for scalar in way.scalars]
         return Dispatch(position, variant, way.program, tuple(grid), tuple(scalars))
 
+    def in_place_of(self, position: int, variant: int, dims: Dims) -> list[Dispatch]:
+        """What a variant launches: itself, or the kernel's stages."""
+        if self.plan.kernels[position].variants[variant].apart:
+            return self.dispatches(dims, positions=self._stages[position])
+        return [self.dispatch(position, variant, dims)]
+
     def dispatches(
-        self, dims: Dims, choice: int | None = None, ranges: Ranges | None = None, positions: range | None = None
+        self,
+        dims: Dims,
+        choice: int | None = None,
+        ranges: Ranges | None = None,
+        positions: range | None = None,
+        both_forms: bool = False,
     ) -> list[Dispatch]:
         """The launches for a shape. `choice` takes that choice of each kernel, or its last, whatever the size.
 
         With `ranges`, the shape only chooses the variants, and the grids suffice for every shape in those ranges.
+        With `both_forms`, the stages of a joined kernel are launched even if it is too.
         """
         chosen: dict[int, int] = {}
         known: dict[tuple[int, int], Dispatch] = {}
-        dispatches = []
+        dispatches: list[Dispatch] = []
         for position in positions or self.runnable(dims):
             family, winners = self._family[position], self.winners[position]
             if family not in chosen:
@@ -83,6 +96,8 @@ class Dispatcher:
             if (dispatch := known.get((family, variant))) is None:
                 dispatch = known[family, variant] = self.dispatch(position, variant, dims, ranges)
             if all(dispatch.grid):
+                while not both_forms and dispatches and dispatches[-1].position in self._stages.get(position, ()):
+                    dispatches.pop()
                 dispatches.append(Dispatch(position, variant, dispatch.program, dispatch.grid, dispatch.scalars))
         return dispatches
 

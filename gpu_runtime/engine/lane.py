@@ -185,7 +185,7 @@ class Lane:
                 continue
             self.send_samples(model, index, dims)
             for choice in range(max(map(len, dispatcher.winners.values()), default=0)):
-                dispatches = dispatcher.dispatches(dims, choice)
+                dispatches = dispatcher.dispatches(dims, choice, both_forms=True)
                 programs = {dispatch.program for dispatch in dispatches}
                 if not programs <= launched:
                     launched |= programs

@@ -47,6 +47,7 @@ class KernelHarness:
         self, lane: Lane, model: Model, index: int, dims: Dims, positions: Sequence[int], slot: int = 0
     ) -> None:
         self._lane, self._model, self._index, self._positions = lane, model, index, positions
+        self._dims = dims
         self._plan = plan = model.dispatchers[index].plan
         self.kernel = plan.kernels[positions[0]]
         self._bound: list[BoundProgram] = []
@@ -82,7 +83,7 @@ class KernelHarness:
         blanks = [(result, np.zeros_like(result.before)) for result in self._results if result.is_cache]
         for result, zeros in blanks:
             self._lane.queue.write(result.buffer, result.offset, zeros)
-        self._lane.launch(self._model, self._index, [dispatch])
+        self._lane.launch(self._model, self._index, self._launched(dispatch))
         outcomes = []
         for result in self._results:
             width, count = result.dtype.itemsize, result.before.size // result.dtype.itemsize
@@ -107,6 +108,10 @@ class KernelHarness:
 
     def repeated(self, dispatch: Dispatch, count: int) -> Recording:
         """Dependent launches that take each layer's weights in turn, so those are no warmer than in a real run."""
+        if self.kernel.variants[dispatch.variant].apart:
+            binding = self._lane.binding(self._model)
+            launches = [binding.launch(self._index, stage) for stage in self._launched(dispatch)]
+            return self._lane.queue.record(launches * count)
         plan, uses = self._plan, []
         for position in self._positions[:count]:
             names = []
@@ -117,6 +122,9 @@ class KernelHarness:
         self._bound += bound
         launches = [Launch(bound[i % len(bound)].call, dispatch.grid, dispatch.scalars) for i in range(count)]
         return self._lane.queue.record(launches)
+
+    def _launched(self, dispatch: Dispatch) -> list[Dispatch]:
+        return self._model.dispatchers[self._index].in_place_of(dispatch.position, dispatch.variant, self._dims)
 
     def _is_like_weight(self, own: str, other: str) -> bool:
         """Integer constants stay, since they may be indices."""

@@ -5,10 +5,10 @@ caches with that one. Among variants that are close, this can change the order.
 """
 
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gpu_runtime.drivers.base import Recording
-from gpu_runtime.engine.dispatch import Dispatch
+from gpu_runtime.engine.dispatch import Dims, Dispatch
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 
@@ -27,27 +27,29 @@ def finalists(seconds: Sequence[float], winner: int) -> list[int]:
 
 
 def gains(
-    lane: Lane,
-    model: Model,
-    index: int,
-    run: Sequence[Dispatch],
-    positions: Collection[int],
-    rivals: Sequence[Dispatch],
+    lane: Lane, model: Model, index: int, dims: Dims, positions: Collection[int], rivals: Sequence[int]
 ) -> Mapping[int, float]:
-    """By variant, the seconds that each launch at `positions` saves as that rival. Inputs must be on the device.
+    """For each rival variant, the seconds that it saves at each of `positions`. Inputs must be on the device.
 
     A difference counts only if two thirds of the rounds agree on its sign.
     """
-    binding, queue = lane.binding(model), lane.queue
+    binding, queue, dispatcher = lane.binding(model), lane.queue, model.dispatchers[index]
 
-    def record(rival: Dispatch | None) -> Recording:
-        launched = [rival._replace(position=d.position) if rival and d.position in positions else d for d in run]
-        return queue.record([binding.launch(index, dispatch) for dispatch in launched])
+    def record(run: Iterable[Dispatch]) -> Recording:
+        return queue.record([binding.launch(index, dispatch) for dispatch in run])
 
-    standing = record(None)
-    if queue.time(standing) > _LONGEST_RUN_SECONDS:
+    run = dispatcher.dispatches(dims)
+    launched = {dispatch.position for dispatch in run}
+    forms = {position: {*dispatcher.plan.stages_of(position), position} for position in positions}
+    positions = [position for position in positions if forms[position] & launched]  # Others are stages, and joined.
+    replaced = {place for position in positions for place in forms[position]}
+    others, standing = [dispatch for dispatch in run if dispatch.position not in replaced], record(run)
+    if not positions or queue.time(standing) > _LONGEST_RUN_SECONDS:
         return {}
-    recordings = {rival.variant: record(rival) for rival in rivals}
+    recordings = {
+        rival: record(sorted(others + [d for at in positions for d in dispatcher.in_place_of(at, rival, dims)]))
+        for rival in rivals
+    }
     saved: dict[int, list[float]] = {variant: [] for variant in recordings}
     for _ in range(_ROUNDS):
         for variant, recording in recordings.items():

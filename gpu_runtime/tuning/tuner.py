@@ -183,7 +183,7 @@ class Tuner:
     def _walk(self, lane: Lane, contests: list[_Contest], deadline: float) -> None:
         """Run the plan on sample inputs, stopping at the first instance of each contested kernel."""
         model, index, dims = self._model, contests[0].index, contests[0].dims
-        dispatches = model.dispatchers[index].dispatches(dims)
+        dispatches = model.dispatchers[index].dispatches(dims, both_forms=True)
         if time.monotonic() < deadline:
             lane.workspace.fill(lane.queue, 0xFF)  # No variant may pass on results that an earlier run left behind.
             lane.send_samples(model, index, dims, contests[0].lengths)
@@ -218,11 +218,11 @@ class Tuner:
         lane.send_samples(model, index, dims, contests[0].lengths)
         for contest in contests:
             seconds, winner = contest.seconds, contest.winner
-            rivals = [contest.dispatches[variant] for variant in playoff.finalists(seconds, winner)]
-            rivals = [rival for rival in rivals if rival.program in model.executables]
+            rivals = playoff.finalists(seconds, winner)
+            rivals = [variant for variant in rivals if contest.dispatches[variant].program in model.executables]
             if rivals and math.isfinite(seconds[winner]) and time.monotonic() < deadline:
-                run, results = model.dispatchers[index].dispatches(dims), list(contest.results)
-                for variant, gain in playoff.gains(lane, model, index, run, contest.positions, rivals).items():
+                results = list(contest.results)
+                for variant, gain in playoff.gains(lane, model, index, dims, contest.positions, rivals).items():
                     results[variant] = max(seconds[winner] - gain, seconds[winner] / 2)
                 self._store.write(contest.key, json.dumps(results).encode())
                 self._apply(contest, results)
@@ -252,7 +252,7 @@ class Tuner:
         self, lane: Lane, harness: KernelHarness, dispatch: Dispatch, expected: list[NDArray[np.generic]]
     ) -> str | None:
         """Why the variant cannot be used, if it cannot."""
-        if not all(dispatch.grid):
+        if not _launches(harness.kernel, dispatch):
             return "its grid is empty"
         try:
             outcome = harness.outcome(dispatch)
@@ -296,7 +296,11 @@ def _contests(model: Model) -> list[_Contest]:
                     noise, penalties = model.device.timing_noise, _penalties(model, dispatcher, dispatches, dims)
                     contests[same] = _Contest(key, index, kernel, number, dims, lengths, dispatches, noise, penalties)
                 contests[same].positions.append(position)
-    return [contest for contest in contests.values() if all(contest.dispatches[contest.default].grid)]
+    return [contest for contest in contests.values() if _launches(contest.kernel, contest.dispatches[contest.default])]
+
+
+def _launches(kernel: Kernel, dispatch: Dispatch) -> bool:
+    return all(dispatch.grid) or kernel.variants[dispatch.variant].apart
 
 
 def _penalties(model: Model, dispatcher: Dispatcher, dispatches: list[Dispatch], dims: dict[str, int]) -> list[float]:

@@ -70,7 +70,10 @@ def one_plan(model: ModelPlan, plan: Plan) -> Json:
         "kind": "extra" if plan.limits else "hot" if plan.bound else "general",
         "steps": [_step(plan, step) for step in plan.steps],
         "requirements": [requirement.message for requirement in plan.requirements],
-        "kernels": [_kernel(kernel, largest) for kernel in plan.kernels],
+        "kernels": [
+            _kernel(kernel, largest) | {"instead_of": [plan.kernels[stage].name for stage in plan.stages_of(position)]}
+            for position, kernel in enumerate(plan.kernels)
+        ],
         "tensors": [_tensor(tensor, largest, sliced.get(tensor.name)) for tensor in plan.tensors],
         "memory": asdict(plan.memory) | {"state": model.state.bytes if model.state else 0},
     }

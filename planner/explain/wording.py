@@ -39,7 +39,10 @@ def ops(names: Sequence[str]) -> list[str]:
 
 def stages(kernel: Json, between: str) -> list[str]:
     """The operators of each product or window in a kernel of several. Any other kernel has one stage."""
-    return [between.join(ops(part)) for part in kernel["stages"] or [kernel["ops"]]]
+    first, *rest = (between.join(ops(part)) for part in kernel["stages"] or [kernel["ops"]])
+    if apart := kernel["instead_of"]:
+        first = f"where it is faster than {apart[0]} to {apart[-1]}: {first}"
+    return [first, *rest]
 
 
 def several_products(run: Sequence[Json], summary: Json) -> str:

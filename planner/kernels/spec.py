@@ -131,6 +131,8 @@ class Spec:
     sizes: int = 0
     root: Primitive | None = None
     """An unfusable primitive, with its loads turned into reads."""
+    keeps_stages: bool = False
+    """Whether the plan also has each of the `stages` as a kernel, so that the tuner can time both forms."""
     stages: tuple[Stage, ...] = ()
     """A kernel of bands has these for statements. Its `batch` is the image, and its `row` the last stage's line."""
     bands: int = 0

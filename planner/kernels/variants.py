@@ -65,11 +65,15 @@ class KernelLibrary:
         by_size = dict(sorted(by_size.items()))
         rankings = [sorted(candidates, key=lambda candidate: candidate.cost(dims)) for dims in by_size.values()]
         length = 1 if once else math.ceil(_list_length(spec) / math.sqrt(len(rankings)))
-        listed = list(dict.fromkeys(candidate for ranking in rankings for candidate in ranking[:length]))
+        joined = ([candidate for candidate in ranking if candidate.write] for ranking in rankings)
+        listed = list(dict.fromkeys(candidate for ranking in joined for candidate in ranking[:length]))
         sizes = list(by_size)
         limits = [math.isqrt(a * b) for a, b in zip(sizes, [*sizes[1:], sizes[-1]], strict=True)]
         choices = zip(limits, rankings, by_size.values(), strict=True)
         variants = [self._variant(spec, candidate, once, self.target) for candidate in listed]
+        for candidate in (candidate for candidate in candidates if candidate.write is None):
+            listed.append(candidate)
+            variants.append(replace(variants[0], label="apart", grid=(0, 1, 1), apart=True))
         if self.target.group_limit_varies and all(self.programs[v.program].group[0] > _SMALL_GROUP for v in variants):
             # The runtime falls back on this one where the device refuses the others their groups.
             modest = replace(self.target, max_group_size=_SMALL_GROUP)
@@ -82,6 +86,7 @@ class KernelLibrary:
         )
 
     def _variant(self, spec: Spec, candidate: Candidate, once: bool, target: Target) -> Variant:
+        assert candidate.write is not None
         written = candidate.write(Source(spec, target, generic=once and spec.kind == "loop"))
         key = written.key
         self.programs[key] = written.program

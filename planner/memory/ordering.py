@@ -55,9 +55,14 @@ def lowest_peak(kernels: list[Lowered], managed: Callable[[Tensor], bool]) -> tu
 
 
 def orders(kernels: list[Lowered], managed: Callable[[Tensor], bool]) -> list[tuple[list[Lowered], Lifetimes]]:
-    pairs = {kernel: safe_pairs(kernel) for kernel in kernels}
-    found = (kernels, depth_first(kernels), _freeing_first(kernels, managed))
+    pairs = {kernel: safe_pairs(kernel) for kernel in _with_kept_stages(kernels) if not kernel.spec.keeps_stages}
+    found = map(_with_kept_stages, (kernels, depth_first(kernels), _freeing_first(kernels, managed)))
     return [(order, Lifetimes.of(order, managed, pairs)) for order in found]
+
+
+def _with_kept_stages(kernels: Sequence[Lowered]) -> list[Lowered]:
+    """The joined kernel comes last, so its inputs outlive the stages, and the arena suffices for either form."""
+    return [each for kernel in kernels for each in (*(kernel.stages if kernel.spec.keeps_stages else ()), kernel)]
 
 
 def _dependencies(kernels: Sequence[Lowered]) -> dict[Lowered, list[Lowered]]:

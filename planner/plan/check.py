@@ -8,7 +8,7 @@ Time runs in half steps. Uploads that precede kernel k happen at 2k, and the ker
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -27,6 +27,7 @@ def check_plan(plan: Plan, target: Target) -> None:
         _check_placement(plan, tensor, target)
     for kernel in plan.kernels:
         _check_kernel(plan, kernel, target)
+    _check_forms(plan)
     _check_caches(plan)
     histories = _replay(plan)
     _hold_across_trips(histories, check_steps(plan))
@@ -77,6 +78,27 @@ def _check_kernel(plan: Plan, kernel: Kernel, target: Target) -> None:
         needed <= target.max_argument_bytes,
         f"{kernel.name} has {needed} bytes of arguments, and the device takes {target.max_argument_bytes}",
     )
+
+
+def _check_forms(plan: Plan) -> None:
+    """The replay runs both forms of a fusion. Each must also do by itself."""
+
+    def touched(kernels: Iterable[Kernel], writes: bool) -> set[str]:
+        tensors = (plan.placements.get(a.tensor) for k in kernels for a in k.arguments if a.writes == writes)
+        return {tensor.alias_of or tensor.name for tensor in tensors if tensor}
+
+    for position, joined in enumerate(plan.kernels):
+        if not any(variant.apart for variant in joined.variants):
+            continue
+        span = plan.stages_of(position)
+        apart = plan.kernels[max(span.start, 0) : position]
+        plain = all(kernel.stage == "run" and not kernel.stages for kernel in apart)
+        _require(plain and 0 < len(apart) == len(span), f"{joined.name} does not follow its stages")
+        results, made = touched([joined], True), touched(apart, True)
+        _require(results <= made, f"{joined.name} has a result that its stages lack")
+        _require(made.isdisjoint(touched([joined], False)), f"{joined.name} reads a result of its stages")
+        needed = touched(plan.kernels[position + 1 :], False) | {port.tensor for port in plan.outputs}
+        _require(needed.isdisjoint(made - results), f"{joined.name} lacks a result of its stages that is read later")
 
 
 def _check_caches(plan: Plan) -> None:

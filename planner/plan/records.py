@@ -139,6 +139,8 @@ class Variant:
     """Work-groups along each axis. If any is 0, the launch is skipped."""
     scalars: tuple[Formula, ...] = ()
     """In a plan that has `sizes`, those of run kernels are numbers: the places there of the symbols that they read."""
+    apart: bool = False
+    """Whether it leaves the work to the kernel's stages: see `Plan.stages_of`. Its own grid is empty."""
 
 
 @dataclass(frozen=True)
@@ -302,6 +304,14 @@ class Plan:
         """The distinct shapes at which run kernels are chosen and tuned."""
         choices = (choice for kernel in self.kernels if kernel.stage == "run" for choice in kernel.choices)
         return tuple({tuple(choice.dims.items()): choice.dims for choice in choices}.values())
+
+    def stages_of(self, position: int) -> range:
+        """Where a fusion is in doubt, the plan has both forms: a kernel for each stage, and then the joined one.
+
+        These are the positions of the former, which run only if the joined kernel's variant is `apart`.
+        """
+        kernel = self.kernels[position]
+        return range(position - len(kernel.stages) * any(variant.apart for variant in kernel.variants), position)
 
     def address(self, name: str) -> tuple[Region, int]:
         """The region and byte offset of a tensor, through any alias."""

@@ -8,6 +8,7 @@ from planner import Plan, Target
 from planner.errors import UnsafePlan
 from planner.plan import Argument, Choice, Kernel, MemoryUse, Placement, Port, Upload, Variant
 from planner.plan.check import check_plan
+from tests.runtime.plans import in_both_forms, lookup
 
 
 def kernel(name, stage, reads, writes, internal=()):
@@ -161,3 +162,21 @@ def test_the_limits_of_the_device_are_kept():
         check_plan(PLAN, Target(max_argument_bytes=67))
     with pytest.raises(UnsafePlan, match="'joined' crosses from one buffer into the next"):
         check_plan(PLAN, Target(max_buffer_bytes=128))
+
+
+@pytest.mark.parametrize(
+    ("position", "change", "fault"),
+    [
+        (3, {"stages": (("a",), ("b",), ("c",))}, "does not follow its stages"),
+        (3, {"arguments": (Argument("ids"), Argument("bumped", True), Argument("y", True))}, "its stages lack"),
+        (3, {"arguments": (Argument("h"), Argument("bumped", True))}, "reads a result of its stages"),
+        (4, {"arguments": (Argument("h"), Argument("y", True), Argument("total", True))}, "is read later"),
+    ],
+)
+def test_each_form_of_a_fusion_must_do_by_itself(position, change, fault):
+    plan = in_both_forms(lookup(Target()), "joined", 0).plan.general
+    check_plan(plan, Target())
+    kernels = list(plan.kernels)
+    kernels[position] = replace(kernels[position], **change)
+    with pytest.raises(UnsafePlan, match=fault):
+        check_plan(replace(plan, kernels=tuple(kernels)), Target())

@@ -47,6 +47,12 @@ PROGRAMS = {
     "wrong": program("wrong", "float source, float h", "if (i + 1 < get_num_groups(0)) h[i] = source[i] + 1;"),
     "broken": program("broken", "float source, float h", "h[i] = no_such_name;"),
 }
+_JOINED = """int id = ids[i];
+    if (id < 0 || id >= n) { *status = 1; id = 0; }
+    volatile float one = 1; for (int j = 0; j < %d; j++) one = one;
+    for (int j = 0; j < 4; j++) h[4 * i + j] = table[4 * id + j] + one;"""
+for name, delay in (("joined", 0), ("slowly_joined", 100_000)):
+    PROGRAMS[name] = program(name, "int ids, float table, float h, int status", _JOINED % delay)
 PROGRAMS["huge"] = dataclasses.replace(PROGRAMS["bump"], group=(1 << 20, 1, 1))
 
 
@@ -121,6 +127,24 @@ def lookup(target, seed=0, entries=64, variants=("bump",), batching=True, spare=
         batching=Batching("batch", {"ids": 0}, {"y": 0, "total": 0}) if batching else None,
     )
     return Compiled(model, {64: table})
+
+
+def in_both_forms(compiled, joined, default):
+    """A lookup whose first two kernels are followed by one that joins them. Its variant 1 leaves them apart."""
+    plan = compiled.plan.general
+    gather = plan.kernels[1]
+    together = dataclasses.replace(gather.variants[0], label=joined, program=joined)
+    kernel = dataclasses.replace(
+        gather,
+        name="both",
+        arguments=(*gather.arguments[:2], Argument("bumped", True), gather.arguments[3]),
+        variants=(together, dataclasses.replace(together, label="apart", grid=(0, 1, 1), apart=True)),
+        choices=(dataclasses.replace(gather.choices[0], variant=default),),
+        stages=(("gather",), ("bump",)),
+    )
+    tensors = tuple(dataclasses.replace(tensor, last=4) if tensor.last == 3 else tensor for tensor in plan.tensors)
+    plan = dataclasses.replace(plan, kernels=(*plan.kernels[:3], kernel, plan.kernels[3]), tensors=tensors)
+    return dataclasses.replace(compiled, plan=dataclasses.replace(compiled.plan, general=plan))
 
 
 def some_ids(rows, length, seed=0, entries=64):

@@ -13,7 +13,7 @@ from gpu_runtime.tensors.comparison import relative_error
 from gpu_runtime.tuning import playoff
 from gpu_runtime.tuning.harness import KernelHarness
 from gpu_runtime.tuning.tuner import Tuner
-from tests.runtime.plans import check_lookup, lookup, some_ids
+from tests.runtime.plans import check_lookup, in_both_forms, lookup, some_ids
 
 
 @pytest.fixture(params=["cpu", "staged_cpu"])
@@ -54,6 +54,20 @@ def test_variants_that_are_level_alone_are_decided_in_the_whole_run(device, monk
             assert [trial.chosen for trial in session.trials] == [False, True]
             check_lookup(session.run({"ids": some_ids(3, 5)}), some_ids(3, 5))
         monkeypatch.setattr(playoff, "gains", None)
+
+
+@pytest.mark.parametrize("default", [0, 1])
+@pytest.mark.parametrize(
+    ("stage", "joined", "launched"),
+    [("slow", "joined", ["both", "finish"]), ("bump", "slowly_joined", ["gather", "bump", "finish"])],
+)
+def test_the_faster_form_of_a_fusion_runs_and_the_other_does_not(device, default, stage, joined, launched):
+    compiled = in_both_forms(lookup(dataclasses.replace(device.target, kind="gpu"), variants=[stage]), joined, default)
+    with Session(compiled, device, tune=True) as session:
+        session.poison()
+        check_lookup(session.run({"ids": some_ids(3, 5)}), some_ids(3, 5))
+        assert [kernel.name for kernel in session.profile()] == launched
+        assert not any(trial.failure for trial in session.trials)
 
 
 def test_a_spent_budget_keeps_the_default_until_tuning_has_no_limit(device):
