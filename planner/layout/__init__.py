@@ -11,6 +11,7 @@ from planner.layout.outputs import settle_outputs
 from planner.layout.passes import join_passes
 from planner.layout.precision import IN_HALVES, choose_stored_types
 from planner.layout.requantisation import shorten_requantisation
+from planner.layout.scaled_rows import scale_rows_in_loads
 from planner.target import Target
 
 
@@ -29,3 +30,4 @@ def choose_layout(graph: Graph, target: Target, precision: str, by_winograd: dic
     shorten_requantisation(graph, exactly=precision == "fp32")
     dequantise_late(graph)
     choose_stored_types(graph, target, precision)
+    scale_rows_in_loads(graph, target, precision)
