@@ -25,8 +25,8 @@ from gpu_runtime import Client, Device, Pool, PoolSettings, Session, host, open_
 from gpu_runtime.local.bench import median_ms
 
 PEERS = ("onnxruntime", "openvino")
-SETTLE_SECONDS = 0.05
-"""A pause after each turn, in which the last engine's threads stop spinning."""
+SETTLE_SECONDS = 0.1
+"""A pause after each turn, in which the last engine's threads stop spinning. onnxruntime's take about 45 ms."""
 
 Engine = Callable[[Tensors], Tensors]
 
@@ -36,6 +36,10 @@ def onnxruntime_engine(model: Model, batch: int, threads: int) -> Engine:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    if (
+        len(cores := host.own_cores()) == threads > 1
+    ):  # It pins its threads by default, but not once their number is set.
+        options.add_session_config_entry("session.intra_op_thread_affinities", ";".join(str(n + 1) for n in cores[1:]))
     options.log_severity_level = 3
     for name, size in model.dims(batch).items():
         options.add_free_dimension_override_by_name(name, size)

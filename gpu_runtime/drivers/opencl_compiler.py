@@ -26,6 +26,9 @@ def all_devices() -> list[cl.Device]:
     # PoCL counts the machine's cores, whatever the container allows. The variable was renamed in version 4.
     if not {"POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"} & os.environ.keys():
         os.environ["POCL_MAX_PTHREAD_COUNT"] = os.environ["POCL_CPU_MAX_CU_COUNT"] = str(host.cores())
+        # On a busy machine two of its threads can share a core for seconds. PoCL can only keep thread n to core n.
+        if host.own_cores() == list(range(host.cores())):
+            os.environ.setdefault("POCL_AFFINITY", "1")
     try:
         platforms = cl.get_platforms()
     except cl.Error:

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import math
 import os
 import pickle
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from gpu_runtime import NoDevice, Session, list_devices, open_device
+from gpu_runtime import NoDevice, Session, host, list_devices, open_device
 from gpu_runtime.drivers import compile_farm, discovery, opencl, opencl_compiler, opencl_target
 from gpu_runtime.errors import BuildFailed
 from tests.runtime.plans import PROGRAMS, check_lookup, lookup, program, some_ids
@@ -76,6 +77,25 @@ def test_a_compiler_of_opencl_c_1_1_fails_the_test_kernel(cpu, tmp_path, monkeyp
     command = [sys.executable, "-c", f"import gpu_runtime; gpu_runtime.open_device({cpu.spec!r})"]
     result = subprocess.run(command, env=os.environ | {"FUSELINE_CACHE": str(tmp_path)}, capture_output=True, text=True)
     assert "fails the test kernel" in result.stderr
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_pocl_has_a_core_for_each_thread_and_keeps_to_the_cores_of_its_process(first):
+    cores = host.own_cores()[first:]
+    if not cores or cores != list(range(first, first + len(cores))):
+        pytest.skip("needs the machine's first two cores")
+    code = f"""
+import os
+os.sched_setaffinity(0, {cores})
+from gpu_runtime.drivers.opencl_compiler import all_devices
+before = set(os.listdir("/proc/self/task"))
+all_devices()
+print(sorted(sorted(os.sched_getaffinity(int(thread))) for thread in set(os.listdir("/proc/self/task")) - before))
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("POCL_")}
+    threads = json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
+    assert all(set(own) <= set(cores) for own in threads)
+    assert all((cores if first else [core]) in threads for core in cores)
 
 
 def test_opencl_tells_cards_on_one_bus_apart():
