@@ -45,6 +45,7 @@ class Session:
         self._model = model = Model(device, compiled.plan, variant)
         self._lane = lane = Lane(device, compiled.plan.target.max_buffer_bytes)
         self._last: tuple[Run, int, dict[str, int]] | None = None
+        self._checked: tuple[object, int, dict[str, int]] | None = None
         try:
             tuner = Tuner(model, tuning_seconds) if tune else None
             model.build()
@@ -89,8 +90,7 @@ class Session:
         given = without_fixed(self._model.plan.fixed, {name: np.asarray(value) for name, value in inputs.items()})
         arrays = codes.encode(given, self._model.plan.inputs)
         if lengths is None:
-            dims = bind_inputs(self._model.plan, arrays)
-            index = self._model.plan.select(dims)
+            index, dims = self._plan_for(arrays)
             run = self._lane.run_for(self._model, index, dims)
         else:
             dims, index = bind_packed_inputs(self._model.plan, arrays, lengths), 0
@@ -106,6 +106,14 @@ class Session:
         names = list(outputs or run.outputs)
         self._lane.execute(run, names)
         return codes.decode({name: run.outputs[name].array.copy() for name in names}, run.plan.outputs)
+
+    def _plan_for(self, inputs: Mapping[str, NDArray[np.generic]]) -> tuple[int, dict[str, int]]:
+        """Its index, and the symbols' values. Inputs like the last call's are not checked again."""
+        signature = [(name, array.shape, array.dtype) for name, array in inputs.items()]
+        if self._checked is None or self._checked[0] != signature:
+            dims = bind_inputs(self._model.plan, inputs)
+            self._checked = signature, self._model.plan.select(dims), dims
+        return self._checked[1:]
 
     def _place_rows(self, run: Run, slots: Sequence[int], pasts: Sequence[int]) -> None:
         state, rows = self._model.plan.state, len(run.lengths)
