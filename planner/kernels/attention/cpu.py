@@ -22,7 +22,7 @@ from planner.target import Target
 
 _BLOCK_BYTES = 24 * 1024
 """A block of keys and values, which stays in L1."""
-_MOST_QUERIES = 112
+_MOST_QUERIES = 128
 
 
 def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
@@ -49,6 +49,7 @@ class _Holes(BodyHoles):
     store_lanes: Expr
     zero_if_masked: bool
     exp: str
+    transpose: str
     load_query: Lanes
     load_key: Lanes
     load_value: Lanes
@@ -89,10 +90,10 @@ def write(source: Source) -> WrittenVariant:
     scoring.assign("scores[j]", replace(scored, {PRODUCT: scoring.register("scores[j]", DType.F32, lane)}), lane)
 
     epilogue, store_lane = setup.inner(), lane_of(widest_lanes(width, target.vector_width))
-    row = epilogue.declare("row", "first_row + r", rows)
+    row = epilogue.declare("row", "first_row + q * LANES + r", rows)
     column, _ = run_of(epilogue, "run", "c", width, store_lane, whole=True)
     elements = Elements({spec.batch: batch, spec.row: row, spec.column: column}, store_lane)
-    finish_elements(epilogue, elements, "sums[r / LANES][c + l][r % LANES]")
+    finish_elements(epilogue, elements, "lines[r][c + l]")
 
     holes = _Holes(
         setup=setup,
@@ -105,9 +106,8 @@ def write(source: Source) -> WrittenVariant:
         store_lanes=store_lane.extent,
         zero_if_masked=spec.zero_if_masked,
         exp=source.helper("inline_decay", f"float{lanes}"),
-        load_query=copy(
-            "query[r / LANES][c + l][r % LANES] = {0};", query, spec.row, "first_row + min(r, rows - 1)", depth
-        ),
+        transpose=source.helper("transpose_square"),
+        load_query=copy("lines[r][c + l] = {0};", query, spec.row, "first_row + min(q * LANES + r, rows - 1)", depth),
         load_key=copy("key[j][c + l] = {0};", key, position, "first_key + min(j, keys - 1)", depth),
         load_value=copy("value[j][c + l] = {0};", value, position, "first_key + j", spec.column),
         score=scoring,

@@ -12,7 +12,7 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import FALSE, TRUE, ZERO, Expr, const, node, variable, walk
 from planner.ir.polynomial import content
 from planner.ir.rewrite import substitute
-from planner.ir.scalar import as_index, before_saturation
+from planner.ir.scalar import as_index, before_saturation, maximum, minimum
 from planner.kernels.writer.block import Block, bare, c_type
 from planner.kernels.writer.dialect import C_TYPES, INFIX, VECTOR_ELEMENTS
 from planner.kernels.writer.source import Source
@@ -251,6 +251,7 @@ class Lanes(Block):
     def vector(self, expr: Expr, lane: Expr) -> str:
         """On a CPU, an expression or a condition on floats as one vector. Other parts go lane by lane."""
         texts: dict[Expr, str] = {}
+        expr = _upper_limit_first(expr)
         nodes = list(walk([expr], lambda e: _is_native(e, lane)))
         uses = [arg for e in nodes if _is_native(e, lane) for arg in e.args * (1 + (e.op in ("min", "max")))]
         for e in nodes:
@@ -299,6 +300,13 @@ class Lanes(Block):
             self.tile(name, DType.I32 if is_mask else e.dtype, lane)
             self.each_lane(lane, f"{name}[l] = -(int)({{0}});" if is_mask else f"{name}[l] = {{0}};", e)
         return f"VECTOR({lane.extent}, {name})" if e.dtype is DType.F32 else f"(*({_vector_type(e, lane)} *){name})"
+
+
+def _upper_limit_first(e: Expr) -> Expr:
+    """Compilers make a lower limit of 0 into a mask of bits, after which they miss the instruction for a minimum."""
+    if e.op == "min" and (raised := e.args[0]).op == "max" and raised.args[1].constant == 0 < (e.args[1].constant or 0):
+        return maximum(minimum(raised.args[0], e.args[1]), raised.args[1])
+    return e
 
 
 def _is_worth_words(e: Expr) -> bool:
