@@ -65,8 +65,7 @@ class _Holes(BodyHoles):
     multiply: str
     load_matrices: str | None
     add_squares: str | None
-    send: str | None
-    """With the three before it, the names of helpers."""
+    """With the two before it, the names of helpers."""
     load_left: Lanes
     load_right: Lanes
     right_is_weights: bool
@@ -110,7 +109,6 @@ def write(source: Source, tiling: TensorTiling) -> WrittenVariant:
         multiply=source.helper("wgmma", types, wide) if t.wgmma else source.helper("mma", types),
         load_matrices=None if t.wgmma else source.helper("load_matrices", "plain"),
         add_squares=None if spec.row_factor is None else source.helper("add_squares", types),
-        send=source.helper("send", kind) if t.split > 1 else None,
         steps=block.steps_text,
         setup=block.setup,
         load_left=load_left,
@@ -144,12 +142,16 @@ class _Block:
         return epilogue, needed + epilogue.registers
 
     def _bands(self, block: Lanes) -> Iterator[Place]:
-        """Each vector that a thread finishes, of the band of rows that its block of a cluster is given."""
+        """Each vector that a thread finishes, of the band of rows that its block of a cluster is given.
+
+        In a turn, a warp takes eight rows of four vectors, as it holds them in the main loop.
+        """
         t, tile = self.t, self.tile
-        band, per_row = t.rows // t.split, t.columns // tile.lanes
+        band, across, warps = t.rows // t.split, t.columns // (4 * tile.lanes), t.threads // 32
+        count = band // 8 * across
         for turn in range(self.turns):
-            item = f"(ITEM + {turn * t.threads})"
-            live = TRUE if (turn + 1) * t.threads <= band * per_row else flag(f"({item} < {band * per_row})")
-            row = tile.row(block, f"GROUP % {t.split} * {band} + {item} / {per_row}")
-            column = tile.column(block, f"{item} % {per_row} * {tile.lanes}", tile.lane)
+            own = f"(warp + {turn * warps})"
+            live = TRUE if (turn + 1) * warps <= count else flag(f"({own} < {count})")
+            row = tile.row(block, f"GROUP % {t.split} * {band} + {own} / {across} * 8 + lane / 4")
+            column = tile.column(block, f"({own} % {across} * 4 + lane % 4) * {tile.lanes}", tile.lane)
             yield tile.elements(row, column, live), f"totals[{turn}][l]"

@@ -42,7 +42,7 @@ class TensorTiling:
 
     @property
     def shared_bytes(self) -> int:
-        inbox = self.rows * (self.columns + 4) * 4 if self.split > 1 else 0
+        inbox = self.rows * self.columns * 4 + 16 if self.split > 1 else 0
         return self.stages * (self.rows + self.columns) * LINE_BYTES + inbox + 4 * self.rows * self.normed + 1024
 
     @property
@@ -67,10 +67,10 @@ _WGMMA = (
     (128, 128, (2, 1), (3, 6)),
     (128, 160, (2, 1), (3, 5)),
     (128, 96, (2, 1), (4, 7)),
-    (128, 64, (2, 1), (3, 4, 6)),
+    (128, 64, (2, 1), (3, 4, 7)),
     (128, 32, (2, 1), (3, 5)),
-    (64, 128, (1, 1), (3, 4, 6)),
-    (64, 96, (1, 1), (5,)),
+    (64, 128, (1, 1), (3, 4, 7)),
+    (64, 96, (1, 1), (5, 8)),
     (64, 64, (1, 1), (3, 6, 12)),
     (64, 32, (1, 1), (4, 8, 12)),
 )
