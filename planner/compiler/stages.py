@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from planner.fusion.fuser import fuse
+from planner.fusion.moments import explain_norms
 from planner.ir.graph import Graph, in_order, static_tensors
 from planner.ir.index import value_at
 from planner.ir.primitives import Constant, Input
@@ -126,13 +127,14 @@ def plan_run(
             join_norms(graph, copy_rows=precision == "tf32")
         log.debug("packed:\n%s", graph)
     given = [*graph.inputs, *(packed.tables if packed else ())]
-    choose_layout(graph, target, precision, shared.by_winograd)
+    norms_apart = choose_layout(graph, target, precision, shared.by_winograd, fused)
     static = static_tensors(graph.tensors()).difference(graph.outputs.values())
     shared.weights.merge(graph, static.__contains__)
     log.debug("laid out:\n%s", graph)
     weights, faults = dict.fromkeys(weights_read_by(graph)), whole[0] if whole else Faults()
     stored = list(graph.outputs.values())
     groups = fuse(stored, {*given, *weights}, _most_arguments(target), fused, on_tensor_cores)
+    explain_norms(groups, norms_apart)
     log.debug(
         "fused:\n%s",
         "\n".join(f"{group.kind} {group.tensors}" for group in groups) if log.isEnabledFor(logging.DEBUG) else "",

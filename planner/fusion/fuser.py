@@ -9,12 +9,25 @@ from dataclasses import replace
 
 from planner.fusion import rules
 from planner.fusion.group import Component, Group, Kind, Output, Refused
+from planner.fusion.moments import moments_in_epilogue
 from planner.fusion.partners import of_partner, partner_distance
 from planner.fusion.placement import Place, follow, spread
 from planner.ir.expr import ONE, TRUE, ZERO, Expr
 from planner.ir.graph import axes_of, expand, in_order, is_view, operands_of
 from planner.ir.index import stride_along
-from planner.ir.primitives import Appended, Attention, Computed, Concat, Contract, Copy, Map, Reduce, Reduction
+from planner.ir.moments import spelled_out
+from planner.ir.primitives import (
+    Appended,
+    Attention,
+    Computed,
+    Concat,
+    Contract,
+    Copy,
+    Map,
+    Reduce,
+    Reduction,
+    StripMoments,
+)
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
 from planner.ir.scalar import conjuncts, select
 from planner.ir.shaping import replaced
@@ -72,6 +85,8 @@ class _Fuser:
                 self._map(tensor, tensor.op)
             elif isinstance(tensor.op, Reduce):
                 self._reduce(tensor, tensor.op)
+            elif isinstance(tensor.op, StripMoments):
+                self._moments(tensor, tensor.op)
             else:
                 self._complex(tensor)
         return self._finish()
@@ -102,6 +117,14 @@ class _Fuser:
         group.outputs.append(Output(source, cache, at))
         group.reads |= dict.fromkeys(load.value for position in at for load in position.loads)
         self.writers[cache] = [group]
+
+    def _moments(self, tensor: Tensor, op: StripMoments) -> None:
+        home = self.home.get(tensor.sources[0])
+        component = home and moments_in_epilogue(tensor, *home)
+        if home and component and self._arguments(home[0]) + 1 < self.most_arguments:
+            self._add(home[0], component)
+        else:
+            self._open_loop(tensor, spelled_out(op))
 
     def _is_stored_apart(self, view: Tensor) -> bool:
         """Where a result is only ever read in slices, those that leave the group are stored, and the whole is not."""

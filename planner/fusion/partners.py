@@ -24,7 +24,8 @@ def partner_distance(group: Group, load: Expr, source: Component, when: Expr, se
     root, settled = group.root, settled or group.partner_distance
     if not isinstance(root, Contract) or len(root.columns) != 1 or not root.columns[0].extent.constant:
         return 0
-    if root.columns[0] is not group.axes[-1]:
+    # The moments of strips need the columns in their own order.
+    if root.columns[0] is not group.axes[-1] or any(component.per_row for component in group.components):
         return 0
     width = int(root.columns[0].extent)
     distances = [settled] if settled else [d for d in range(width // 2, 0, -1) if width % (2 * d) == 0]

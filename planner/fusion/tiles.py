@@ -14,7 +14,9 @@ def assign_tiles(group: Group) -> dict[Component, int]:
         for component in group.components
         if component.value is not None
     }
-    last_consumer = {operand: component for component, used in operands.items() for operand in used}
+    # An epilogue finds the moments of strips after all else.
+    in_turn = sorted(operands, key=lambda component: group.kind == "contraction" and component.per_row)
+    last_consumer = {operand: component for component in in_turn for operand in operands[component]}
     tiles: dict[Component, int] = {}
     count = 0
     for component in group.components:

@@ -117,6 +117,17 @@ class Reduce(Computed):
 
 
 @dataclass(frozen=True, eq=False)
+class StripMoments(Computed):
+    """The mean and the standard deviation of `body` over `over`, along the last of `axes`. See `moments.py`.
+
+    Only the layout makes these, so the interpreter never meets one.
+    """
+
+    over: tuple[Expr]
+    body: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class Contract(Computed):
     """The float32 sum of `left * right` over `over`: matrix products, and convolution as an implicit one.
 

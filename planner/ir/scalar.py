@@ -56,6 +56,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in 
     "shift_right": np.right_shift,
     "round": np.rint,
     "erf": _erf,
+    "normal_cdf": lambda x: 0.5 * (1 + _erf(x * math.sqrt(0.5))),
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "select": np.where,
 }
 """What each operation means. `min` and `max` pass NaN on; `round` goes to even; `floordiv` and `mod` take indices."""

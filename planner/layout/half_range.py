@@ -26,14 +26,14 @@ _PASSES_ON = ("neg", "abs", "cast", "narrow", "min", "max", "select")
 """Operations whose result is as large as one of their arguments."""
 
 
-def mark_full_range(graph: Graph) -> None:
+def mark_full_range(graph: Graph, weights: "WeightBounds") -> None:
     """Set `full_range` on what takes in an oversized weight, and on all that follows at that scale.
 
     The scale is followed up to a norm, a softmax or any other function that squashes it, or else through one product.
     A product whose weights are all too small for halves is set too. Folding the scale of raw inputs makes such weights.
     """
     tensors = graph.tensors()
-    static, large, weights = static_tensors(tensors), set[Tensor](), _Weights()
+    static, large = static_tensors(tensors), set[Tensor]()
 
     @cache
     def is_large(e: Expr) -> bool:
@@ -67,7 +67,7 @@ def mark_full_range(graph: Graph) -> None:
             tensor.full_range = any(map(weights.exceed_half, matrices)) or is_large(op.initial)
 
 
-class _Weights:
+class WeightBounds:
     """Measures static values. A loose bound settles nearly all of them, and reads each original once."""
 
     def __init__(self) -> None:

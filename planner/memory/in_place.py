@@ -41,7 +41,7 @@ def safe_pairs(kernel: Lowered) -> list[tuple[Tensor, Tensor]]:
         whole = result is next(c.tensor for c in kernel.group.components if c.position == statement.id)
         if (
             not whole
-            or (statement.per_row and spec.kind == "rows")
+            or (statement.per_row and spec.kind in ("rows", "contraction"))
             or sum(other.parameter == store.parameter for _, other in stores) > 1
         ):
             continue

@@ -1,4 +1,7 @@
-"""Moves an RMS norm into the product that reads it: its gain into the weights, and its row's factor after the sum."""
+"""Moves an RMS norm into the product that reads it: its gain into the weights, and its row's factor after the sum.
+
+Also recognises layer norms, which are RMS norms of centred rows, for `layout/layer_norms.py`.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -16,7 +19,7 @@ from planner.ir.rewrite import binding, inline, substitute
 from planner.ir.rewrite import replace as replace_parts
 from planner.ir.scalar import apply
 from planner.ir.shaping import stored_copy
-from planner.ir.tensor import Origin, Tensor
+from planner.ir.tensor import Origin, Tensor, extents
 from planner.simplify.constants import is_static, values_of
 
 _FLOATS = (DType.F32, DType.F16)
@@ -37,13 +40,25 @@ class _Norm(NamedTuple):
     parts: list[Tensor]
 
 
+class LayerNorm(NamedTuple):
+    """`result` is `(source - mean) * of_squares * gain + shift`, where `SQUARES` are those of the centred row."""
+
+    result: Tensor
+    source: Tensor
+    of_squares: Expr
+    gain: Expr
+    shift: Expr | None
+    """With `gain`, static, and over the result's last axis."""
+    parts: list[Tensor]
+
+
 def fold_gains(graph: Graph) -> None:
     for product, op, norm in _norms(graph):
         if norm.gain is None or (kept := _kept_scale(norm.gain)) is None:
             continue
         axes = axes_of(norm.result)
         norm.result.op = Map(axes, norm.row * (norm.factor * kept))
-        norm.result.origins = _origins([*norm.parts, norm.result])
+        norm.result.origins = origins_of([*norm.parts, norm.result])
         product.op = replace(op, right=op.right * (substitute(norm.gain, binding(axes, op.left.args[1:])) / kept))
 
 
@@ -70,7 +85,7 @@ def join_norms(graph: Graph, copy_rows: bool) -> None:
             copy = stored_copy(row.value, tuple(range(row.value.rank)))
             copy.name, row = f"{row.value.name}#staged", copy[row.args[1:]]
         product.op = NormedContract(op.axes, op.over, row, op.right, norm.of_squares)
-        product.origins = _origins([*norm.parts, norm.result, product])
+        product.origins = origins_of([*norm.parts, norm.result, product])
 
 
 def _widens_halves(tensor: Tensor) -> bool:
@@ -80,7 +95,7 @@ def _widens_halves(tensor: Tensor) -> bool:
     return op.body.args[1:] == op.axes and tensor.dtype is DType.F32
 
 
-def _origins(tensors: list[Tensor]) -> tuple[Origin, ...]:
+def origins_of(tensors: list[Tensor]) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(origin for tensor in tensors for origin in tensor.origins))
 
 
@@ -91,30 +106,81 @@ def _norms(graph: Graph) -> Iterator[tuple[Tensor, Contract, _Norm]]:
         op = product.op
         if type(op) is not Contract or len(op.over) > 1 or op.batch or product.dtype not in _FLOATS:
             continue
-        if op.left.op != "load" or not is_static(op.right, static) or not _has_own_floats(op.right, consumers):
+        if op.left.op != "load" or not is_static(op.right, static) or not has_own_floats(op.right, consumers):
             continue
         result = op.left.value
         plain = op.left is result[op.left.args[1:]] and op.left.args[-1] is op.over[0]
         whole = plain and result.shape[-1] is op.over[0].extent and len(consumers[result]) == 1
-        if whole and type(result.op) is Map and (norm := _as_norm(result, result.op, consumers, static)) is not None:
-            yield product, op, norm
+        if whole and type(result.op) is Map:
+            private = _Private(consumers, static)
+            if (norm := _as_norm(result, private.expand(result.op.body), private)) is not None:
+                yield product, op, norm
 
 
-def _has_own_floats(weights: Expr, consumers: Mapping[Tensor, list[Tensor]]) -> bool:
+def has_own_floats(weights: Expr, consumers: Mapping[Tensor, list[Tensor]]) -> bool:
     """Scaling weights that are quantised, or tied to a table, would take memory."""
     tensors = in_order(load.value for load in weights.loads)
     floats = all(tensor.dtype in _FLOATS for tensor in tensors if isinstance(tensor.op, Constant))
     return floats and all(len(consumers.get(tensor, ())) == 1 for tensor in tensors if tensor.rank > 1)
 
 
-def _as_norm(result: Tensor, op: Map, consumers: Mapping[Tensor, list[Tensor]], static: set[Tensor]) -> _Norm | None:
-    along, parts = op.axes[-1], list[Tensor]()
+class _Private:
+    """Looks through the elementwise work that only one tensor reads, and lists it in `parts`."""
 
-    def is_private(tensor: Tensor) -> bool:
+    def __init__(self, consumers: Mapping[Tensor, list[Tensor]], static: set[Tensor]) -> None:
+        self.consumers, self.static, self.parts = consumers, static, list[Tensor]()
+
+    def expand(self, value: Expr) -> Expr:
+        return expand(value, self._is_private, self.parts)
+
+    def _is_private(self, tensor: Tensor) -> bool:
         elementwise = isinstance(tensor.op, Map) and not isinstance(tensor.op, Copy) and tensor.dtype in _FLOATS
-        return elementwise and tensor not in static and len(consumers.get(tensor, ())) == 1
+        return elementwise and tensor not in self.static and len(self.consumers.get(tensor, ())) == 1
 
-    factors = list(_factors(expand(op.body, is_private, parts), along))
+    def term_of(self, total: Expr, along: Expr) -> Expr | None:
+        """What a load is the sum of over `along`, if nothing else reads that sum."""
+        sums = total.value.op if total.op == "load" else None
+        if not isinstance(sums, Reduce) or sums.kind != "add" or len(self.consumers[total.value]) > 1:
+            return None
+        if extents(sums.over) != (along.extent,) or along in total.variables:
+            return None
+        self.parts.append(total.value)
+        return inline(total, sums.axes, substitute(self.expand(sums.body), {sums.over[0]: along}))
+
+
+def as_layer_norm(result: Tensor, consumers: Mapping[Tensor, list[Tensor]], static: set[Tensor]) -> LayerNorm | None:
+    """Along the last axis, as an operator or spelled out, if nothing else reads its parts."""
+    if type(result.op) is not Map or not result.rank or not result.shape[-1].constant:
+        return None
+    private, axes = _Private(consumers, static), result.op.axes
+    scaled, shift = _unrounded(private.expand(result.op.body)), None
+    for one, other in (scaled.args, scaled.args[::-1]) if scaled.op == "add" else ():
+        if shift is None and is_static(other, static) and other.variables <= {axes[-1]}:
+            scaled, shift = one, other
+    if (norm := _as_norm(result, scaled, private)) is None or type((centred := norm.row.value).op) is not Map:
+        return None
+    if not {result, *private.parts}.issuperset(consumers[centred]):
+        return None
+    difference = _unrounded(private.expand(expand(norm.row, {centred}.__contains__)))
+    if difference.op != "sub" or (mean := _unrounded(difference.args[1])).op != "div":
+        return None
+    row = difference.args[0]
+    if mean.args[1].constant != result.shape[-1].constant or private.term_of(mean.args[0], axes[-1]) is not row:
+        return None
+    row = expand(row, _widens_halves)
+    if row.op != "load" or row.value.shape != result.shape or row is not row.value[axes]:
+        return None
+    gain = const(1, DType.F32) if norm.gain is None else norm.gain
+    return LayerNorm(result, row.value, norm.of_squares, gain, shift, [centred, *private.parts])
+
+
+def _unrounded(value: Expr) -> Expr:
+    return value.args[0] if value.op == "narrow" and value.value is DType.F16 else value
+
+
+def _as_norm(result: Tensor, body: Expr, private: _Private) -> _Norm | None:
+    along, static = axes_of(result)[-1], private.static
+    factors = list(_factors(body, along))
     gains = [e for e in factors if along in e.variables and e.variables == {along} and is_static(e, static)]
     by_row = [e for e in factors if along not in e.variables]
     rows = [e for e in factors if e not in gains and e not in by_row]
@@ -124,16 +190,12 @@ def _as_norm(result: Tensor, op: Map, consumers: Mapping[Tensor, list[Tensor]], 
     if len(factor.loads) != 1:
         return None
     (total,) = factor.loads
-    sums = total.value.op
-    if not isinstance(sums, Reduce) or sums.kind != "add" or len(sums.over) != 1 or len(consumers[total.value]) > 1:
-        return None
-    term = inline(total, (*sums.axes,), substitute(expand(sums.body, is_private, parts), {sums.over[0]: along}))
     squares = rows[0] * rows[0], apply("pow", rows[0], const(2, DType.F32))
     of_squares = replace_parts(factor, {total: SQUARES})
-    if sums.over[0].extent is not along.extent or term not in squares or of_squares.variables or of_squares.symbols:
+    if private.term_of(total, along) not in squares or of_squares.variables or of_squares.symbols:
         return None
     gain = reduce(Expr.__mul__, gains) if gains else None
-    return _Norm(result, rows[0], factor, of_squares, gain, [*parts, total.value])
+    return _Norm(result, rows[0], factor, of_squares, gain, private.parts)
 
 
 def _factors(value: Expr, along: Expr) -> Iterator[Expr]:

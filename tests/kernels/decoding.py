@@ -7,6 +7,7 @@ import numpy as np
 from gpu_runtime import Session
 from tests.kernels.compare import TOLERANCES
 from tests.planner.decoders import WORDS, Alone, llama, masked
+from tests.planner.normed_graphs import layer_norm
 from tests.planner.packed_graphs import assert_each_as_alone
 
 OPTIONS = {"max": {"past": 400, "length": 150}, "sequences": 3}
@@ -16,6 +17,7 @@ MODELS = {
     "heads_of_80": lambda: llama(inner=48, heads=2, shared=2, depth=80, pasts=("past",)),
     "heads_of_128": lambda: llama(inner=1040, heads=8, shared=1, depth=128, pasts=("past",)),
     "narrow": lambda: llama(inner=24, heads=4, shared=2, depth=8, pasts=("past",)),
+    "layer_norms": lambda: llama(inner=80, norm=layer_norm, heads=3, shared=3, depth=32),
     "window": lambda: masked(window=70),
     "sloped": lambda: masked(slope=0.1),
 }

@@ -80,7 +80,7 @@ def gated_unit(g, x, width, inner):
     return g.linear(g.Mul(g.Mul(gate, g.Sigmoid(gate)), up), inner, width)
 
 
-def llama(inner=0, **sizes):
+def llama(inner=0, norm=rms_norm, **sizes):
     """Rotary angles from the positions, grouped heads, and a padding mask joined with the causal one.
 
     With `inner`, a layer also has its two norms, and a gated unit of that width.
@@ -98,10 +98,10 @@ def llama(inner=0, **sizes):
         return g.Add(g.Mul(x, g.Cos(angles)), g.Mul(swapped, g.Sin(angles)))
 
     for keys, values in d.pasts:
-        query, key, value = d.projected(rms_norm(g, x, d.width) if inner else x)
+        query, key, value = d.projected(norm(g, x, d.width) if inner else x)
         key, value = d.append(keys, rotated(key)), d.append(values, value)
         x = d.mixed(x, d.attend(rotated(query), key, value, lambda scores: g.Add(scores, mask)))
-        x = g.Add(x, gated_unit(g, rms_norm(g, x, d.width), d.width, inner)) if inner else x
+        x = g.Add(x, gated_unit(g, norm(g, x, d.width), d.width, inner)) if inner else x
     return d.model(x)
 
 

@@ -13,6 +13,7 @@ from planner.importer.model_file import ModelFile
 from planner.ir import interpreter
 from planner.ir.expr import node
 from planner.ir.index import value_at
+from planner.ir.moments import ROW_MOMENTS, STRIP, STRIP_PITCH
 from planner.ir.primitives import PRODUCT, identity_of
 from tests.planner.graphs import saved
 
@@ -27,7 +28,8 @@ class Emulator:
         self.stage = plan_run(graph, target, precision, Shared(), fused)
         weights = zip(self.stage.weights, interpreter.run(self.stage.weights), strict=True)
         self.weights = {
-            tensor: array.transpose(tensor.order or range(tensor.rank)).ravel() for tensor, array in weights
+            tensor: array.transpose(tensor.order or range(tensor.rank)).ravel().astype(tensor.stored_as.numpy)
+            for tensor, array in weights
         }
 
     def run(self, inputs):
@@ -61,6 +63,9 @@ class _Launch(interpreter.Space):
             return
         for step in spec.statements:
             self.live = self.evaluate(step.when) & (0 not in self.shape or (step.per_row and not step.reduction))
+            if step.per_row and spec.kind == "contraction":
+                self._store_strips(step)
+                continue
             value = self._root() if step.value is None else self.evaluate(step.value, self.results)
             if step.reduction:
                 start = identity_of(step.reduction, step.dtype).value
@@ -76,6 +81,25 @@ class _Launch(interpreter.Space):
                 assert np.unique(at).size == at.size, "an element is stored twice"
                 self.slots[store.parameter][self._checked(at, store.parameter)] = values
 
+    def _store_strips(self, step):
+        def in_strips(expr):
+            return np.broadcast_to(self.evaluate(expr, self.results), (*self.shape[:3], 1)).reshape(-1, STRIP)
+
+        elements = in_strips(step.value.args[0])
+        for store in step.stores:
+            at = in_strips(store.address)
+            assert (at == at[:, :1]).all() and np.unique(at).size == len(at), "strips do not have a place each"
+            for offset, moment in enumerate((elements.mean(1), elements.std(1))):
+                self.slots[store.parameter][self._checked(at[:, 0] + offset, store.parameter)] = moment
+
+    def _row_moment(self, e):
+        (first,) = e.args
+        at = self.evaluate(first.args[1])[..., None] + STRIP_PITCH * np.arange(e.value)
+        slot = self.slots[first.value].astype(np.float32)
+        means, deviations = (slot[self._checked(at + offset, first.value)] for offset in range(2))
+        mean, variance = means.mean(-1), means.var(-1) + np.square(deviations).mean(-1)
+        return mean if e.op == "row_mean" else np.maximum(variance, np.square(mean / 2**11))
+
     def _root(self):
         first, second, *rest = self.spec.operands
         product = self.contract(self.evaluate(first), self.evaluate(second), self.spec.over[-1:])
@@ -90,6 +114,10 @@ class _Launch(interpreter.Space):
         return at
 
     def _node(self, e, args):
+        if e.op in ROW_MOMENTS:
+            return self._row_moment(e)
+        if e.op == "partner":
+            return args[0][:, :, np.arange(self.shape[2]) ^ 1]
         if e.op != "read":
             return super()._node(e, args)
         guard, at = np.broadcast_arrays(args[0] & self.live, args[1])

@@ -32,8 +32,11 @@ def normalised(block: Lanes, sums: str, squares: str) -> str:
 
 
 def finish_elements(block: Lanes, elements: Elements, sums: str) -> None:
-    """The epilogue of a complex root, whose results are the C expression `sums` of the lane `l`."""
-    statements = block.source.spec.statements
+    """The epilogue of a complex root, whose results are the C expression `sums` of the lane `l`.
+
+    It leaves out the moments of strips, which threads find together.
+    """
+    statements = [statement for statement in block.source.spec.statements if not statement.per_row]
     tile = elements.tile_for(block, statements[0])
     if elements.lane is ZERO:
         block.add(f"{{ const int l = 0; {tile} = {sums}; }}")

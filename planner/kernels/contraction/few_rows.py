@@ -10,12 +10,14 @@ from typing import NamedTuple
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, ZERO, Expr, variable
 from planner.ir.index import value_at
+from planner.ir.moments import STRIP
 from planner.ir.polynomial import content
 from planner.ir.scalar import less
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, normalised, operand_at
 from planner.kernels.common.partition import place_block, run_of
 from planner.kernels.common.staging import hold, piece_lane
+from planner.kernels.contraction.moments import RowMoments, store_strips, strip_statements
 from planner.kernels.contraction.tensor_operands import right_is_weights
 from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.block import bare, flag
@@ -106,7 +108,8 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     steps = ceil(spec.over[0].extent.high / (4 * weights.per_piece))
     pieces = weights.per_piece // int(piece_lane(spec).extent)
     teams = (2, 3, 4, 6, 8) if target.chains else (2, 3, 4, 6, 8, 9, 12, 16)  # Eight warps fit into any chain.
-    for rows, columns, warps, at_once in product((8, 16, 32), (16, 32, 64), teams, (2, 3, 4, 6, 8)):
+    widths = [width for width in (16, 32, 64) if width >= STRIP or not strip_statements(spec)]
+    for rows, columns, warps, at_once in product((8, 16, 32), widths, teams, (2, 3, 4, 6, 8)):
         t = _Tiling(rows, columns, warps, at_once, ceil(steps / (warps * at_once)), pieces)
         wasted = t.rounds * warps * at_once > 1.15 * steps and (warps, at_once) != (2, 2)
         too_large = (rows > 8 and rows >= 2 * spec.row.extent.high) or columns >= spec.column.extent.high + 16
@@ -185,11 +188,14 @@ def write(source: Source, tiling: _Tiling) -> WrittenVariant:
     column, live = column_at(early_weights, f"(uint)ITEM * {t.lanes} % COLUMNS", lane)
     row_live &= flag(f"(ITEM < {t.rows * t.columns // t.lanes})")
     elements = Elements({spec.row: row, spec.column: column}, lane, live, row_live=row_live)
+    moments = RowMoments(early_weights, [elements], team=min(t.columns // t.lanes, 8))
     elements.fetch(early_weights, spec.statements, "weights")
-    early_inputs = early_weights.inner()
+    moments.load(early_inputs := early_weights.inner())
     elements.fetch(early_inputs, spec.statements, "inputs")
     epilogue = early_inputs.inner()
+    moments.merge(epilogue)
     finish_elements(epilogue, elements, normalised(epilogue, "totals[l]", "row_squares"))
+    store_strips(epilogue, [elements])
 
     holes = _Holes(
         threads=t.threads,

@@ -15,6 +15,7 @@ from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.partition import place_block
 from planner.kernels.common.staging import LINE_BYTES
 from planner.kernels.contraction.costs import PIPELINED_COSTS, PipelinedFeatures
+from planner.kernels.contraction.moments import for_each_element
 from planner.kernels.contraction.tensor_epilogue import (
     LOOP_REGISTERS,
     Epilogue,
@@ -106,6 +107,7 @@ _TILES = (
     (128, 192, 2, False),
     (128, 128, 2, False),
     (128, 96, 2, False),
+    (128, 64, 2, False),
     (128, 192, 2, True),
     (128, 128, 2, True),
     (128, 96, 2, True),
@@ -163,7 +165,8 @@ def _has_plain_operands(spec: Spec, target: Target) -> bool:
 
 def features(spec: Spec, target: Target, t: PipelinedTiling, dims: Dims) -> PipelinedFeatures:
     batch, rows, columns = (value_at(axis.extent, dims) for axis in (spec.batch, spec.row, spec.column))
-    reads = [use for s in spec.statements if s.value is not None for use in s.value.loads if use.op == "read"]
+    values = [for_each_element(s.value) for s in spec.statements if s.value is not None]
+    reads = [use for value in values for use in value.loads if use.op == "read"]
     return PipelinedFeatures(
         rows=t.rows,
         columns=t.columns,

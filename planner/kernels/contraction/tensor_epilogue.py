@@ -8,6 +8,7 @@ from planner.ir.expr import TRUE, ZERO, Expr
 from planner.ir.polynomial import content
 from planner.kernels.common.operands import finish_elements, normalised
 from planner.kernels.common.partition import run_of
+from planner.kernels.contraction.moments import RowMoments, store_strips
 from planner.kernels.spec import Spec
 from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.lanes import Lanes, lane_of
@@ -49,7 +50,7 @@ class OutputTile:
 
     def elements(self, row: tuple[Expr, Expr], column: tuple[Expr, Expr], live: Expr = TRUE) -> Elements:
         at = {self.spec.batch: self.batch, self.spec.row: row[0], self.spec.column: column[0]}
-        return Elements(at, self.lane, live & column[1], row_live=row[1])
+        return Elements(at, self.lane, live & column[1], row_live=live & row[1])
 
     def fragments(self, block: Lanes, down: int, wide: int, row_pitch: int) -> Iterator[Place]:
         """Each vector of `sums[down][wide / 2]`, which a warp holds from `warp_row` and `warp_column` on."""
@@ -69,6 +70,8 @@ class Epilogue(NamedTuple):
     """Fetched before the previous kernel has ended."""
     early_inputs: Lanes
     """Fetched before the main loop."""
+    beside_products: Lanes
+    """Needs no sums, so it runs while the last products do."""
     rest: Lanes
     registers: int
     """What the early fetches hold."""
@@ -76,13 +79,22 @@ class Epilogue(NamedTuple):
 
 def write_epilogue(early_weights: Lanes, places: list[Place], spare_registers: int) -> Epilogue:
     spec = early_weights.source.spec
+    moments = RowMoments(early_weights, (elements for elements, _ in places), team=4)
+    merges_early = moments.loaded_words > spare_registers
+    for_moments = moments.merged_words if merges_early else moments.loaded_words
+    spare_registers -= for_moments
     inputs, weights = (_words(spec, places, constant) for constant in (False, True))
     for elements, _ in places if inputs + weights <= spare_registers else ():
         elements.fetch(early_weights, spec.statements, "weights")
-    early_inputs = early_weights.inner()
+    moments.load(early_inputs := early_weights.inner())
     for elements, _ in places if inputs <= spare_registers else ():
         elements.fetch(early_inputs, spec.statements, "inputs")
-    rest = early_inputs.inner()
+    if merges_early:
+        moments.merge(early_inputs)
+    beside_products = early_inputs.inner()
+    if not merges_early:
+        moments.merge(beside_products)
+    rest = beside_products.inner()
     # Results wait in registers for their check. One can take its sum's place, but several would spill.
     checked_together = 1 if spec.overflow and len(spec.overflow.results) > 1 else _LATE_BATCH
     for first in range(0, len(places), _LATE_BATCH):
@@ -91,10 +103,12 @@ def write_epilogue(early_weights: Lanes, places: list[Place], spare_registers: i
             elements.fetch(rest, spec.statements, "inputs")
         for start in range(0, len(batch), checked_together):
             with rest.range_checks():
-                for elements, sums in batch[start : start + checked_together]:
+                together = batch[start : start + checked_together]
+                for elements, sums in together:
                     finish_elements(rest, elements, _normalised(rest, elements, sums))
+                store_strips(rest, [elements for elements, _ in together])
     held = max((words for words in (inputs, inputs + weights) if words <= spare_registers), default=0)
-    return Epilogue(early_weights, early_inputs, rest, held)
+    return Epilogue(early_weights, early_inputs, beside_products, rest, held + for_moments)
 
 
 def _normalised(block: Lanes, elements: Elements, sums: str) -> str:

@@ -11,6 +11,7 @@ from planner.ir.rewrite import replace
 from planner.ir.scalar import before_saturation, cast
 from planner.kernels.common.staging import LINE_BYTES
 from planner.kernels.contraction.costs import TENSOR_COSTS, TensorFeatures
+from planner.kernels.contraction.moments import for_each_element
 from planner.kernels.contraction.tensor_operands import unpacks_weights
 from planner.kernels.spec import Dims, Spec
 from planner.target import REGISTER_FILE, Target
@@ -110,7 +111,7 @@ def slices_of(spec: Spec) -> int:
 
 def epilogue_arithmetic(spec: Spec) -> int:
     """Rounding to a byte takes less than one instruction."""
-    values = [step.value for step in spec.statements if step.value is not None]
+    values = [for_each_element(step.value) for step in spec.statements if step.value is not None]
     for_bytes = {e: cast(steps, e.dtype) for e in walk(values) if (steps := before_saturation(e)) is not None}
     return sum(rules.cost(replace(value, for_bytes)) for value in values)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 from planner.ir import polynomial
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, Expr, node, variable, walk
+from planner.ir.moments import ROW_MOMENTS, STRIP_PITCH
 from planner.kernels.writer.dialect import C_TYPES, CONVERSIONS, FLOAT_FUNCTIONS, INFIX, INTEGER_HELPERS, literal
 
 if TYPE_CHECKING:
@@ -137,11 +138,20 @@ class Block:
                 return f"{self.source.helper('reinterpret', c_type(e.args[0]), c_type(e))}({bare(args[0])})"
             case "narrow":
                 return self.widened(self.rounded(args[0], e.value), e.value)
+            case "row_mean" | "row_variance":
+                return self._row_moment(e)
             case "less" | "less_equal" | "equal":
                 return f"({args[0]} {INFIX[e.op]} {args[1]})"
         if e.dtype is DType.INDEX:
             return self._index(e, args)
         return self.float_operation(e, args, c_type(e)) if e.dtype.is_float else self._integer(e, args)
+
+    def _row_moment(self, e: Expr) -> str:
+        if (first := e.args[0]).op != "read":  # Its guard never holds.
+            return literal(0, e.dtype)
+        guard, address = map(self.value, first.args)
+        arguments = f"{ROW_MOMENTS.index(e.op)}, {self.source.pointer(first.value)} + {address}, {bare(guard)}"
+        return f"{self.source.helper('row_moment', e.value, STRIP_PITCH)}({arguments})"
 
     def widened(self, text: str, stored: DType) -> str:
         helper = CONVERSIONS.get(stored, ((), ()))[0]
@@ -199,11 +209,10 @@ class Block:
             return f"(-{a})"
         if e.op in ("min", "max"):
             loses, wins = ("<", ">") if e.op == "max" else (">", "<")
-            is_limit = e.args[1].op == "const" and e.args[1].value == e.args[1].value
-            if target.capability >= 80 and e.dtype is DType.F32 and (fast or not is_limit):  # A limit keeps a -0.
-                return f"{self.source.helper('extreme', e.op)}({bare(a)}, {bare(b)})"
-            if is_limit:
+            if e.args[1].op == "const" and e.args[1].value == e.args[1].value:
                 return f"({a} {loses} {b} ? {b} : {a})"
+            if target.capability >= 80 and e.dtype is DType.F32:
+                return f"{self.source.helper('extreme', e.op)}({bare(a)}, {bare(b)})"
             return f"(({a} {wins} {b}) | ({a} != {a}) ? {a} : {b})"
         if e.op == "div" and self.source.spec.relaxed and 1e-30 < abs(e.args[1].constant or 0) < 1e30:
             return f"({a} * {literal(1 / e.args[1].value, e.dtype)})"
@@ -211,6 +220,8 @@ class Block:
             return f"{self.source.helper(f'rough_{e.op}')}({bare(a)})"
         if fast and e.op in ("div", "exp", "erf", "tanh", "sqrt"):
             return f"{self.source.helper(f'fast_{e.op}')}({', '.join(map(bare, args))})"
+        if e.op in ("normal_cdf", "logistic"):
+            return f"{self.source.helper(e.op, 'fast' if fast else 'exact')}({bare(a)})"
         if e.op in INFIX:
             return f"({a} {INFIX[e.op]} {b})"
         if target.kind == "cpu" and e.op == "round" and _is_whole(e.args[0]):

@@ -29,6 +29,8 @@ class Elements:
         self.at = {axis: value for axis, value in at.items() if axis is not ZERO}
         self.lane, self.live, self.outer = lane, live, outer
         self.results: dict[Expr, Expr] = {}
+        self.given: dict[Expr, Expr] = {}
+        """Parts of the statements that the skeleton has in registers. It must say so before any is placed."""
         self._tiles: dict[int, str] = {}
         self._placed: dict[int, Expr] = {}
 
@@ -36,11 +38,8 @@ class Elements:
         """The statement's value here, safe to evaluate past the edge, with earlier results still to be filled in."""
         assert statement.value is not None
         if statement.id not in self._placed:
-            value = (
-                statement.value
-                if self.row_live is TRUE
-                else transform(statement.value, self._within_rows, lambda _: True)
-            )
+            value = replace(statement.value, self.given) if self.given else statement.value
+            value = value if self.row_live is TRUE else transform(value, self._within_rows, lambda _: True)
             self._placed[statement.id] = under(
                 self.live & substitute(statement.when, self.at), substitute(value, self.at)
             )

@@ -19,7 +19,15 @@ from planner.target import Target
 MOST_SCALARS = 48
 _HELPERS = tuple(
     f"writer/{name}.jinja"
-    for name in ("helpers", "tensor_helpers", "register_helpers", "integer_helpers", "byte_helpers", "small_types")
+    for name in (
+        "helpers",
+        "tensor_helpers",
+        "register_helpers",
+        "integer_helpers",
+        "byte_helpers",
+        "moment_helpers",
+        "small_types",
+    )
 )
 
 
