@@ -28,7 +28,7 @@ from pathlib import Path
 
 from bench.gpu_contestants import DRIVERS, PEERS, READY, WANTS_MODEL, Entry, compete
 from bench.models import ALL_TITLES, EXPORTERS, GROUPS, RECURRENT_TITLES, ROWS, TITLES, TOLERANCES, Model
-from bench.results import Case, Result, comparison
+from bench.results import Case, Result, comparison, fastest
 from gpu_runtime import Device, NoDevice, open_device
 from gpu_runtime.drivers import compile_farm
 from planner.plan import Program
@@ -42,6 +42,8 @@ TABLES = (
     *((precision, "eager", "opencl") for precision in TOLERANCES),
     ("fp32", "eager", "portable"),
 )
+BEST_PEER = "PyTorch"
+"""In each case, the faster of compiled and eager. Compiling makes some networks slower."""
 PREPARING_SHARE = 0.7
 TURN_SECONDS = 120
 
@@ -214,8 +216,9 @@ def main() -> None:
     contest.run()
     contest.save()
     results = list(contest.results.values())
-    for titles, table in product(GROUPS.values(), TABLES):
-        for line in comparison(results, *table, titles):
+    headline = [(precision, BEST_PEER, "cuda") for precision in ("fp16", "tf32")]
+    for titles, table in product(GROUPS.values(), (*headline, *TABLES)):
+        for line in comparison([*results, *fastest(results, PEERS, BEST_PEER)], *table, titles):
             print(line)
     faults = [result for result in results if result.failure or not result.right]
     print(f"\n{len(results) - len(faults)} of {len(results)} cases ran and were right", *faults, sep="\n")

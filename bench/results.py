@@ -1,8 +1,9 @@
 """What the model benchmarks measure, and the tables that they print."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from bench.models import ROWS, TITLES, TOLERANCES, Model
@@ -33,6 +34,15 @@ class Result:
             return f"{head} FAILED: {self.failure}"
         line = f"{head} {self.ms:9.3f} ms  error {self.error:.1e}{'' if self.right else '  WRONG'}"
         return line + (f"  then FAILED: {self.failure}" if self.failure else "")
+
+
+def fastest(results: Sequence[Result], engines: Collection[str], name: str) -> list[Result]:
+    """For each case, the best result of some engines, under one name. A case that one got wrong is left out."""
+    rivals = defaultdict(list)
+    for result in (result for result in results if result.case.engine in engines):
+        rivals[result.case._replace(engine=name)].append(result)
+    sound = {case: each for case, each in rivals.items() if all(result.right for result in each)}
+    return [replace(min(each, key=lambda result: result.ms or 0), case=case) for case, each in sound.items()]
 
 
 def comparison(
