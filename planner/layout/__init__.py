@@ -14,6 +14,7 @@ from planner.layout.outputs import settle_outputs
 from planner.layout.passes import join_passes
 from planner.layout.precision import IN_HALVES, choose_stored_types
 from planner.layout.requantisation import shorten_requantisation
+from planner.layout.scaled_rows import scale_rows_in_loads
 from planner.target import Target
 
 
@@ -41,4 +42,5 @@ def choose_layout(
     if fused and target.tensor_cores and precision in ("fp16", "tf32"):
         shorten_gelus(graph)
     choose_stored_types(graph, target, precision)
+    scale_rows_in_loads(graph, target, precision)
     return norms_apart

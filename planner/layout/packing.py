@@ -39,6 +39,14 @@ def packing_for(target: Target, operand: DType) -> Target:
     return target if uses_tensor_cores(target, operand) else dataclasses.replace(target, capability=0)
 
 
+def is_narrow(target: Target, operands: DType, depth: Expr, columns: Expr) -> bool:
+    """Whether all of a product's weights can stay in a block's shared memory, beside another block's."""
+    if target.capability != 90 or operands not in (DType.F16, DType.TF32) or not (depth.constant and columns.constant):
+        return False
+    line, wide = int(depth) * operands.size, -(-int(columns) // 32) * 32
+    return line <= 1152 and wide <= 128 and line * wide <= 72 << 10
+
+
 def is_vectorisable(load: Expr, axes: Sequence[Expr], width: int) -> bool:
     """Whether each run of `width` steps along the flattened `axes` is one aligned piece of memory, under one guard."""
     size = index.product(extents(axes))

@@ -28,6 +28,28 @@ def _uniform(most, generator, shape):
     return generator.uniform(-most, most, shape)
 
 
+def long_attention(causal):
+    """Of what a product has stored. Unless it is causal, a mask hides some keys or all, and scores are far from 0."""
+    g, sizes = Graph(), (2, 330) if causal else ("batch", "length")
+    x = g.input("x", *sizes, 16)
+    query, key, value = (
+        g.Transpose(g.Reshape(g.linear(x, 16, 80), [0, 0, 2, 40]), perm=order)
+        for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    )
+    if causal:
+        bias = np.triu(np.full((330, 330), -np.inf, np.float32), 1)
+    else:
+        bias = g.Unsqueeze(g.input("bias", *sizes), [1, 2])
+    y = g.MatMul(g.Softmax(g.Add(g.Mul(g.MatMul(query, key), 0.1), bias)), value)
+
+    def biases(generator, shape):
+        hidden = (generator.random(shape) < 0.3) | (np.arange(shape[1]) < np.array([[0], [140], [999]])[: shape[0]])
+        return np.where(hidden, np.finfo(np.float32).min, generator.choice([0, 5000], (shape[0], 1)))
+
+    shapes = [{}] if causal else [{"batch": 3, "length": 290}, {"batch": 2, "length": 1}, {"batch": 1, "length": 128}]
+    return Case(g.model(y), shapes, {"bias": biases})
+
+
 def narrow_groups():
     """Groups of 4, groups of 8 in a number that only 3 divides, and groups that widen."""
     g = Graph()
@@ -65,6 +87,16 @@ def squeeze_and_excite():
     )
 
 
+def narrow_products():
+    """A stem, a window whose rows come in several chunks, and a product of what squeeze and excite has scaled."""
+    g = Graph()
+    x = g.Relu(g.conv(g.input("x", "batch", 3, 91, 93), 3, 56, 5, 5, strides=[2, 2]))
+    x = g.Relu(g.conv(x, 56, 24, 3, 3))
+    scales = g.Sigmoid(g.conv(g.GlobalAveragePool(x), 24, 24, 1, 1))
+    y = g.conv(g.Mul(x, scales), 24, 104, 1, 1)
+    return Case(g.model(g.MaxPool(y, kernel_shape=[3, 3], strides=[3, 3])), [{"batch": 2}, {"batch": 1}])
+
+
 def causal_attention_of_any_length():
     """There may be more keys than queries, or fewer."""
     g = Graph(opset=23)
@@ -80,6 +112,8 @@ NVIDIA_CASES = {
     "gru_in_one_phase": partial(recurrence, "GRU", 300, [(7, 5), (1, 1)], ragged=False, linear_before_reset=1),
     "plain_recurrence": partial(recurrence, "RNN", 130, [(8, 3)], activations=["Relu", "Tanh"]),
     "attention_of_wide_heads": partial(few_queries, 37, 2, 1, 256, 250),
+    "long_attention": partial(long_attention, causal=False),
+    "long_causal_attention": partial(long_attention, causal=True),
     **{
         build.__name__: build
         for build in (
@@ -87,6 +121,7 @@ NVIDIA_CASES = {
             large_windows,
             bilinear_resizes,
             squeeze_and_excite,
+            narrow_products,
             causal_attention_of_any_length,
             norms_between_products,
             norms_beyond_an_epilogue,

@@ -108,7 +108,8 @@ def test_a_t4s_variants(name):
 
 WHOLE_SPACES = [
     *product(["wide_and_deep_product", "causal_attention_of_197"], TOLERANCES),
-    *product(["products_of_whole_lines", "convolution_of_whole_lines"], ["fp16", "tf32"]),
+    *product(["long_attention", "long_causal_attention"], ["fp16"]),
+    *product(["products_of_whole_lines", "convolution_of_whole_lines", "narrow_products"], ["fp16", "tf32"]),
 ]
 
 

@@ -14,7 +14,7 @@ from planner.simplify import simplify
 from tests.kernels.compare import assert_close
 from tests.kernels.nvidia import AMPERE, HOPPER
 from tests.kernels.nvidia_cases import ALL_CASES, recurrence
-from tests.planner.graphs import CPU, Graph, saved
+from tests.planner.graphs import CPU, Graph, compiled, run_kernels, saved
 
 
 def laid_out(model, target, precision="fp16", **options):
@@ -76,3 +76,15 @@ def test_the_passes_and_the_order_of_a_last_resize(target, scale, order, loads):
     graph = laid_out(g.model(g.Resize(scores, "", np.float32([1, 1, scale, scale]), mode="linear", name="y")), target)
     resized = next(t for t in graph.tensors() if t.origins and t.origins[-1].name == "y")
     assert resized.order == order and [load.value.order for load in resized.op.body.loads] == [order] * loads
+
+
+@pytest.mark.parametrize(
+    ("filters", "also_output", "in_loads"), [(24, False, True), (24, True, False), (256, False, False)]
+)
+def test_squeeze_and_excite_scales_in_the_loads_of_its_only_reader_if_that_is_narrow(filters, also_output, in_loads):
+    g = Graph()
+    x = g.Relu(g.conv(g.input("x", 2, 8, 6, 6), 8, 32, 1, 1))
+    scaled = g.Mul(x, g.Sigmoid(g.conv(g.GlobalAveragePool(x), 32, 32, 1, 1)))
+    model = g.model(g.conv(scaled, 32, filters, 1, 1), *[scaled] * also_output)
+    kernels = run_kernels(compiled(model, HOPPER, precision="fp16").plan.general)
+    assert [kernel.skeleton for kernel in kernels if "Mul" in kernel.ops] == ["contraction" if in_loads else "loop"]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from planner.kernels.attention import cpu, decode_cpu, decode_gpu, decode_tensor, local, tensor
+from planner.kernels.attention import cpu, decode_cpu, decode_gpu, decode_tensor, local, pipelined, tensor
 from planner.kernels.attention.keys import is_cached
 from planner.kernels.attention.queries import typical_sizes
 from planner.kernels.common.candidate import Candidate
@@ -31,7 +31,7 @@ def _for_many_queries(spec: Spec, target: Target) -> list[Candidate]:
     """Heads that are too large for the tensor-core body take the one for any GPU."""
     fast = target.tensor_cores and uses_tensor_cores(target, spec.operand_type)
     if fast and (found := list(tensor.candidates(spec, target))):
-        return found
+        return [*found, *pipelined.candidates(spec, target)]
     return list(local.candidates(spec, target))
 
 

@@ -3,18 +3,25 @@
 from planner.ir import index, scalar
 from planner.ir.expr import Expr
 from planner.ir.index import value_at
+from planner.ir.polynomial import content
 from planner.ir.rewrite import substitute
 from planner.kernels.attention.keys import causal_keys
 from planner.kernels.common.partition import name_bounds, place_group
 from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.block import Block
 
+_CACHED_BYTES = 16 << 20
+_MOST_TOGETHER = 256
 
-def place_queries(setup: Block, queries: int, heads: int = 1, parts: int = 1) -> tuple[Expr, Expr]:
+
+def place_queries(
+    setup: Block, queries: int, heads: int = 1, parts: int = 1, number: str = "GROUP", skip: str = "LEAVE()"
+) -> tuple[Expr, Expr]:
     """Give this work-group so many queries, from `first_row` on, for so many neighbouring values of the batch.
 
     Returns the number of groups, and this one's batch in units of `heads`. Groups that each have one of the `parts`
-    of a single query's keys are neighbours.
+    of a single query's keys are neighbours. A body that does the work of many groups gives the `number` of one, and
+    the statement that will `skip` it.
 
     In a packed batch, each row has a group for its first queries. The others need no search either: every
     `queries`-th token of the batch has a group, which takes the first block of its row that starts at or after it.
@@ -23,12 +30,14 @@ def place_queries(setup: Block, queries: int, heads: int = 1, parts: int = 1) ->
     spec, pointer = setup.source.spec, setup.source.pointer
     batches = spec.batch.extent // heads
     if (ranges := spec.ranges) is None:
-        counts = (batches, index.ceil_div(spec.row.extent, queries))
-        groups, (batch, row_block) = place_group(setup, ("batch", "row_block"), counts)
-        if spec.row in causal_keys(spec).stop.variables:  # The last queries have the most keys, so they start first.
+        is_causal = spec.row in causal_keys(spec).stop.variables
+        together = _sorted_together(spec, batches) if is_causal and setup.source.target.kind == "gpu" else 1
+        counts = (batches // together, index.ceil_div(spec.row.extent, queries), together)
+        groups, (batch, row_block, member) = place_group(setup, ("batch", "row_block", "member"), counts, number)
+        if is_causal:  # The last queries have the most keys, so they start first.
             row_block = counts[1] - 1 - row_block
         name_bounds(setup, first_row=row_block * queries)
-        return groups, batch
+        return groups, batch * together + member
     starts, owners = pointer(ranges.starts), pointer(ranges.owners)
     find_row = f"const int row_start = {starts}[packed_row], row_length = {starts}[packed_row + 1] - row_start;"
     if queries == 1:
@@ -37,13 +46,13 @@ def place_queries(setup: Block, queries: int, heads: int = 1, parts: int = 1) ->
         setup.add(f"const int packed_row = {owners}[token];\n{find_row}\nconst int first_row = token - row_start;")
     else:
         later = scalar.maximum(ranges.tokens - 1, 0) // queries
-        groups, (slot, batch) = place_group(setup, ("turn", "batch"), (later + ranges.own.rows, batches))
+        groups, (slot, batch) = place_group(setup, ("turn", "batch"), (later + ranges.own.rows, batches), number)
         name_bounds(setup, first_block=slot - later, marker=(slot + 1) * queries)
         rounded_up = f"(marker - row_start + {queries - 1}) / {queries} * {queries}"
         setup.add(
             f"const int packed_row = first_block < 0 ? {owners}[marker] : first_block;\n{find_row}\n"
             f"const int first_row = first_block < 0 ? {rounded_up} : 0;\n"
-            "if (first_row >= row_length || (first_block < 0 && first_row == 0)) LEAVE();"
+            f"if (first_row >= row_length || (first_block < 0 && first_row == 0)) {skip};"
         )
     setup.names |= {ranges.own.row: "packed_row", ranges.own.start: "row_start", ranges.own.count: "row_length"}
     if ranges.slots is not None and ranges.pasts is not None:
@@ -51,6 +60,13 @@ def place_queries(setup: Block, queries: int, heads: int = 1, parts: int = 1) ->
         setup.add(f"const int row_slot = {slots}[packed_row], row_past = {pasts}[packed_row];")
         setup.names |= {ranges.own.slot: "row_slot", ranges.own.past: "row_past"}
     return groups, batch
+
+
+def _sorted_together(spec: Spec, batches: Expr) -> int:
+    """How many attentions have their groups sorted as one list, longest first. Their keys must stay in the cache."""
+    each = spec.over[0].extent.high * (spec.over[1].extent.high + spec.column.extent.high) * spec.operand_type.size
+    most = min(_CACHED_BYTES // max(each, 1), _MOST_TOGETHER)
+    return next((count for count in range(most, 1, -1) if content(batches) % count == 0), 1)
 
 
 def keys_needed(setup: Block, queries: int) -> str:

@@ -1,7 +1,7 @@
 """Contractions: matrix products and convolutions, with the elementwise work that follows them."""
 
 from planner.kernels.common.candidate import Candidate
-from planner.kernels.contraction import cpu, direct, few_rows, integer, local, pipelined, tensor, winograd
+from planner.kernels.contraction import cpu, direct, few_rows, integer, local, narrow, pipelined, tensor, winograd
 from planner.kernels.spec import Spec
 from planner.layout.packing import uses_tensor_cores
 from planner.target import Target
@@ -9,7 +9,7 @@ from planner.target import Target
 
 def candidates(spec: Spec, target: Target) -> list[Candidate]:
     if uses_tensor_cores(target, spec.operand_type):
-        bodies = (tensor, few_rows) if spec.row_factor is not None else (tensor, pipelined, few_rows)
+        bodies = (tensor, few_rows) if spec.row_factor is not None else (tensor, pipelined, narrow, few_rows)
         return [candidate for body in bodies for candidate in body.candidates(spec, target)]
     if target.kind == "gpu":
         return list(local.candidates(spec, target))

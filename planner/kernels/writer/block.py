@@ -209,10 +209,11 @@ class Block:
             return f"(-{a})"
         if e.op in ("min", "max"):
             loses, wins = ("<", ">") if e.op == "max" else (">", "<")
-            if e.args[1].op == "const" and e.args[1].value == e.args[1].value:
-                return f"({a} {loses} {b} ? {b} : {a})"
-            if target.capability >= 80 and e.dtype is DType.F32:
+            is_limit = e.args[1].op == "const" and e.args[1].value == e.args[1].value
+            if target.capability >= 80 and e.dtype is DType.F32 and (fast or not is_limit):  # A limit keeps a -0.
                 return f"{self.source.helper('extreme', e.op)}({bare(a)}, {bare(b)})"
+            if is_limit:
+                return f"({a} {loses} {b} ? {b} : {a})"
             return f"(({a} {wins} {b}) | ({a} != {a}) ? {a} : {b})"
         if e.op == "div" and self.source.spec.relaxed and 1e-30 < abs(e.args[1].constant or 0) < 1e30:
             return f"({a} * {literal(1 / e.args[1].value, e.dtype)})"
