@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,15 +13,18 @@ from scipy.optimize import least_squares
 
 from bench.costs.products import PRODUCTS
 from bench.costs.timings import Timings
+from planner import Target
 from planner.kernels.contraction import pipelined, tensor_tilings
 from planner.kernels.contraction.costs import PIPELINED_COSTS, TENSOR_COSTS
+from planner.kernels.patches.costs import PATCH_COSTS
+from planner.kernels.patches.estimates import Estimates
+from planner.kernels.patches.tilings import Sizes, tilings
+from planner.kernels.spec import Dims, Spec
 from planner.kernels.variants import SHORT_LIST
 
-_BODIES = (tensor_tilings, pipelined)
-"""Each has `tilings` and `features`. Their costs are compared, so they are fitted together."""
 Constants = tuple[Any, ...]
-"""A record of constants for each body."""
-SHIPPED: Constants = (TENSOR_COSTS, PIPELINED_COSTS)
+"""A record of constants for each body. Their costs are compared, so they are fitted together."""
+SHIPPED: Constants = (TENSOR_COSTS, PIPELINED_COSTS, PATCH_COSTS)
 
 _LAUNCH_NANOSECONDS = 1000
 """A first guess at what every timing holds beside its cost. It is fitted too, but changes no choice."""
@@ -53,6 +56,16 @@ class Quality(NamedTuple):
     """Of the fastest tiling on a hot plan's short list, likewise."""
 
 
+def described(spec: Spec, target: Target, dims: Dims) -> Iterator[tuple[int, str, Any]]:
+    """For each tiling: its body's place among the `Constants`, its label and its features."""
+    if spec.kind == "patches":
+        estimates = Estimates(spec, target)
+        yield from ((2, t.label, estimates.features(t, dims)) for t in tilings(Sizes.of(spec), target))
+    else:
+        for place, body in enumerate((tensor_tilings, pipelined)):
+            yield from ((place, t.label, body.features(spec, target, t, dims)) for t in body.tilings(spec, target))
+
+
 def contests_of(timings: Timings) -> dict[str, list[list[Point]]]:
     """For each product, the points of each contest. Tilings and products that are no longer offered are left out."""
     found: dict[str, list[list[Point]]] = {}
@@ -61,12 +74,10 @@ def contests_of(timings: Timings) -> dict[str, list[list[Point]]]:
     for contest in timings.contests:
         if contest.product not in PRODUCTS:
             continue
-        spec = spec_of(contest.product)
         points = [
-            Point(number, body.features(spec, target, t, contest.dims), contest.nanoseconds[t.label])
-            for number, body in enumerate(_BODIES)
-            for t in body.tilings(spec, target)
-            if t.label in contest.nanoseconds
+            Point(body, features, contest.nanoseconds[label])
+            for body, label, features in described(spec_of(contest.product), target, contest.dims)
+            if label in contest.nanoseconds
         ]
         if points:
             found.setdefault(contest.product, []).append(points)

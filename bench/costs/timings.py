@@ -1,4 +1,4 @@
-"""Times every tiling of each product with the tuner, and keeps the times in a file."""
+"""Times the tilings of each product with the tuner, and keeps the times in a file."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from bench.costs.products import Product
+from bench.costs.products import Layer
 from gpu_runtime import Device, Session, open_device
 from gpu_runtime.drivers import compile_farm
 from planner import Compiled, Target
@@ -41,7 +41,7 @@ class Timings:
         return cls(head["device"], Target(**head["target"]), [Contest(**contest) for contest in contests])
 
 
-def measure(device_spec: str, products: Iterable[Product]) -> Timings:
+def measure(device_spec: str, products: Iterable[Layer]) -> Timings:
     with tempfile.TemporaryDirectory() as cache:  # The usual cache would answer with an earlier run's times.
         device = open_device(device_spec, Path(cache))
         models = {product.name: product.compile(device.target) for product in products}
@@ -57,7 +57,7 @@ def _time(device: Device, name: str, model: Compiled) -> list[Contest]:
     """The tuner logs and leaves out a tiling that does not build, or whose result is wrong."""
     with Session(model, device, tune=True) as session:
         trials = session.trials
-    products = {kernel.name for kernel in model.plan.plans[0].kernels if kernel.skeleton == "contraction"}
+    products = {kernel.name for kernel in model.plan.plans[0].kernels if kernel.skeleton in ("contraction", "patches")}
     contests: dict[str, Contest] = {}
     for trial in trials:
         if trial.kernel in products and trial.seconds:

@@ -13,6 +13,7 @@ from planner.ir.tensor import Tensor
 from planner.kernels.bands import kernels_of_bands
 from planner.kernels.lowering import Faults, Lowered, Sizes, lower
 from planner.kernels.overflow import with_overflow_check
+from planner.kernels.patches import kernels_of_patches
 from planner.kernels.writer.source import MOST_SCALARS
 from planner.layout import choose_layout
 from planner.layout.precision import IN_HALVES
@@ -157,10 +158,11 @@ def plan_run(
     def is_aux(tensor: Tensor) -> bool:
         return tensor not in elsewhere
 
-    bands = kernels_of_bands(kernels if fused else [], target, is_aux, _most_arguments(target))
-    ordered = lowest_peak_with(bands.best, kernels, is_aux)
+    join = kernels_of_bands if target.kind == "cpu" else kernels_of_patches
+    joined = join(kernels if fused else [], target, is_aux, _most_arguments(target))
+    ordered = lowest_peak_with(joined.best, kernels, is_aux)
     if fused and target.kind == "cpu" and not whole:
-        ordered = with_lower_peak(ordered, kernels, bands.savings, is_aux, target)
+        ordered = with_lower_peak(ordered, kernels, joined.savings, is_aux, target)
     kernels, lifetimes = ordered
     read = dict.fromkeys(tensor for kernel in kernels for tensor in kernel.reads if tensor in weights)
     return RunStage(graph, results, values, kernels, lifetimes, list(read), faults, sizes, packed)

@@ -45,7 +45,10 @@ def _kernels(plan: Json) -> Iterator[str]:
         first, *more = textwrap.wrap(" → ".join(wording.stages(kernel, " ")), WRAP) or [""]
         rows.append((kernel["name"], kernel["skeleton"], str(kernel["tiles"]), reasons[kernel["ends_because"]], first))
         rows += [("", "", "", "", line) for line in more]
-    yield from ("", f"Run kernels: {len(run)} ({len({kernel['program'] for kernel in run})} distinct)")
+    yield from (
+        "",
+        f"Run kernels: {len(run)} ({len({kernel['program'] for kernel in run})} distinct){wording.both_forms(run)}",
+    )
     if run:
         yield from _table(rows, (2,))
         yield from ("", "A group ends because", *_table([(mark, reason) for reason, mark in reasons.items()]))

@@ -50,8 +50,14 @@ def several_products(run: Sequence[Json], summary: Json) -> str:
     how = {"cpu": "a few lines at a time, in a core's cache", "gpu": "a patch at a time, in a block's shared memory"}
     return (
         f"Groups of several products: {len(counts)}, in place of {sum(counts)} kernels. "
-        f"At each →, values pass to the next stage {how[summary['target']['kind']]}."
+        f"At each →, values pass to the next stage {how[summary['target']['kind']]}.{both_forms(run)}"
     )
+
+
+def both_forms(run: Sequence[Json]) -> str:
+    """A sentence with a space before it, or nothing."""
+    spare = sum(len(kernel["instead_of"]) for kernel in run)
+    return f" {spare} of the run kernels are stages, which run only where their group is slower." if spare else ""
 
 
 def packing(packed: Json) -> str:

@@ -28,7 +28,7 @@ _BANDS_PER_CORE = (4, 2, 1)
 _NEGLIGIBLE = 1.01
 _ABOUT_AS_QUICK = 1.05
 """The estimates are no better than this. Such a kernel is made only where it lowers the arena's peak."""
-SLOWER = "that would be slower: bands would be too few, or repeat too many lines or weights"
+_SLOWER = "that would be slower: bands would be too few, or repeat too many lines or weights"
 # Costs are in the time of one floating-point operation of a product.
 _WINDOW_OPERATION, _WINOGRAD_OPERATION, _BYTE, _LAUNCH = 2.5, 0.4, 2.0, 4e6
 
@@ -129,7 +129,7 @@ def _banding(groups: Sequence[Group], images: Expr, lines: tuple[Lines, ...], ta
     least = min(map(costs.together, choices))
     bands = next(bands for bands in choices if costs.together(bands) <= _NEGLIGIBLE * least)
     if costs.together(bands) > _ABOUT_AS_QUICK * costs.apart():
-        raise Refused(SLOWER)
+        raise Refused(_SLOWER)
     saving = costs.apart() - costs.together(bands)
     return Banding(images, lines, tuple(_needed(lines, costs.step(bands))), bands, saving)
 

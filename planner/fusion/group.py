@@ -7,7 +7,7 @@ from planner.ir.expr import TRUE, Expr, node
 from planner.ir.primitives import Primitive, Reduction
 from planner.ir.tensor import Indices, Tensor
 
-Kind = Literal["loop", "window", "rows", "contraction", "attention", "unfusable", "bands"]
+Kind = Literal["loop", "window", "rows", "contraction", "attention", "unfusable", "bands", "patches"]
 
 
 @dataclass(eq=False)
@@ -60,15 +60,18 @@ class Group:
     """The tensors that it loads from memory, in order."""
     refusal: str = ""
     """Why the first component that could not join it was refused."""
-    not_in_bands: str = ""
-    """Why it shares no kernel of bands with the group that reads its result, if that was considered."""
+    apart: str = ""
+    """Why it shares no kernel of several products with the group that reads its result, if that was considered."""
     rank: int = 0
     """Its place in an order that respects dependencies."""
     has_dependents: bool = False
 
     @property
     def ends_because(self) -> str:
-        return self.refusal + (self.not_in_bands and f"; the two do not run in bands, because {self.not_in_bands}")
+        return self.refusal + self.apart
+
+    def stays_apart(self, kind: Kind, reason: str) -> None:
+        self.apart = f"; the two do not run in {kind}, because {reason}"
 
     @property
     def partner_distance(self) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from planner.fusion.bands import Lines
 from planner.fusion.group import Kind
+from planner.fusion.patches import Window
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, const
 from planner.ir.primitives import Primitive, Reduction, RowSymbols
@@ -16,6 +17,7 @@ from planner.ir.rewrite import substitute
 Dims = Mapping[str, int]
 """A value for each symbol."""
 _TYPICAL_PAST = 512
+_NO_LINES = Lines(0, 0, None)
 
 
 @dataclass(frozen=True)
@@ -83,14 +85,14 @@ class RowRanges:
 
 @dataclass(frozen=True)
 class Stage:
-    """One of the kernels that a kernel of bands is made of."""
+    """One of the kernels that a kernel of bands or patches is made of."""
 
     spec: "Spec"
     arguments: tuple[int | None, ...]
     """For each of its parameters, that of the whole kernel, or None for the result that it passes on or is passed."""
-    lines: Lines
-    held: int
-    """The most lines of its result that one pass needs."""
+    lines: Lines = _NO_LINES
+    held: int = 0
+    """In bands, the most lines of its result that one pass needs."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,8 @@ class Spec:
     """A kernel of bands has these for statements. Its `batch` is the image, and its `row` the last stage's line."""
     bands: int = 0
     """In an image, if it is the only one."""
+    window: Window | None = None
+    """A kernel of patches has `stages` too, and the last one's axes. One of them may be this window."""
 
     @property
     def row_count(self) -> Expr:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from planner.fusion.group import Kind
 from planner.ir.expr import Expr
 from planner.ir.index import value_at
-from planner.kernels import attention, bands, contraction, loop, rows, sequential
+from planner.kernels import attention, bands, contraction, loop, patches, rows, sequential
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.formulas import formula
 from planner.kernels.spec import Dims, Spec
@@ -28,6 +28,7 @@ _CANDIDATES: dict[Kind, Callable[[Spec, Target], Iterable[Candidate]]] = {
     "window": loop.candidates,
     "unfusable": sequential.candidates,
     "bands": bands.candidates,
+    "patches": patches.candidates,
 }
 
 

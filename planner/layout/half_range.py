@@ -56,6 +56,8 @@ def mark_full_range(graph: Graph, weights: "WeightBounds") -> None:
         if isinstance(op, Map | Reduce) and is_large(op.body):
             tensor.full_range = True
             large.add(tensor)
+        elif isinstance(op, Reduce) and op.body.op == "mul":  # Tensor cores may take a window's weights too.
+            tensor.full_range = any(is_static(e, static) and e.loads and weights.vanish(e) for e in op.body.args)
         elif isinstance(op, Contract | Attention):
             operands = [operand for operand in operands_of(tensor) if is_large(operand)]
             tiny = any(is_static(operand, static) and weights.vanish(operand) for operand in operands_of(tensor))

@@ -1,5 +1,7 @@
 """Finds results that a kernel can write over one of its inputs."""
 
+from collections import Counter
+
 from planner.ir.expr import Expr
 from planner.ir.tensor import Tensor
 from planner.kernels.lowering import Lowered
@@ -15,9 +17,12 @@ def safe_pairs(kernel: Lowered) -> list[tuple[Tensor, Tensor]]:
     that it stores the result's. Whether the input is dead by then is for the caller to know."""
     spec = kernel.spec
     if kernel.stages:
-        # An earlier stage reads lines of its neighbours' bands too.
-        *earlier, last = kernel.stages
-        return [pair for pair in safe_pairs(last) if not any(pair[1] in stage.tensors for stage in earlier)]
+        # Another stage may read the input at other places, and so in another work-group.
+        stages_using = Counter(tensor for stage in kernel.stages for tensor in stage.tensors)
+        in_stages = (pair for stage in kernel.stages for pair in safe_pairs(stage))
+        return [
+            (result, source) for result, source in in_stages if stages_using[source] == 1 and result in kernel.tensors
+        ]
     if spec.kind == "unfusable":
         return []
     shared = [

@@ -38,7 +38,7 @@ def lowest_peak_with(
             waiting += some[:half], some[half:]
     for kernel in set(joined).difference(kept):
         for stage in kernel.stages[:-1]:
-            stage.group.not_in_bands = "the arena would grow"
+            stage.group.stays_apart(kernel.spec.kind, "the arena would grow")
     return best
 
 

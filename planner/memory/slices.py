@@ -68,7 +68,7 @@ def slicings(kernel: Lowered, source: Tensor, target: Target) -> Iterator[Slicin
         lift = max(top - one.parts[result][0] for top, one in zip(tops, slices, strict=True))
         for number, one in enumerate(reversed(slices), 1):
             reason = f"it is slice {number} of {count}, whose result takes over the bytes of an input"
-            one.group = kernel.group if number == count else replace(kernel.group, refusal=reason, not_in_bands="")
+            one.group = kernel.group if number == count else replace(kernel.group, refusal=reason, apart="")
         yield Slicing(slices[::-1], Overlap(source, -(-lift // _CACHE_LINE) * _CACHE_LINE))
 
 

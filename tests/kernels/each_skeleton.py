@@ -65,6 +65,11 @@ RUNS = [
     Run("encoder", "fp32"),
     Run("encoder", "fp16", "keys, wgmma"),
     Run("inverted_residual", "fp16"),
+    Run("patches_of_three", "fp16", r"in \d parts$"),
+    Run("patches_of_three", "fp16", "staying", "two_units"),
+    Run("patches_of_three", "tf32", "by 48/96$", "ampere"),
+    Run("patches_of_two", "fp16", "staying"),
+    Run("narrow_pair", "fp16", "rows by"),
     Run("large_windows", "fp16", "", "two_units"),
     Run("squeeze_and_excite", "fp16"),
     Run("index_maps", "fp32"),
@@ -81,6 +86,7 @@ RUNS = [
     Run("calibrated_svm", "fp32"),
     Run("encoder", "fp16", "", "chained"),
     Run("products_of_whole_lines", "fp16", "^tma 128x96", "chained"),
+    Run("patches_of_two", "fp16", "", "chained"),
 ]
 
 

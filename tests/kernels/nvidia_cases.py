@@ -71,6 +71,30 @@ def large_windows():
     return Case(g.model(g.conv(x, 48, 48, 5, 5, group=48, strides=[2, 2])))
 
 
+def patches_of_three():
+    """An inverted residual, on an image whose sides no patch divides and with channels that no chunk does."""
+    g = Graph()
+    x = channels_last(g, "x", "batch", 13, 11, 24)
+    hidden = g.Clip(g.conv(g.Clip(g.conv(x, 24, 136, 1, 1), 0.0, 6.0), 136, 136, 3, 3, group=136), 0.0, 6.0)
+    return Case(g.model(g.Add(g.conv(hidden, 136, 24, 1, 1), x)), [{"batch": 3}, {"batch": 1}])
+
+
+def patches_of_two():
+    """A convolution and a window, then a window and a product. The result between them is needed twice."""
+    g = Graph()
+    x = g.Relu(g.conv(channels_last(g, "x", "batch", 13, 18, 8), 8, 40, 3, 1))
+    x = g.conv(x, 40, 40, 3, 3, group=40, strides=[2, 2])
+    y = g.conv(g.HardSwish(g.conv(x, 40, 40, 3, 2, group=40)), 40, 21, 1, 1)
+    return Case(g.model(y, g.GlobalAveragePool(x)), [{"batch": 3}, {"batch": 1}])
+
+
+def narrow_pair():
+    """The first product has a residual, and its result is stored too."""
+    g = Graph()
+    hidden = g.Relu(g.Add(g.linear(g.input("x", "rows", 16), 16, 56), g.input("skip", "rows", 56)))
+    return Case(g.model(g.linear(hidden, 56, 24), g.ReduceMax(hidden, [1])), [{"rows": 1031}, {"rows": 1}])
+
+
 def bilinear_resizes():
     g = Graph()
     x = g.Resize(g.conv(g.input("x", "batch", 8, 5, 7), 8, 16, 1, 1), "", [1.0, 1.0, 2.0, 2.0], mode="linear")
@@ -119,6 +143,9 @@ NVIDIA_CASES = {
         for build in (
             narrow_groups,
             large_windows,
+            patches_of_three,
+            patches_of_two,
+            narrow_pair,
             bilinear_resizes,
             squeeze_and_excite,
             narrow_products,

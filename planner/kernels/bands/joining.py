@@ -2,36 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
 
-from planner.fusion.bands import MOST_STAGES, SLOWER, Banding, banded
-from planner.fusion.group import Group, Refused
+from planner.fusion.bands import MOST_STAGES, banded
 from planner.ir.expr import variable
 from planner.ir.tensor import Tensor
 from planner.kernels.bands.cpu import stage_body
+from planner.kernels.joining import Joined, best_runs, one_kernel
 from planner.kernels.lowering import Lowered
-from planner.kernels.spec import Spec, Stage
 from planner.target import Target
-
-
-class Bands(NamedTuple):
-    """Each kernel here can take the place of its `stages`, and is expected to be quicker or about as quick."""
-
-    best: list[Lowered]
-    """Those that together save the most."""
-    savings: dict[Lowered, float]
-    """All of them, though they share stages."""
 
 
 def kernels_of_bands(
     kernels: Sequence[Lowered], target: Target, is_aux: Callable[[Tensor], bool], most_arguments: int
-) -> Bands:
-    found = Bands([], {})
-    for series in _in_series(kernels, is_aux) if target.kind == "cpu" else ():
-        best, savings = _runs(series, target, most_arguments)
-        found.best.extend(best)
-        found.savings.update(savings)
-    return found
+) -> Joined:
+    """Each is expected to be quicker than its stages, or about as quick."""
+    return best_runs(_in_series(kernels, is_aux), "bands", MOST_STAGES, most_arguments, partial(_joined, target))
 
 
 def _in_series(kernels: Sequence[Lowered], is_aux: Callable[[Tensor], bool]) -> list[list[Lowered]]:
@@ -52,56 +39,15 @@ def _in_series(kernels: Sequence[Lowered], is_aux: Callable[[Tensor], bool]) -> 
     return found
 
 
-def _runs(series: Sequence[Lowered], target: Target, most_arguments: int) -> Bands:
-    """Finds the cuts that save the most. A kernel that ends at one is given the reason."""
-    best: list[list[Lowered]] = [[]]
-    savings: dict[Lowered, float] = {}
-    for stop in range(1, len(series) + 1):
-        choices = [best[stop - 1]]
-        for first in range(stop - 2, max(stop - MOST_STAGES, 0) - 1, -1):
-            kernels = series[first:stop]
-            try:
-                if len(_outside(kernels)) > most_arguments:
-                    raise Refused("one kernel would have more arguments than the device allows")
-                banding = banded([kernel.group for kernel in kernels], target)
-                savings[joined := _joined(kernels, banding)] = banding.saving
-                choices.append([*best[first], joined])
-                reason = "another division saves more" if banding.saving > 0 else SLOWER
-            except Refused as refusal:
-                reason = str(refusal)
-            if len(kernels) == 2:
-                kernels[0].group.not_in_bands = reason
-        best.append(max(choices, key=lambda runs: sum(savings[run] for run in runs)))
-    return Bands(best[-1], savings)
-
-
-def _outside(kernels: Sequence[Lowered]) -> list[Tensor]:
-    """The tensors that stay in memory."""
-    buffered = {kernel.writes[0] for kernel in kernels[:-1]}
-    return list(dict.fromkeys(t for kernel in kernels for t in kernel.tensors if t not in buffered))
-
-
-def _joined(kernels: Sequence[Lowered], banding: Banding) -> Lowered:
-    tensors, last, lines = _outside(kernels), kernels[-1], banding.lines[-1]
-    parameters = {t: p for kernel in kernels for t, p in zip(kernel.tensors, kernel.spec.parameters, strict=True)}
-    stages = tuple(
-        Stage(kernel.spec, tuple(tensors.index(t) if t in tensors else None for t in kernel.tensors), own, held)
-        for kernel, own, held in zip(kernels, banding.lines, banding.held, strict=True)
-    )
-    spec = Spec(
-        "bands",
-        tuple(parameters[tensor] for tensor in tensors),
-        (),
-        variable("batch", banding.images),
-        variable("row", lines.count),
-        variable("column", lines.elements),
-        symbols=last.spec.symbols,
-        sizes=tensors.index(last.tensors[last.spec.sizes]) if last.spec.symbols else 0,
-        stages=stages,
+def _joined(target: Target, kernels: Sequence[Lowered]) -> tuple[Lowered, float]:
+    banding, joined = banded([kernel.group for kernel in kernels], target), one_kernel(kernels, "bands")
+    stages = zip(joined.spec.stages, banding.lines, banding.held, strict=True)
+    spec = replace(
+        joined.spec,
+        batch=variable("batch", banding.images),
+        row=variable("row", banding.lines[-1].count),
+        column=variable("column", banding.lines[-1].elements),
+        stages=tuple(replace(stage, lines=lines, held=held) for stage, lines, held in stages),
         bands=banding.bands,
     )
-    components = [component for kernel in kernels for component in kernel.group.components]
-    group = Group(
-        "bands", last.group.axes, components=components, outputs=last.group.outputs, refusal=last.group.ends_because
-    )
-    return Lowered(group, spec, tensors, tuple(kernels))
+    return replace(joined, spec=spec), banding.saving

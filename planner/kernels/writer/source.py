@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from planner.ir.expr import Expr, as_expr, const
-from planner.kernels.spec import Spec
+from planner.kernels.spec import Spec, Stage
 from planner.kernels.writer.block import Block, bare
 from planner.kernels.writer.dialect import STORED_TYPES
 from planner.kernels.writer.holes import BodyHoles
@@ -26,6 +26,7 @@ _HELPERS = tuple(
         "integer_helpers",
         "byte_helpers",
         "moment_helpers",
+        "patch_helpers",
         "small_types",
     )
 )
@@ -56,13 +57,22 @@ class Source:
         self._symbols: dict[str, int] = {}
         self._helpers: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
+        self._arguments: Sequence[int | None] | None = None
 
     def fresh(self, prefix: str) -> str:
         self._counts[prefix] += 1
         return f"{prefix}{self._counts[prefix] - 1}"
 
     def pointer(self, parameter: int) -> str:
-        return f"{'out' if self.spec.parameters[parameter].writes else 'in'}{parameter}"
+        number = parameter if self._arguments is None else self._arguments[parameter]
+        assert number is not None, "what passes between stages has no pointer"
+        return f"{'out' if self.spec.parameters[parameter].writes else 'in'}{number}"
+
+    def of_stage(self, stage: Stage) -> "Source":
+        """For writing a stage's expressions straight into this kernel's body, with this kernel's pointers."""
+        own = copy.copy(self)
+        own.spec, own._arguments = stage.spec, stage.arguments
+        return own
 
     def symbol(self, symbol: Expr) -> str:
         """Its place among the sizes is an argument, so that kernels which differ only in that share a program."""
