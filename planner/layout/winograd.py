@@ -15,7 +15,7 @@ from planner.layout.packing import stays_bytes
 from planner.target import Target
 
 _SMALLEST_SIDE = 6
-_CHANNELS = range(32, 513)
+_CHANNELS = range(32, 1025)
 
 
 def as_winograd(product: Tensor, op: Contract, target: Target, chosen: dict[str, bool]) -> Winograd | None:

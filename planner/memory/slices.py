@@ -12,10 +12,12 @@ The bytes that a slice touches follow from the ranges of its addresses. The plan
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from math import gcd
 from typing import NamedTuple
 
 from planner.ir import index
 from planner.ir.expr import TRUE, ZERO, Expr, const, variable
+from planner.ir.polynomial import content
 from planner.ir.primitives import Contract
 from planner.ir.rewrite import substitute
 from planner.ir.tensor import Tensor, extents
@@ -28,6 +30,8 @@ from planner.target import Target
 _MOST_SLICES = 4
 _LEAST_OPERATIONS = 1e7
 """For each core, in a slice: several times what its launch costs."""
+_FEWEST_ROWS = 96
+"""Every slice fetches all the weights, which so many rows hide."""
 _CACHE_LINE = 64
 
 
@@ -55,10 +59,11 @@ def slicings(kernel: Lowered, source: Tensor, target: Target) -> Iterator[Slicin
     row_operations = 2 * spec.over[0].extent.high * int(spec.column.extent)
     # Ranges are tight only for whole images, or for whole lines of a single one.
     unit = next((index.product(shape[at + 1 :]).high for at, size in enumerate(shape) if size.high > 1), 1)
+    fewest = max(_FEWEST_ROWS, _LEAST_OPERATIONS * target.compute_units / max(row_operations, 1))
     for count in range(2, _MOST_SLICES + 1):
         shares = [0.0, *accumulate((bytes_of(source) / bytes_of(result)) ** n for n in reversed(range(count)))]
         edges = [round(share / shares[-1] * rows / unit) * unit for share in shares]
-        if min(b - a for a, b in pairwise(edges)) * row_operations < _LEAST_OPERATIONS * target.compute_units:
+        if min(b - a for a, b in pairwise(edges)) < fewest:
             return
         slices = [_slice(kernel, source, first, stop) for first, stop in pairwise(edges)]
         if not all(one.parts[source][0] < one.parts[source][1] for one in slices):
@@ -82,7 +87,9 @@ def _fills_rows(spec: Spec) -> bool:
 def _slice(kernel: Lowered, source: Tensor, first: int, stop: int) -> Lowered:
     """A request may have fewer rows than the bounds, and then leaves some slices short or empty."""
     spec, (result,) = kernel.spec, kernel.writes
-    row = variable("row", index.minimum(index.maximum(spec.row.extent - first, ZERO), const(stop - first)))
+    unit = gcd(content(spec.row.extent), first, stop)  # Bodies size their blocks by this factor, such as an image.
+    left = index.maximum((spec.row.extent - first) // unit, ZERO)
+    row = variable("row", unit * index.minimum(left, const((stop - first) // unit)))
 
     def moved(e: Expr) -> Expr:
         return substitute(e, {spec.row: row + first})

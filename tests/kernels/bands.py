@@ -26,7 +26,7 @@ def check_seed(device, seed):
     options = {"max": {"x.0": MOST_IMAGES}} if len(inputs(0)["x"]) == 0 else {}
     with (
         mock.patch.multiple(bands, _CACHE_BYTES=int(random.choice([8, 16, 32, 64, 256])) * 1024, _SMALL_SHARE=0),
-        mock.patch.object(slices, "_LEAST_OPERATIONS", 1),
+        mock.patch.multiple(slices, _LEAST_OPERATIONS=0, _FEWEST_ROWS=1),
         mock.patch.object(peak, "_WORTHWHILE", 1),
     ):
         joined = compiled(model, target, **options)

@@ -24,11 +24,13 @@ def resnet(shortcut_first=False, batch=1):
     return g.model(g.GlobalAveragePool(x))
 
 
-def halving(channels):
+def narrowing(rows, width):
+    """Both products' results have two readers, so that no bands can hold them."""
     g = Graph()
-    x = g.Relu(g.conv(g.input("x", 1, 16, 56, 56), 16, channels, 1, 1), name="wide")
-    y = g.conv(x, channels, 2 * channels, 1, 1, strides=[2, 2], name="halved")
-    return g.model(g.ReduceMax(y, [1]), g.ReduceMin(y, [2]))
+    wide = g.Relu(g.linear(g.input("x", rows, 16), 16, 2 * width))
+    largest = g.ReduceMax(wide, [1])
+    y = g.Add(g.linear(wide, 2 * width, width), largest)
+    return g.model(g.ReduceMax(y, [0]), g.ReduceMin(y, [1]))
 
 
 def slices(plan):
@@ -43,13 +45,16 @@ def test_a_resnet_needs_its_widest_tensor_and_one_narrow_one(shortcut_first, bat
 
 
 def test_slices_are_left_out_where_they_would_be_short_or_the_device_is_a_gpu():
-    assert not slices(planned(halving(32)))
-    assert not slices(planned(resnet(), replace(CPU, compute_units=64)))
-    assert not slices(planned(resnet(), GPU))
+    assert slices(planned(narrowing(512, 512)))
+    assert not slices(planned(narrowing(512, 64)))
+    assert not slices(planned(narrowing(128, 1024)))
+    assert not slices(planned(narrowing(512, 512), replace(CPU, compute_units=64)))
+    assert not slices(planned(narrowing(512, 512), GPU))
 
 
 def test_tensors_that_overlap_never_cross_an_edge_between_buffers():
-    assert not slices(planned(resnet(), replace(CPU, max_buffer_bytes=300 * PIXELS // 1024 * 1024)))
+    assert slices(planned(narrowing(4096, 256)))
+    assert not slices(planned(narrowing(4096, 256), replace(CPU, max_buffer_bytes=4096 * 512 * 4)))
 
 
 def test_the_plan_shows_the_slices_and_the_checker_proves_them():

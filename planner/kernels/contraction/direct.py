@@ -79,7 +79,12 @@ def _blocks(spec: Spec, target: Target, tile: int, panel: int) -> tuple[int, int
     def halves_rows(rows: int, panels: int) -> bool:
         return rows > 4 * tile and (panels == 1 or few_weights)
 
-    return divided(spec, target, tile, _BLOCK_ROWS, max(_BLOCK_BYTES // panel_bytes, 1), halves_rows)
+    # Cores that divide the columns pass the rows of a residual between their caches, which can cost more than
+    # fetching the weights twice.
+    adds_rows = any(spec.row in use.variables for s in spec.statements if s.value is not None for use in s.value.loads)
+    shallow = spec.over[0].extent.high < 2 * spec.row.extent.high <= 2 * _BLOCK_ROWS
+    most_rows = _BLOCK_ROWS // 2 if adds_rows and shallow and target.compute_units > 1 else _BLOCK_ROWS
+    return divided(spec, target, tile, most_rows, max(_BLOCK_BYTES // panel_bytes, 1), halves_rows)
 
 
 @dataclass(frozen=True, kw_only=True)

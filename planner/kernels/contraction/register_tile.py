@@ -26,7 +26,7 @@ SHORT_TILE = 4
 def _typical(rows: Expr) -> int:
     """A small request's rows: one image of a fixed size, or a short sequence."""
     if not rows.symbols or content(rows) > 8:
-        return value_at(rows, {symbol.value: max(symbol.low, 1) for symbol in rows.symbols})
+        return value_at(rows, {symbol.value: max(symbol.low, 1) for symbol in rows.symbols}) or content(rows)
     return min(rows.high, 128)
 
 

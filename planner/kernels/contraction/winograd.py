@@ -23,7 +23,7 @@ from planner.target import Target
 _POINTS = (Winograd.TILE + 2) ** 2
 _PATCH_BYTES = 640 * 1024
 """A work-item's transformed patches. Every work-item transforms all its weights, so more squares spread that cost."""
-_MOST_SQUARES = 28
+_FEWEST_SQUARES, _MOST_SQUARES = 8, 28
 _SLAB_BYTES = 2048
 """Of a panel, for one point. Six points and the nine taps that they come from share L1."""
 _PATCH_COST, _FILTER_COST = 32, 3
@@ -113,7 +113,7 @@ def _unit(target: Target) -> int:
 
 def _most_squares(spec: Spec, target: Target) -> int:
     """For one work-item."""
-    fitting, unit = _PATCH_BYTES // (4 * _POINTS * int(spec.depth_shape[-1])), _unit(target)
+    fitting, unit = max(_PATCH_BYTES // (4 * _POINTS * int(spec.depth_shape[-1])), _FEWEST_SQUARES), _unit(target)
     return max(min(fitting, _MOST_SQUARES, index.product(_grid(spec)).high + unit - 1) // unit * unit, SHORT_TILE)
 
 
