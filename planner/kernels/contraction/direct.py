@@ -17,7 +17,7 @@ from planner.ir.expr import ONE, TRUE, ZERO, Expr, const, variable
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import operand_at
 from planner.kernels.common.partition import even_part, name_bounds, place_group
-from planner.kernels.contraction.register_tile import SHORT_TILE, RowEpilogue, divided, row_epilogue
+from planner.kernels.contraction.register_tile import SHORT_TILE, RowEpilogue, divided, row_epilogue, typical_rows
 from planner.kernels.spec import Spec
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
@@ -28,6 +28,7 @@ from planner.target import Target
 _BLOCK_BYTES = 96 * 1024
 """A work-item's weights. They share L2 with its rows and with the next work-item's weights."""
 _BLOCK_ROWS = 200
+_HIDING_ROWS = 96
 _SHORT_ROWS = 512
 """A depth up to which the next tile's rows are prefetched."""
 _SHALLOW = 192
@@ -79,11 +80,10 @@ def _blocks(spec: Spec, target: Target, tile: int, panel: int) -> tuple[int, int
     def halves_rows(rows: int, panels: int) -> bool:
         return rows > 4 * tile and (panels == 1 or few_weights)
 
-    # Cores that divide the columns pass the rows of a residual between their caches, which can cost more than
-    # fetching the weights twice.
-    adds_rows = any(spec.row in use.variables for s in spec.statements if s.value is not None for use in s.value.loads)
-    shallow = spec.over[0].extent.high < 2 * spec.row.extent.high <= 2 * _BLOCK_ROWS
-    most_rows = _BLOCK_ROWS // 2 if adds_rows and shallow and target.compute_units > 1 else _BLOCK_ROWS
+    # Cores that divide the columns all read every row, and a later write to those rows must then take them out of the
+    # other caches. So two cores take half of the rows each, if that is enough to hide the fetching of all the weights.
+    halved = target.compute_units > 1 and 2 * _HIDING_ROWS <= typical_rows(spec.row.extent) <= _BLOCK_ROWS
+    most_rows = _BLOCK_ROWS // 2 if halved else _BLOCK_ROWS
     return divided(spec, target, tile, most_rows, max(_BLOCK_BYTES // panel_bytes, 1), halves_rows)
 
 

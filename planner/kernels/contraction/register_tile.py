@@ -23,7 +23,7 @@ SHORT_TILE = 4
 """The fewest rows whose sums keep both multipliers of a core busy."""
 
 
-def _typical(rows: Expr) -> int:
+def typical_rows(rows: Expr) -> int:
     """A small request's rows: one image of a fixed size, or a short sequence."""
     if not rows.symbols or content(rows) > 8:
         return value_at(rows, {symbol.value: max(symbol.low, 1) for symbol in rows.symbols}) or content(rows)
@@ -45,7 +45,7 @@ def divided(
     """
     rows, columns, panel = spec.row.extent, spec.column.extent, panel_width(target)
     panels, wanted = ceil(columns.high / panel), GROUPS_PER_CORE * target.compute_units
-    while max(spec.batch.extent.low, 1) * ceil(_typical(rows) / most_rows) * ceil(panels / most_panels) < wanted:
+    while max(spec.batch.extent.low, 1) * ceil(typical_rows(rows) / most_rows) * ceil(panels / most_panels) < wanted:
         if halves_rows(most_rows, most_panels):
             most_rows //= 2
         elif most_panels > fewest_panels:
