@@ -23,6 +23,7 @@ from planner.kernels.chain import ChainStep, build_chain, fit_one_chain
 from tests.kernels.cases import CASES, SEQUENCES, Case, integers
 from tests.kernels.compare import assert_close, check
 from tests.kernels.nvidia import HOPPER, check_every_variant, open_card
+from tests.kernels.patches import joined_whatever_it_costs
 from tests.planner import layers
 from tests.planner.graphs import Graph, compiled
 from tests.runtime.rig import Rig
@@ -56,7 +57,8 @@ def test_long_kernels_keep_their_own_launches():
     x = g.input("x", "batch", 64)
     for depth, width in (*[(64, 64)] * 3, (64, 16384), (16384, 64), *[(64, 64)] * 3):
         x = g.Relu(g.linear(x, depth, width))
-    model = compiled(g.model(x), CHAINED, precision="fp16", max={"batch": 4096}).plan
+    with joined_whatever_it_costs(-1):
+        model = compiled(g.model(x), CHAINED, precision="fp16", max={"batch": 4096}).plan
     assert [len(steps) for _, steps in launches(model, {"batch": 1})] == [8]
     assert [(bool(chain), len(steps)) for chain, steps in launches(model, {"batch": 4096})] == [
         (True, 3),
