@@ -119,4 +119,4 @@ PATCH_COSTS = PatchCosts(
     cached_weight_copy=7.74,
     byte=0.0613,
 )
-"""Fitted to about 1,700 timings on an H200."""
+"""Fitted to about 1,700 timings on an H200, of more layers than `bench.costs` has."""
