@@ -16,6 +16,8 @@ _FINALISTS = 4
 _CLOSE = 1.25
 """A finalist takes at most this many times the winner's time when alone."""
 _ROUNDS = 9
+_STEADY = 1.1
+"""Where a run's median time is more than this many times its least, other work has shared the device."""
 _LONGEST_RUN_SECONDS = 0.004
 """The kernels of a longer run gain too little from their neighbours to be worth so many runs."""
 
@@ -29,10 +31,7 @@ def finalists(seconds: Sequence[float], winner: int) -> list[int]:
 def gains(
     lane: Lane, model: Model, index: int, dims: Dims, positions: Collection[int], rivals: Sequence[int]
 ) -> Mapping[int, float]:
-    """For each rival variant, the seconds that it saves at each of `positions`. Inputs must be on the device.
-
-    A difference counts only if two thirds of the rounds agree on its sign.
-    """
+    """For each rival variant, the seconds that it saves at each of `positions`. Inputs must be on the device."""
     binding, queue, dispatcher = lane.binding(model), lane.queue, model.dispatchers[index]
 
     def record(run: Iterable[Dispatch]) -> Recording:
@@ -50,13 +49,17 @@ def gains(
         rival: record(sorted(others + [d for at in positions for d in dispatcher.in_place_of(at, rival, dims)]))
         for rival in rivals
     }
-    saved: dict[int, list[float]] = {variant: [] for variant in recordings}
-    for _ in range(_ROUNDS):
-        for variant, recording in recordings.items():
-            saved[variant].append(queue.time(standing) - queue.time(recording))
-    thirds = {variant: statistics.quantiles(rounds, n=3) for variant, rounds in saved.items()}
-    return {
-        variant: statistics.median(saved[variant]) / len(positions)
-        for variant, (low, high) in thirds.items()
-        if low * high > 0
-    }
+    rounds = [
+        {rival: (queue.time(standing), queue.time(its)) for rival, its in recordings.items()} for _ in range(_ROUNDS)
+    ]
+    found = {rival: gain([times[rival] for times in rounds]) for rival in rivals}
+    return {rival: seconds / len(positions) for rival, seconds in found.items() if seconds is not None}
+
+
+def gain(pairs: Sequence[tuple[float, float]]) -> float | None:
+    """How much shorter the second time of each pair is. None if the device was busy, or the sign is in doubt."""
+    if any(statistics.median(times) > _STEADY * min(times) for times in zip(*pairs, strict=True)):
+        return None
+    saved = [standing - rival for standing, rival in pairs]
+    low, high = statistics.quantiles(saved, n=3)
+    return statistics.median(saved) if low * high > 0 else None

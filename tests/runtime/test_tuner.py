@@ -48,12 +48,26 @@ def test_winners_come_back_from_disk_without_timing(device, monkeypatch):
 def test_variants_that_are_level_alone_are_decided_in_the_whole_run(device, monkeypatch):
     monkeypatch.setattr(KernelHarness, "time", lambda *_: 1e-4)
     monkeypatch.setattr(playoff, "_LONGEST_RUN_SECONDS", 10)
+    monkeypatch.setattr(playoff, "_STEADY", 1e9)
     compiled = lookup(dataclasses.replace(device.target, kind="gpu"), variants=("slow", "bump"))
     for _ in range(2):  # The second time, from the disk.
         with Session(compiled, device, tune=True) as session:
             assert [trial.chosen for trial in session.trials] == [False, True]
             check_lookup(session.run({"ids": some_ids(3, 5)}), some_ids(3, 5))
         monkeypatch.setattr(playoff, "gains", None)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "gain"),
+    [
+        ([(100, 98)] * 8 + [(100, 400)], 2),
+        ([(100, 103)] * 9, -3),
+        ([(100, 99), (100, 101)] * 4, None),
+        ([(100, 101)] + [(300, 200)] * 8, None),
+    ],
+)
+def test_a_playoff_counts_only_a_steady_difference(pairs, gain):
+    assert playoff.gain(pairs) == gain
 
 
 @pytest.mark.parametrize("default", [0, 1])

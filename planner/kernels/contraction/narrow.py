@@ -68,7 +68,9 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
         return
     columns, groups = 32 * ceil(spec.column.extent.high / 32), _groups(spec)
     for teams, resident in _TEAMS:
-        tilings = (NarrowTiling(columns, teams, resident, chunk) for chunk in (groups, 6, 4, 3, 2) if chunk <= groups)
+        # With more than four teams, chunks leave too few registers for their addresses, and products are serialised.
+        chunks = (groups, 6, 4, 3, 2) if teams * resident <= 4 else (groups,)
+        tilings = (NarrowTiling(columns, teams, resident, chunk) for chunk in chunks if chunk <= groups)
         if t := next((t for t in tilings if t.spare_registers(groups) >= 0), None):
             yield Candidate(partial(write, t=t), partial(_cost, spec, target, t))
 
