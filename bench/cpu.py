@@ -36,9 +36,8 @@ def onnxruntime_engine(model: Model, batch: int, threads: int) -> Engine:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    if (
-        len(cores := host.own_cores()) == threads > 1
-    ):  # It pins its threads by default, but not once their number is set.
+    # It pins its threads by default, but not once their number is set.
+    if len(cores := host.own_cores()) == threads > 1:
         options.add_session_config_entry("session.intra_op_thread_affinities", ";".join(str(n + 1) for n in cores[1:]))
     options.log_severity_level = 3
     for name, size in model.dims(batch).items():
