@@ -20,6 +20,7 @@ from planner.ir.rewrite import binding, map_loads, replace, substitute
 from planner.ir.tensor import Indices, Tensor, reduce
 from planner.layout.half_range import WeightBounds
 from planner.layout.norm_bounds import has_weight_matrix
+from planner.layout.precision import within_halves
 from planner.simplify.constants import tabulated, values_of
 from planner.simplify.norms import LayerNorm, as_layer_norm, has_own_floats, origins_of
 from planner.simplify.scales import with_constant
@@ -62,6 +63,7 @@ class _Norms:
         self.consumers, self.bounds = graph.consumers(), bounds
         self.static = static_tensors(self.consumers)
         self.before_products = set(in_order(s for t in self.consumers if type(t.op) is Contract for s in t.sources))
+        self.halves = within_halves(graph.tensors())
 
     def found(self) -> Iterator[LayerNorm]:
         operands = (expand(t.op.left, is_view) for t in self.consumers if type(t.op) is Contract)
@@ -75,6 +77,8 @@ class _Norms:
             raise _Stays(f"its rows are not a multiple of {STRIP} wide, from {2 * STRIP} to {_MOST_STRIPS * STRIP:,}")
         if not self._ends_an_epilogue(norm.source):
             raise _Stays("its rows do not come straight from a product of halves")
+        if norm.source.dtype is DType.F32 and (norm.source not in self.halves or self._is_output(norm.source)):
+            raise _Stays("its rows are kept in float32, and the products after it would round them to halves")
         readers, unseen = _Readers({norm.result}), [norm.result]
         while unseen:
             for reader in self.consumers[read := unseen.pop()]:
@@ -92,6 +96,10 @@ class _Norms:
         if not all(self._is_residual(reader, norm, readers.views) for reader in readers.residuals):
             raise _Stays("something other than a product, or a product's epilogue, reads its result")
         return readers
+
+    def _is_output(self, tensor: Tensor) -> bool:
+        """Itself, or in another shape."""
+        return any(r is tensor or (type(r.op) is Reshape and self._is_output(r)) for r in self.consumers[tensor])
 
     def _ends_an_epilogue(self, tensor: Tensor) -> bool:
         """Whether its last axis is the columns of a product of halves, through work that nothing else reads."""

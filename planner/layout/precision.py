@@ -61,6 +61,11 @@ def choose_stored_types(graph: Graph, target: Target, precision: str) -> None:
                 tensor.stored_as = DType.F16
 
 
+def within_halves(tensors: list[Tensor]) -> set[Tensor]:
+    """Those that are expected to stay in half's range, whether or not a product reads them."""
+    return _activations(tensors, set(), _ranges(tensors))
+
+
 def _ranges(tensors: list[Tensor]) -> set[Tensor]:
     """The reductions from which a quantiser's scale follows: of magnitudes, or to both ends of the same tensor."""
     reductions = [(t, t.op.kind, t.op.body.loads) for t in tensors if isinstance(t.op, Reduce)]

@@ -7,7 +7,7 @@ from gpu_runtime import Session
 from gpu_runtime.tensors.comparison import relative_error
 from planner.kernels import variants
 from tests.kernels import layer_norms
-from tests.kernels.compare import TOLERANCES, assert_close
+from tests.kernels.compare import TOLERANCES, assert_close, reference
 from tests.kernels.nvidia import HOPPER, TURING, open_card
 from tests.planner import layers
 from tests.planner.emulator import Emulator
@@ -57,6 +57,7 @@ def levels(g):
 STAYS = {
     "multiple of 32": lambda g: block(g, width=80),
     "straight from a product": lambda g: block(g, before=lambda x: g.Gather(x, [4, 0, 2], axis=0)),
+    "kept in float32": lambda g: block(g, before=g.Exp),
     "is an output": lambda g: block(g, also=lambda x: x),
     "something other than a product": lambda g: block(g, also=lambda x: g.ReduceMax(x, [0])),
     "a matrix of weights": lambda g: block(g, weights=g.input("w", 64, 32)),
@@ -71,6 +72,19 @@ def test_the_plan_says_why_a_norm_stays(reason):
     plan = planned(STAYS[reason](Graph()), HOPPER, precision="fp16")
     assert norm_kernels(plan) >= 1
     assert any(reason in k.ends_because.partition("joins no product")[2] for k in run_kernels(plan))
+
+
+@pytest.mark.parametrize("kind", ["squares", "exponentials", "an output", "a reshaped output"])
+def test_rows_that_are_kept_in_float32_may_exceed_halves(kind):
+    g, outputs = Graph(), []
+    x = g.MatMul(g.input("x", 6, 16), g.weight(16, 64, fan_in={"squares": 1e-4, "exponentials": 0.5}.get(kind, 1e-9)))
+    if "output" in kind:
+        outputs.append(x if kind == "an output" else g.Reshape(x, [2, 3, 64]))
+    else:
+        x = g.Mul(x, x) if kind == "squares" else g.Exp(x)
+    model = g.model(g.linear(g.Relu(g.linear(layer_norm(g, x, 64), 64, 32)), 32, 8), *outputs)
+    inputs = {"x": g.random.standard_normal((6, 16), np.float32)}
+    assert_close(Emulator(model, HOPPER, precision="fp16").run(inputs), reference(model)(inputs), TOLERANCES["fp16"])
 
 
 def test_random_stacks_give_the_same_answers_fused_and_unfused():
