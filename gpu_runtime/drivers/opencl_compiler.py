@@ -23,12 +23,26 @@ def all_devices() -> list[cl.Device]:
     """A device's position here is the number in its spec."""
     # Left alone, PoCL compiles a kernel again at its first launch, and once more for a large grid: during a request.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    added = {name: value for name, value in _pocl_threads().items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        return _open_platforms()
+    finally:
+        for name in added:  # PoCL has started its threads. A child process may be given other cores.
+            del os.environ[name]
+
+
+def _pocl_threads() -> dict[str, str]:
+    """The variables that fit PoCL's threads to this process's cores, unless their number has been set."""
     # PoCL counts the machine's cores, whatever the container allows. The variable was renamed in version 4.
-    if not {"POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"} & os.environ.keys():
-        os.environ["POCL_MAX_PTHREAD_COUNT"] = os.environ["POCL_CPU_MAX_CU_COUNT"] = str(host.cores())
-        # On a busy machine two of its threads can share a core for seconds. PoCL can only keep thread n to core n.
-        if host.own_cores() == list(range(host.cores())):
-            os.environ.setdefault("POCL_AFFINITY", "1")
+    counts = dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"), str(host.cores()))
+    if counts.keys() & os.environ.keys():
+        return {}
+    # On a busy machine two of its threads can share a core for seconds. PoCL can only keep thread n to core n.
+    return counts | ({"POCL_AFFINITY": "1"} if host.own_cores() == list(range(host.cores())) else {})
+
+
+def _open_platforms() -> list[cl.Device]:
     try:
         platforms = cl.get_platforms()
     except cl.Error:

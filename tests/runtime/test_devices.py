@@ -81,6 +81,8 @@ def test_a_compiler_of_opencl_c_1_1_fails_the_test_kernel(cpu, tmp_path, monkeyp
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_pocl_has_a_core_for_each_thread_and_keeps_to_the_cores_of_its_process(first):
+    """Whatever cores its parent had when that opened the devices."""
+    opencl_compiler.all_devices()
     cores = host.own_cores()[first:]
     if not cores or cores != list(range(first, first + len(cores))):
         pytest.skip("needs the machine's first two cores")
@@ -92,8 +94,7 @@ before = set(os.listdir("/proc/self/task"))
 all_devices()
 print(sorted(sorted(os.sched_getaffinity(int(thread))) for thread in set(os.listdir("/proc/self/task")) - before))
 """
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("POCL_")}
-    threads = json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
+    threads = json.loads(subprocess.check_output([sys.executable, "-c", code]))
     assert all(set(own) <= set(cores) for own in threads)
     assert all((cores if first else [core]) in threads for core in cores)
 
