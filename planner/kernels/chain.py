@@ -12,7 +12,7 @@ import numpy as np
 from planner.kernels.chain_cpu import LINE_WORDS, TICKETS_PER_CORE, CpuChain
 from planner.kernels.writer.holes import Holes
 from planner.kernels.writer.rendering import indented
-from planner.plan import Parts, Program
+from planner.plan import COUNTER_BYTES, Parts, Program
 from planner.target import REGISTER_FILE, Target
 
 _OFFSET_UNITS = {"cpu": 64, "gpu": 128}
@@ -99,7 +99,7 @@ class Chain:
 
 def counter_bytes(target: Target) -> int:
     """What a chain's blocks count in: two counters, and on a CPU one for each core. Every launch leaves them zero."""
-    return 4 * LINE_WORDS * (2 + target.compute_units * (target.kind == "cpu"))
+    return COUNTER_BYTES + 4 * LINE_WORDS * target.compute_units * (target.kind == "cpu")
 
 
 def fit_one_chain(programs: Iterable[Program], target: Target) -> bool:

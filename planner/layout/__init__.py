@@ -42,5 +42,6 @@ def choose_layout(
     if fused and target.tensor_cores and precision in ("fp16", "tf32"):
         shorten_gelus(graph)
     choose_stored_types(graph, target, precision)
-    scale_rows_in_loads(graph, target, precision)
+    if fused:
+        scale_rows_in_loads(graph, target, precision)
     return norms_apart

@@ -2,6 +2,7 @@
 
 from planner.plan.formula import Formula
 from planner.plan.records import (
+    COUNTER_BYTES,
     TENSOR_MAP_BYTES,
     Argument,
     Choice,
@@ -24,6 +25,7 @@ from planner.plan.records import (
 from planner.plan.steps import Requirement
 
 __all__ = [
+    "COUNTER_BYTES",
     "TENSOR_MAP_BYTES",
     "Argument",
     "Choice",

@@ -16,6 +16,8 @@ from planner.plan.steps import Measured, Requirement, Step
 MemoryClass = Literal["user", "aux", "persistent", "prepare", "state", "no_alloc", "alias"]
 Region = Literal["workspace", "persistent", "prepare", "state"]
 
+COUNTER_BYTES = 256
+"""The two counters that any chain's blocks count in. They are zero before and after every launch."""
 TENSOR_MAP_BYTES = 256
 
 

@@ -107,7 +107,7 @@ def test_the_driver_on_a_gpu(tmp_path):
     except NoDevice as error:
         pytest.skip(str(error))
     cuda_scenario.exercise(device)
-    assert roofline.measure_limits(device, "fp16").bytes_per_s > 0
+    assert roofline.measure_roofline(device, "fp16").bytes_per_s > 0
 
 
 @pytest.mark.gpu
