@@ -1,6 +1,7 @@
-"""How the service starts a child process, and how the child finds its end of their control channel."""
+"""How the service starts a child process, and how the child finds its parent and caps itself."""
 
 import asyncio
+import resource
 import signal
 import socket
 import sys
@@ -41,6 +42,12 @@ def connect_to_parent() -> socket.socket:
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     return connection
+
+
+def lower_limit(limit: int, value: int) -> None:
+    """Cap this process's use of a resource for good. A hard limit that is lower already stays."""
+    ceiling = resource.getrlimit(limit)[1]
+    resource.setrlimit(limit, (value if ceiling == resource.RLIM_INFINITY else min(value, ceiling),) * 2)
 
 
 async def _open(connection: socket.socket, handlers: Handlers) -> ControlChannel:

@@ -13,15 +13,16 @@ from gpu_runtime.client import splitting
 from gpu_runtime.client.blocklist import Blocklist
 from gpu_runtime.client.connection import WorkerConnection, WorkerLost
 from gpu_runtime.client.generation import TokenStream, room_after
-from gpu_runtime.client.tickets import Form, Signature, Ticket
+from gpu_runtime.client.signatures import Signature, check_runs_alone, lookup_of, output_names, step_signature
+from gpu_runtime.client.tickets import Form, Ticket
 from gpu_runtime.drivers.base import Bytes
 from gpu_runtime.errors import Overloaded, TimedOut, Unavailable, unknown_sequence
 from gpu_runtime.ipc.messages import socket_path
-from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout, layout_of, packed_layout, step_layout
+from gpu_runtime.ipc.request_layout import LARGE_BYTES, RequestLayout, layout_of, packed_layout
 from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.records import Answer, SequenceStep
-from gpu_runtime.tensors.inputs import Inputs, bind_inputs, bind_packed_inputs, check_step_inputs, with_seeds
-from planner import InvalidInput, ModelPlan
+from gpu_runtime.tensors.inputs import Inputs, bind_inputs, bind_packed_inputs, with_seeds
+from planner import ModelPlan
 from planner.plan.fixed import without_fixed
 from planner.plan.seeds import SEED, seeds_for
 
@@ -65,7 +66,7 @@ class Client:
 
     def form_of(self, key: str, plan: ModelPlan, inputs: Inputs, outputs: Sequence[str], priority: int) -> Form | None:
         """Of a request that `infer` has just run. None if it takes more than one plain run, or has large outputs."""
-        signature = self._signatures.get(_lookup(key, tuple(outputs), inputs))
+        signature = self._signatures.get(lookup_of(key, tuple(outputs), inputs))
         if signature is None or signature.layout.outputs_end >= LARGE_BYTES or any(one.steps for one in plan.plans):
             return None
         if {shared.name for shared in signature.layout.inputs} != inputs.keys():
@@ -131,15 +132,15 @@ class Client:
                 raise TimedOut(f"the request was not answered within its timeout of {timeout:g} s") from None
         since = time.monotonic_ns()
         inputs, wanted = without_fixed(plan.fixed, inputs), tuple(outputs or ())
-        lookup = _lookup(key, wanted, inputs)
+        lookup = lookup_of(key, wanted, inputs)
         if sequence is not None:
             if (signature := self._signatures.get((SequenceStep, lookup))) is None:
-                signature = self._remember((SequenceStep, lookup), _step_signature(key, plan, inputs, wanted))
+                signature = self._remember((SequenceStep, lookup), step_signature(key, plan, inputs, wanted))
             inputs = with_seeds(plan, inputs, seed, first_row)
             return await self._deliver_step(signature, inputs, max(0, int(priority)), since, sequence)
         if (signature := self._signatures.get(lookup)) is None:
-            _check_runs_alone(plan)
-            dims, names = bind_inputs(plan, inputs), _output_names(plan, wanted)
+            check_runs_alone(plan)
+            dims, names = bind_inputs(plan, inputs), output_names(plan, wanted)
             if splitting.is_needed(plan, dims, inputs):
                 return await splitting.run(
                     plan,
@@ -171,8 +172,8 @@ class Client:
 
         In each input and output that has the length, the rows lie end to end along a first axis of tokens.
         """
-        since, names = time.monotonic_ns(), _output_names(plan, outputs or ())
-        _check_runs_alone(plan)
+        since, names = time.monotonic_ns(), output_names(plan, outputs or ())
+        check_runs_alone(plan)
         lengths = tuple(map(int, lengths))
         sizes = plan.sizes_of(bind_packed_inputs(plan, inputs, lengths))
         signature = Signature(str(key), sizes, names, packed_layout(plan, lengths, names), lengths)
@@ -231,7 +232,7 @@ class Client:
             await (await self._connect_for(sequence_id)).end_sequence(str(key), sequence_id)
 
     async def check_padding(self, key: str, plan: ModelPlan, inputs: Inputs) -> None:
-        """Never raises. No batch is padded: requests of different lengths share one only by the planner's proof."""
+        """Kept for callers of earlier releases. It never raises, since no batch is padded."""
 
     async def close(self) -> None:
         self._closed = True
@@ -323,33 +324,6 @@ class Client:
             return connection
 
 
-def _lookup(key: str, wanted: tuple[str, ...], inputs: Inputs) -> object:
-    return key, wanted, *[(name, array.shape, array.dtype) for name, array in inputs.items()]
-
-
 def _plain(sequence_id: int | str) -> int | str:
     """Messages cannot hold subclasses, or NumPy's integers."""
     return str(sequence_id) if isinstance(sequence_id, str) else int(sequence_id)
-
-
-def _check_runs_alone(plan: ModelPlan) -> None:
-    if plan.state and plan.state.caches:
-        raise InvalidInput("the model's caches grow in place, so it runs only in sequences; send a sequence's id")
-
-
-def _step_signature(key: str, plan: ModelPlan, inputs: Inputs, wanted: Sequence[str]) -> Signature:
-    check_step_inputs(plan, inputs)
-    assert plan.state is not None
-    names = _output_names(plan, wanted)
-    if not wanted:
-        state = {carried.output for carried in plan.state.carried}
-        names = tuple(name for name in names if name not in state)
-    sent = {str(name): array for name, array in with_seeds(plan, inputs, None).items()}
-    return Signature(str(key), (), names, step_layout(plan, sent, names))
-
-
-def _output_names(plan: ModelPlan, wanted: Sequence[str]) -> tuple[str, ...]:
-    known = [port.name for port in plan.outputs]
-    if unknown := [name for name in wanted if name not in known]:
-        raise InvalidInput(f"the model has no output {unknown[0]!r}; its outputs are {known}")
-    return tuple(dict.fromkeys(map(str, wanted or known)))

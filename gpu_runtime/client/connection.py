@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from gpu_runtime.client.generation import GATHERING_SECONDS, TokenStream
 from gpu_runtime.client.segment import Block, SharedSegment
-from gpu_runtime.client.tickets import Form, Signature, Ticket
+from gpu_runtime.client.signatures import Signature
+from gpu_runtime.client.tickets import Form, Ticket
 from gpu_runtime.errors import Overloaded
 from gpu_runtime.ipc.messages import (
     CANCEL,

@@ -4,18 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from gpu_runtime.ipc.request_layout import RequestLayout
+from gpu_runtime.client.signatures import Signature
 from gpu_runtime.records import Answer
-
-
-class Signature(NamedTuple):
-    """All that requests of one shape to one model have in common."""
-
-    key: str
-    sizes: tuple[int, ...]
-    outputs: tuple[str, ...]
-    layout: RequestLayout
-    lengths: tuple[int, ...] = ()
 
 
 class Form(NamedTuple):

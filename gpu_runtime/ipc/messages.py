@@ -1,6 +1,6 @@
-"""The messages between processes. Tensors are never in them.
+"""The messages between a client and a worker. Tensors are never in them.
 
-A client and a worker exchange tuples:
+Each is a tuple:
 
     (RUN, id, key, sizes, outputs, offset, places, bytes, priority, alone, lengths)     a worker's `Request`
     (STEP, id, key, shapes, outputs, offset, places, bytes, priority, rooms, sequence id, start, end, replaces)
@@ -20,14 +20,11 @@ A GENERATE gets a MADE for each step, up to its last token, a FAILED or its LEAV
 
 import marshal
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gpu_runtime import errors
-from gpu_runtime.records import PoolSettings
-from planner import InvalidInput, Target
-from planner.plan.model_plan import PLAN_FILE, WEIGHTS_FILE
+from planner import InvalidInput
 
 RUN, STEP, GENERATE, CANCEL, LEAVE, END, PIN, UNPIN, DONE, MADE, FAILED = range(11)
 LENGTH = struct.Struct("!i")
@@ -73,48 +70,3 @@ def error_in(message: Message) -> Exception:
 
 def socket_path(folder: Path, worker: int) -> str:
     return str(folder / f"{worker}.socket")
-
-
-@dataclass(frozen=True)
-class WorkerConfig:
-    """What a worker is started with."""
-
-    folder: Path
-    number: int
-    spec: str | None
-    settings: PoolSettings
-    log_level: int
-
-
-@dataclass(frozen=True)
-class Identity:
-    """The device that a worker found."""
-
-    spec: str
-    name: str
-    driver: str
-    target: Target
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """A model that a worker is to serve."""
-
-    key: str
-    folder: Path
-    stamp: tuple[int, ...]
-    """Of the folder when the model was first loaded. Files that have changed since are never read."""
-    persistent_bytes: int = 0
-    workspace_bytes: int = 0
-    state_bytes: int = 0
-    slots: int = 0
-    isolated_until: float = 0.0
-    """On the monotonic clock, which all processes share."""
-
-
-def stamp_of(folder: Path) -> tuple[int, ...]:
-    try:
-        files = [(folder / name).stat() for name in (PLAN_FILE, WEIGHTS_FILE)]
-    except OSError:
-        raise errors.DamagedPlan("the model's cached plan is gone") from None
-    return tuple(number for file in files for number in (file.st_ino, file.st_size, file.st_mtime_ns))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from gpu_runtime.errors import NoDevice, RuntimeFailure, Unavailable
-from gpu_runtime.ipc.messages import Assignment, Identity, WorkerConfig
+from gpu_runtime.ipc.assignments import Assignment, Identity, WorkerConfig
 from gpu_runtime.ipc.status_table import Activity, WorkerEntry
 from gpu_runtime.pool.process import WorkerDied, WorkerProcess
 from gpu_runtime.records import WorkerStatus

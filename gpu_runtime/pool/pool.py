@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from gpu_runtime.errors import Unavailable
-from gpu_runtime.ipc.messages import Assignment, WorkerConfig, stamp_of
+from gpu_runtime.ipc.assignments import Assignment, WorkerConfig, stamp_of
 from gpu_runtime.ipc.status_table import Activity, StatusTable, tag_of
 from gpu_runtime.pool.monitor import WorkerDown, WorkerMonitor
 from gpu_runtime.records import PoolSettings, WorkerStatus

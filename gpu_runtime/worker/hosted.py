@@ -1,11 +1,14 @@
-"""A model's waiting requests. The scheduler's lock guards everything here."""
+"""A model in a worker, with its waiting requests. The scheduler's lock guards everything here."""
 
+import math
 import threading
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 
 from gpu_runtime.engine.model import Model
-from gpu_runtime.ipc.messages import Assignment
+from gpu_runtime.errors import Unavailable
+from gpu_runtime.ipc.assignments import Assignment
 from gpu_runtime.ipc.request_layout import RequestLayout, layout_of, packed_layout
 from gpu_runtime.ipc.status_table import tag_of
 from gpu_runtime.worker.generation import Generations
@@ -17,8 +20,6 @@ _KEPT_LAYOUTS = 4096
 
 @dataclass(eq=False)
 class HostedModel:
-    """A model in a worker."""
-
     assignment: Assignment
     model: Model | None = None
     """None until the plan has been read. Eviction keeps it, with its executables."""
@@ -63,6 +64,16 @@ class HostedModel:
     @property
     def idle(self) -> bool:
         return not (self.running or self.queued or (self.generations and self.generations.streams))
+
+    def isolation(self) -> Unavailable | None:
+        """The refusal that its requests get, while it is isolated."""
+        until = self.assignment.isolated_until
+        if not until or (left := math.ceil(until - time.monotonic())) <= 0:
+            return None
+        return Unavailable(
+            f"the model keeps killing workers, so it is isolated for another {left} s, or until it is loaded again",
+            left,
+        )
 
     def live_sequences(self) -> int:
         """Streams included."""

@@ -19,15 +19,16 @@ from gpu_runtime.drivers.discovery import open_device
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.errors import DeviceError, NoDevice, Unavailable, UnknownModel
 from gpu_runtime.ipc import polling
+from gpu_runtime.ipc.assignments import Assignment, Identity, WorkerConfig
 from gpu_runtime.ipc.control import BlockingControlChannel
-from gpu_runtime.ipc.messages import Assignment, Identity, WorkerConfig, socket_path
+from gpu_runtime.ipc.messages import socket_path
 from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.records import ModelStatus, WorkerStatus
 from gpu_runtime.worker.connections import Connections, spawn
+from gpu_runtime.worker.hosted import HostedModel
 from gpu_runtime.worker.pins import Pins
-from gpu_runtime.worker.queues import HostedModel
 from gpu_runtime.worker.residency import REFUSALS, Residency
-from gpu_runtime.worker.scheduler import Scheduler, isolation_of
+from gpu_runtime.worker.scheduler import Scheduler
 
 log = logging.getLogger("gpu_runtime.worker")
 
@@ -74,7 +75,7 @@ class Worker:
         """Serve a model without loading it yet, or change its isolation."""
         hosted = self._register(assignment)
         hosted.accepting = True
-        if (isolation := isolation_of(hosted)) is not None:
+        if (isolation := hosted.isolation()) is not None:
             self._scheduler.fail_waiting(hosted, isolation)
 
     def load(self, assignment: Assignment) -> Assignment:
@@ -92,7 +93,7 @@ class Worker:
     def profile(self, key: str) -> tuple[dict[str, int], dict[str, float]]:
         if (hosted := self._scheduler.models.get(key)) is None:
             raise UnknownModel("the model is not loaded")
-        if (isolation := isolation_of(hosted)) is not None:
+        if (isolation := hosted.isolation()) is not None:
             raise isolation
         return self._residency.profile(hosted)
 
@@ -118,7 +119,7 @@ class Worker:
             allocations=device.allocations,
             compilations=device.compilations,
             peak_bytes=device.peak_bytes,
-            budget_bytes=self._residency.budget,
+            budget_bytes=self._residency.budget.bytes,
             persistent_bytes=sum(region.size for region in weights if region),
             workspace_bytes=sum(lane.workspace.size for lane in scheduler.lanes),
             lanes=len(scheduler.lanes),
@@ -141,7 +142,7 @@ def _status_of(hosted: HostedModel) -> ModelStatus:
     sizes = hosted.assignment.persistent_bytes, hosted.assignment.workspace_bytes
     slots = hosted.assignment.state_bytes, hosted.live_sequences(), hosted.assignment.slots
     progress = arriving.progress if (arriving := hosted.arriving) else None
-    return ModelStatus("isolated" if isolation_of(hosted) else state, *sizes, hosted.queued, *slots, progress)
+    return ModelStatus("isolated" if hosted.isolation() else state, *sizes, hosted.queued, *slots, progress)
 
 
 def _give_up(error: BaseException | None) -> NoReturn:

@@ -1,9 +1,5 @@
-"""Which models are on the device: admission by planned bytes, eviction, and return on demand.
+"""Which models are on the device: loading, eviction, and return on demand.
 
-    device memory = Σ (persistent + state) + lanes * the largest workspace
-
-A model's `prepare` bytes are also needed while it loads, but before the lanes grow for it. Models that were compiled
-together count their persistent bytes once, and those are freed with the last of them.
 A model with live sequences is not evicted.
 """
 
@@ -11,7 +7,7 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from gpu_runtime.drivers.base import Device
@@ -19,12 +15,13 @@ from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 from gpu_runtime.engine.weights import weights_in_folder
 from gpu_runtime.errors import BuildFailed, DamagedPlan, OverBudget, Overloaded, Unavailable, UnknownModel
-from gpu_runtime.ipc.messages import Assignment, stamp_of
+from gpu_runtime.ipc.assignments import Assignment, stamp_of
 from gpu_runtime.ipc.status_table import WorkerEntry
 from gpu_runtime.records import PoolSettings
 from gpu_runtime.tuning.profiler import profile
 from gpu_runtime.tuning.tuner import LOADING_SECONDS, Tuner
-from gpu_runtime.worker.queues import HostedModel
+from gpu_runtime.worker.budget import Budget, holder_of_weights
+from gpu_runtime.worker.hosted import HostedModel
 from gpu_runtime.worker.scheduler import Scheduler
 from planner import ModelPlan
 from planner.plan.samples import sample_dims
@@ -41,8 +38,7 @@ _LONGEST_GRACE = 10.0
 
 class Residency:
     def __init__(self, device: Device, scheduler: Scheduler, settings: PoolSettings, entry: WorkerEntry) -> None:
-        share = 0.9 if device.target.kind == "gpu" else 0.5
-        self.budget = int(share * device.memory_bytes) if settings.memory_budget is None else settings.memory_budget
+        self.budget = Budget(device, settings)
         self.evictions = 0
         self._device = device
         self._scheduler = scheduler
@@ -128,8 +124,7 @@ class Residency:
 
     def _build(self, hosted: HostedModel) -> tuple[Model, Tuner | None]:
         plan = _read_plan(hosted.assignment)
-        if (needed := self._peak([], plan)) > self.budget:
-            raise self._over_budget(plan, needed)
+        self.budget.check(plan)
         hosted.assignment = dataclasses.replace(
             hosted.assignment,
             persistent_bytes=plan.persistent_bytes,
@@ -144,32 +139,17 @@ class Residency:
             tuner.compile()
         return model, tuner
 
-    def _over_budget(self, plan: ModelPlan, needed: int) -> OverBudget:
-        """Its room takes no account of the state, which the planner shrinks or drops when it is given a limit."""
-        lanes = len(self._scheduler.lanes)
-        room = (self.budget - plan.persistent_bytes) // lanes
-        state = f"{plan.state.bytes} for {plan.state.slots} sequences, " if plan.state else ""
-        fewer = "lower the option sequences, " if plan.state else ""
-        return OverBudget(
-            f"the model needs {needed} bytes on {self._device.name} ({plan.persistent_bytes} of weights, {state}and "
-            f"{lanes} lanes of {plan.workspace_bytes}), but {self.budget} are available; "
-            f"{fewer}{_lower_bounds(plan)}use fewer lanes, or raise the memory budget",
-            needed,
-            self.budget,
-            room if room > 0 and (plan.state or (plan.bounds and room < plan.workspace_bytes)) else 0,
-        )
-
     def _make_resident(self, hosted: HostedModel, model: Model, tuner: Tuner | None) -> None:
         _check_unchanged(hosted.assignment)
         self._make_room(model)
         start, others = time.monotonic(), list(self._resident.values())
         first = model.plan.plans[0].memory
-        companion = _companion(model.plan, others)
-        if not companion and self._device.allocated_bytes + first.persistent + first.prepare > self.budget:
+        holder = holder_of_weights(model.plan, others)
+        if not holder and self._device.allocated_bytes + first.persistent + first.prepare > self.budget.bytes:
             self._fit_lanes(others)
         try:
-            if companion:
-                model.persistent = companion.persistent
+            if holder:
+                model.persistent = holder.persistent
             else:
                 with self._watched(hosted):
                     model.load_weights(self._queue, weights_in_folder(hosted.assignment.folder))
@@ -195,19 +175,8 @@ class Residency:
         hosted.model = self._resident[hosted] = model
         self._scheduler.open(hosted)
 
-    def _peak(self, others: Sequence[Model], plan: ModelPlan) -> int:
-        """The most bytes in use while `plan` loads beside `others`, and afterwards."""
-        lanes = len(self._scheduler.lanes)
-        before = lanes * max((other.plan.workspace_bytes for other in others), default=0)
-        weights = sum({other.plan.weights_id or other: other.plan.persistent_bytes for other in others}.values())
-        held = weights + sum(other.plan.state_bytes for other in others)
-        after = plan.state_bytes + max(before, lanes * plan.workspace_bytes)
-        if _companion(plan, others):
-            return held + after
-        return held + plan.persistent_bytes + max(before + plan.plans[0].memory.prepare, after)
-
     def _make_room(self, model: Model) -> None:
-        while self._peak(list(self._resident.values()), model.plan) > self.budget:
+        while not self.budget.fits(model.plan, list(self._resident.values())):
             victim = self._drain_one(model.plan)
             self._remove(victim)
             self.evictions += 1
@@ -234,7 +203,7 @@ class Residency:
     def _evictable(self, plan: ModelPlan) -> list[HostedModel]:
         """Those without live sequences. Raises `Overloaded` if the others leave no room for `plan`."""
         staying = {hosted: model for hosted, model in self._resident.items() if hosted.live_sequences()}
-        if self._peak(list(staying.values()), plan) > self.budget:
+        if not self.budget.fits(plan, list(staying.values())):
             raise Overloaded(
                 "the model does not fit beside those that have live sequences, which are never evicted; try again "
                 "when the sequences have ended, or raise the memory budget"
@@ -254,7 +223,7 @@ class Residency:
         for lane_index in range(len(self._scheduler.lanes)):
             with self._scheduler.borrow(lane_index) as lane:
                 lane.forget(model)
-        if _companion(model.plan, self._resident.values()):
+        if holder_of_weights(model.plan, self._resident.values()):
             model.persistent = None
         model.free()
 
@@ -285,19 +254,9 @@ class Residency:
             yield lane
 
 
-def _companion(plan: ModelPlan, models: Iterable[Model]) -> Model | None:
-    """One of `models` that already holds this plan's weights."""
-    return next((model for model in models if plan.weights_id and model.plan.weights_id == plan.weights_id), None)
-
-
 def _check_unchanged(assignment: Assignment) -> None:
     if stamp_of(assignment.folder) != assignment.stamp:
         raise DamagedPlan("the model's cached plan has changed since it was loaded")
-
-
-def _lower_bounds(plan: ModelPlan) -> str:
-    """A dimension that `max` leaves out grows into the room that the others give up, so all are named."""
-    return f"lower its max bounds on all of {list(plan.bounds)}, " if plan.bounds else ""
 
 
 def _read_plan(assignment: Assignment) -> ModelPlan:

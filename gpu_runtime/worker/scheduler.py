@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import os
 import threading
 import time
@@ -19,7 +18,7 @@ from gpu_runtime.records import PoolSettings
 from gpu_runtime.worker import batcher
 from gpu_runtime.worker.generation import Generation, Generations, Outcome, Round
 from gpu_runtime.worker.generation_steps import GenerationStep
-from gpu_runtime.worker.queues import HostedModel
+from gpu_runtime.worker.hosted import HostedModel
 from gpu_runtime.worker.requests import Member, Request, RequestQueue, Sender
 from gpu_runtime.worker.sequences import Sequences, StepRequest
 from gpu_runtime.worker.turns import Turn
@@ -76,7 +75,7 @@ class Scheduler:
             hosted, refused = self.models.get(key), list(same)
             if hosted is None or not hosted.accepting:
                 refusal: Exception = UnknownModel("the model is not loaded")
-            elif (isolation := isolation_of(hosted)) is not None:
+            elif (isolation := hosted.isolation()) is not None:
                 refusal = isolation
             elif refused := self._enqueue(hosted, refused):
                 count, size = hosted.queued, hosted.queued_bytes
@@ -280,7 +279,7 @@ class Scheduler:
         hosted = self.models.get(request.key)
         if hosted is None or hosted.state != "resident" or not hosted.accepting:
             return None
-        if request.alone or hosted.queued or isolation_of(hosted):
+        if request.alone or hosted.queued or hosted.isolation():
             return None
         self._entry.load += 1
         hosted.device_seconds = max(hosted.device_seconds, self._clock)
@@ -372,11 +371,3 @@ class Scheduler:
 def _send(replies: batcher.Replies) -> None:
     for sender, message in replies:
         sender.send(message)
-
-
-def isolation_of(hosted: HostedModel) -> Unavailable | None:
-    until = hosted.assignment.isolated_until
-    if not until or (left := math.ceil(until - time.monotonic())) <= 0:
-        return None
-    message = f"the model keeps killing workers, so it is isolated for another {left} s, or until it is loaded again"
-    return Unavailable(message, left)

@@ -21,7 +21,7 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="fuseline", description="Serve ONNX models on any OpenCL device.")
+    parser = argparse.ArgumentParser(prog="fuseline", description="Serve ONNX models through CUDA or OpenCL.")
     parser.add_argument("--version", action="version", version=f"fuseline {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}

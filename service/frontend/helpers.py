@@ -110,9 +110,7 @@ class HelperPool:
 def cap_memory(more: int) -> None:
     """For a helper: it may take this many bytes beyond those that it has."""
     data_pages = int(Path("/proc/self/statm").read_text().split()[5])
-    limit = data_pages * resource.getpagesize() + more
-    ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    resource.setrlimit(resource.RLIMIT_DATA, (limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling),) * 2)
+    children.lower_limit(resource.RLIMIT_DATA, data_pages * resource.getpagesize() + more)
 
 
 def _call(decode: Callable[..., object], arguments: tuple[object, ...]) -> object:

@@ -1,4 +1,4 @@
-"""What a frontend can do for a client, whichever transport asks."""
+"""A frontend's state, and how it finds a version and runs a request on it, whichever transport asks."""
 
 import asyncio
 import time
@@ -6,26 +6,23 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from gpu_runtime import Client, DamagedPlan, SequenceStep, UnknownModel, UnknownSequence, WorkerStatus
 from gpu_runtime.client.tickets import Form, Ticket
 from gpu_runtime.drivers.base import Bytes
 from gpu_runtime.ipc.control import ControlChannel
 from gpu_runtime.tensors.dtypes import dtype_of
-from planner import InvalidInput, ModelPlan, Options
+from planner import InvalidInput, ModelPlan
 from planner.plan import Port
 from planner.plan.strings import StringCodes
-from service.catalog import Catalog, Entry, is_isolated
-from service.errors import BadRequest, NotFound, TimedOut, Unavailable, quote
+from service.catalog import Catalog, Entry
+from service.errors import BadRequest, NotFound, TimedOut, quote
 from service.frontend.access import Access
 from service.frontend.held_bytes import HeldBytes
 from service.frontend.helpers import MANY_VALUES, HelperPool
 from service.frontend.tasks.runner import TaskRunner
 from service.frontend.telemetry import stats
 from service.frontend.telemetry.record import Recorder, RequestRecord
-from service.model_files import scratch, triton_layout
-from service.model_files.files import check_model_name
 from service.protocol import metadata
 from service.protocol.classification import classify
 from service.protocol.request import InferRequest
@@ -34,9 +31,6 @@ from service.settings import Settings
 
 _LOADING_SECONDS = 60
 """How long a request waits for its version to load, before it gets a 503."""
-_PROBE_SECONDS = 0.5
-_NO_WORKER = "no worker is ready; GET /api/workers has their states"
-_TRITON_STATES = {"ready": "READY", "standby": "READY", "loading": "LOADING"}
 
 
 class Operations:
@@ -62,7 +56,11 @@ class Operations:
             return f"the server is {self.phase}"
         if self.settings.strict_readiness and self.catalog.has_failures():
             return "a model could not be loaded; GET /api/models says which, and why"
-        return None if self._client.ready else _NO_WORKER
+        return self.no_worker()
+
+    def no_worker(self) -> str | None:
+        """The reason to give while no worker can take requests, or else None."""
+        return None if self._client.ready else "no worker is ready; GET /api/workers has their states"
 
     async def find(self, name: str, version: str, seconds: float = _LOADING_SECONDS) -> Entry:
         """A version that is ready, after waiting for one that is loading, on standby, or new in the store."""
@@ -201,59 +199,6 @@ class Operations:
     async def _replan_by(self, deadline: float | None, entry: Entry) -> None:
         async with _until(deadline, entry.name):
             await self.supervisor.call("replan", entry.key)
-
-    async def check_model_ready(self, name: str, version: str) -> None:
-        """Raise the error that a sound request would get now, if any."""
-        entry = await self.find(name, version, _PROBE_SECONDS)
-        if not self._client.ready:
-            raise Unavailable(_NO_WORKER)
-        if is_isolated(entry, await self.workers()):
-            raise Unavailable(f"model {quote(name)} keeps stopping workers and is isolated; load lifts that")
-
-    async def model_metadata(self, name: str, version: str) -> dict[str, Any]:
-        entry = await self.find(name, version)
-        assert entry.plan
-        versions = [other.version for other in self.catalog.versions(name, version) if other.state in _TRITON_STATES]
-        return metadata.model_metadata(name, versions, entry.plan)
-
-    async def model_config(self, name: str, version: str) -> dict[str, Any]:
-        entry = await self.find(name, version)
-        assert entry.plan
-        sequences = Options.parse(entry.options).asks_for_sequences
-        return metadata.model_config(name, entry.plan, self.settings.batching, entry.max_batch_size, sequences)
-
-    async def statistics(self, name: str, version: str) -> dict[str, Any]:
-        """Of one version, all versions of a model, or with no name all models."""
-        if name:
-            await self.find(name, version)
-        frontends = await self.supervisor.call("ask_frontends", "statistics")
-        entries = self.catalog.versions(name, version) if name else self.catalog
-        keys = [(entry.name, entry.version) for entry in entries if entry.state == "ready"]
-        return {"model_stats": [stats.report(*key, (part[key] for part in frontends if key in part)) for key in keys]}
-
-    async def index(self, only_ready: bool) -> list[dict[str, str]]:
-        workers = await self.workers()
-        rows = []
-        for entry in self.catalog:
-            state, reason = _TRITON_STATES.get(entry.state, "UNAVAILABLE"), entry.reason or entry.state
-            if is_isolated(entry, workers):
-                state, reason = "UNAVAILABLE", "isolated"
-            row = {"name": entry.name, "version": entry.version, "state": state}
-            rows.append(row | ({"reason": reason} if state == "UNAVAILABLE" else {}))
-        return [row for row in rows if row["state"] == "READY" or not only_ready]
-
-    async def load(self, name: str, parameters: Mapping[str, object]) -> None:
-        """Triton's `load`. With files, whose values are bytes, it is an upload."""
-        async with scratch.staging(self.scratch) as folder:
-            files, options = await asyncio.to_thread(triton_layout.read_load, parameters, folder)
-            if files:
-                check_model_name(name)
-                await self.supervisor.call("upload", name, folder, files, options or Options(), True)
-            else:
-                await self.supervisor.call("load", name, options)
-
-    async def unload(self, name: str) -> None:
-        await self.supervisor.call("unload", name)
 
     async def workers(self) -> list[WorkerStatus]:
         workers: list[WorkerStatus] = await self.supervisor.call("workers")

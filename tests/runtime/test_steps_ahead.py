@@ -7,11 +7,12 @@ import pytest
 
 from gpu_runtime import PoolSettings
 from gpu_runtime.engine.lane import Lane
-from gpu_runtime.ipc.messages import FAILED, MADE, Assignment, stamp_of
+from gpu_runtime.ipc.assignments import Assignment, stamp_of
+from gpu_runtime.ipc.messages import FAILED, MADE
 from gpu_runtime.ipc.status_table import StatusTable
 from gpu_runtime.worker import generation
 from gpu_runtime.worker.generation import Generation
-from gpu_runtime.worker.queues import HostedModel
+from gpu_runtime.worker.hosted import HostedModel
 from gpu_runtime.worker.residency import Residency
 from gpu_runtime.worker.scheduler import Scheduler
 from gpu_runtime.worker.turns import Turn

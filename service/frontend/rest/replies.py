@@ -1,4 +1,4 @@
-"""Errors written straight to ASGI."""
+"""What routes on bare ASGI answer with: an error, or the headers of binary tensors."""
 
 from collections.abc import Sequence
 

@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 
 from service.errors import ApiError, BadRequest, Unavailable
 from service.frontend.operations import Operations
+from service.frontend.repository import Repository
 from service.frontend.rest import schemas
 from service.frontend.rest.body import Buffers
 from service.frontend.rest.reference import Name, Version, errors, json_body, model_routes
@@ -19,6 +20,7 @@ Body = TypeVar("Body")
 
 def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"], responses=errors(401, 403))
+    repository = Repository(operations)
 
     async def read(request: Request, decode: Callable[[bytes], Body]) -> Body:
         """The body, whatever its Content-Type says."""
@@ -48,18 +50,18 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     @router.get("/models/stats", response_model=schemas.Statistics)
     async def all_statistics() -> Any:
         """Counts and times for every loaded version of every model."""
-        return await operations.statistics("", "")
+        return await repository.statistics("", "")
 
     @model_routes(router, "", schemas.ModelMetadata)
     async def model_metadata(name: Name, version: Version) -> Any:
         """The model's versions, inputs and outputs."""
-        return await operations.model_metadata(name, version)
+        return await repository.model_metadata(name, version)
 
     @model_routes(router, "/ready", schemas.ModelReady)
     async def model_ready(name: Name, version: Version) -> Any:
         """Succeeds if a request to the model would be run now."""
         try:
-            await operations.check_model_ready(name, version)
+            await repository.check_model_ready(name, version)
         except ApiError as error:
             return _not_ready(error, name=name)
         return {"name": name, "ready": True}
@@ -67,12 +69,12 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     @model_routes(router, "/config", schemas.ModelConfig)
     async def model_config(name: Name, version: Version) -> Any:
         """The model as a Triton configuration would describe it."""
-        return await operations.model_config(name, version)
+        return await repository.model_config(name, version)
 
     @model_routes(router, "/stats", schemas.Statistics)
     async def model_statistics(name: Name, version: Version) -> Any:
         """Counts and times since the server started, over all its frontends."""
-        return await operations.statistics(name, version)
+        return await repository.statistics(name, version)
 
     @router.post(
         "/repository/index",
@@ -83,7 +85,7 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     )
     async def index(request: Request) -> Any:
         """Every version of every model, with its state."""
-        return await operations.index(await read(request, http_codec.decode_index))
+        return await repository.index(await read(request, http_codec.decode_index))
 
     @router.post(
         "/repository/models/{name}/load",
@@ -92,13 +94,13 @@ def routes(operations: Operations, buffers: Buffers) -> APIRouter:
     )
     async def load(name: Name, request: Request) -> dict[str, str]:
         """Brings back a model that was unloaded, has failed or is isolated. With files, it uploads a new version."""
-        await operations.load(name, await read(request, http_codec.decode_load))
+        await repository.load(name, await read(request, http_codec.decode_load))
         return {}
 
     @router.post("/repository/models/{name}/unload", responses=errors(404))
     async def unload(name: Name) -> dict[str, str]:
         """Takes all versions off this server's devices. They stay in the store."""
-        await operations.unload(name)
+        await repository.unload(name)
         return {}
 
     async def left_out() -> None:

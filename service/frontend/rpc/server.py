@@ -15,6 +15,7 @@ from service.frontend.access import Role
 from service.frontend.held_bytes import ALWAYS_ADMITTED, HeldBytes
 from service.frontend.helpers import MANY_VALUES
 from service.frontend.operations import Operations
+from service.frontend.repository import Repository
 from service.frontend.rpc import codec
 from service.frontend.rpc.calls import Context, abort, disconnect, is_worth_logging
 from service.frontend.rpc.repeats import Repeats
@@ -76,6 +77,7 @@ class _Service:
 
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
+        self._repository = Repository(operations)
         self._requests = HeldBytes.of_requests(operations.settings.max_request_bytes)
         self._repeats = Repeats(operations)
         self._unsent = operations.unsent
@@ -83,7 +85,7 @@ class _Service:
         self._turns: WeakValueDictionary[tuple[str, int | str], asyncio.Lock] = WeakValueDictionary()
 
     def handlers(self) -> dict[str, Any]:
-        operations = self._operations
+        repository = self._repository
         methods: dict[str, tuple[Role, Method]] = {
             "ServerLive": (Role.ANYONE, self._live),
             "ServerReady": (Role.ANYONE, self._ready),
@@ -91,10 +93,10 @@ class _Service:
             "ModelReady": (Role.USER, self._model_ready),
             "ModelMetadata": (Role.USER, self._model_metadata),
             "ModelConfig": (Role.USER, self._model_config),
-            "ModelStatistics": (Role.USER, lambda message: operations.statistics(message.name, message.version)),
+            "ModelStatistics": (Role.USER, lambda message: repository.statistics(message.name, message.version)),
             "RepositoryIndex": (Role.USER, self._index),
-            "RepositoryModelLoad": (Role.ADMIN, lambda m: operations.load(m.model_name, codec.read_parameters(m))),
-            "RepositoryModelUnload": (Role.ADMIN, lambda message: operations.unload(message.model_name)),
+            "RepositoryModelLoad": (Role.ADMIN, lambda m: repository.load(m.model_name, codec.read_parameters(m))),
+            "RepositoryModelUnload": (Role.ADMIN, lambda message: repository.unload(message.model_name)),
         }
         unary = {name: self._unary(name, *how) for name, how in methods.items()}
         unary |= {"ModelInfer": self._model_infer} | dict.fromkeys(_LEFT_OUT, _left_out)
@@ -237,23 +239,23 @@ class _Service:
         return metadata.SERVER
 
     async def _model_metadata(self, message: Any) -> dict[str, Any]:
-        described = await self._operations.model_metadata(message.name, message.version)
+        described = await self._repository.model_metadata(message.name, message.version)
         for output in described["outputs"]:
             output.pop("labels", None)  # The message has no field for them. The model's configuration has.
         return described
 
     async def _model_ready(self, message: Any) -> dict[str, bool]:
         try:
-            await self._operations.check_model_ready(message.name, message.version)
+            await self._repository.check_model_ready(message.name, message.version)
         except ApiError:
             return {"ready": False}
         return {"ready": True}
 
     async def _model_config(self, message: Any) -> dict[str, Any]:
-        return {"config": await self._operations.model_config(message.name, message.version)}
+        return {"config": await self._repository.model_config(message.name, message.version)}
 
     async def _index(self, message: Any) -> dict[str, Any]:
-        return {"models": await self._operations.index(message.ready)}
+        return {"models": await self._repository.index(message.ready)}
 
 
 async def _left_out(_: Any, context: Context) -> bytes:

@@ -52,7 +52,7 @@ class Registry:
         trouble = ""
         while True:
             await asyncio.sleep(min(sync_interval, _REPLAN_SECONDS))
-            for version in [version for versions in self._models.values() for version in versions.values()]:
+            for version in self._all_versions():
                 lost = version.loaded and not self._loader.intact(version.loaded)
                 if time.monotonic() >= version.retry_at if version.retry_at else lost:
                     self._lifecycle.begin(version)
@@ -183,7 +183,7 @@ class Registry:
 
     async def replan(self, key: str) -> None:
         """Load a version afresh, after a worker found its plan damaged."""
-        for version in [version for versions in self._models.values() for version in versions.values()]:
+        for version in self._all_versions():
             if version.loaded and version.loaded.key == key:
                 await asyncio.shield(self._lifecycle.begin(version))
 
@@ -245,6 +245,9 @@ class Registry:
             await self._lifecycle.stop(versions.pop(number), None)
         if not versions:
             del self._models[name]
+
+    def _all_versions(self) -> list[Version]:
+        return [version for versions in self._models.values() for version in versions.values()]
 
     def _known(self, name: str, number: str = "") -> list[Version]:
         """From oldest to newest: all versions, or the one named."""

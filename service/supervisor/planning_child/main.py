@@ -13,6 +13,7 @@ from pathlib import Path
 
 import planner
 from planner import Options, Target
+from service.children import lower_limit
 from service.errors import ApiError, Unsupported, as_api_error
 from service.model_files.files import MODEL, Files, arrange, companions
 from service.protocol.metadata import check_datatypes
@@ -65,9 +66,8 @@ def main() -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.setitimer(signal.ITIMER_REAL, seconds)
-    for limit, value in ((resource.RLIMIT_DATA, memory), (resource.RLIMIT_CORE, 0)):
-        ceiling = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (value if ceiling == resource.RLIM_INFINITY else min(value, ceiling),) * 2)
+    lower_limit(resource.RLIMIT_DATA, memory)
+    lower_limit(resource.RLIMIT_CORE, 0)
     try:
         result = {"result": _JOBS[job](*arguments)}
     except Exception as error:
