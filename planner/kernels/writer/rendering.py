@@ -1,8 +1,10 @@
 """The templates, and the layout of the text that they give."""
 
 import re
+from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2.runtime import Macro
 
 from planner.ir.dtypes import DType
 from planner.kernels.writer.dialect import VECTOR_ELEMENTS
@@ -22,6 +24,14 @@ TEMPLATES = Environment(
 )
 TEMPLATES.globals.update(DType=DType, VECTOR_ELEMENTS=VECTOR_ELEMENTS)
 _STRING = re.compile(r'"[^"]*"|//.*')
+
+
+@cache
+def helper_macros() -> dict[str, Macro]:
+    """The functions that a kernel includes on demand. Each macro takes the source and the name to define."""
+    files = TEMPLATES.list_templates(filter_func=lambda name: name.startswith("writer/helpers/"))
+    exports = (vars(TEMPLATES.get_template(file).module) for file in files)
+    return {name: value for exported in exports for name, value in exported.items() if isinstance(value, Macro)}
 
 
 def indented(text: str) -> str:

@@ -12,24 +12,11 @@ from planner.kernels.writer.block import Block, bare
 from planner.kernels.writer.dialect import STORED_TYPES
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.prelude import Prelude
-from planner.kernels.writer.rendering import TEMPLATES, indented
+from planner.kernels.writer.rendering import helper_macros, indented
 from planner.plan import Parts, Pointer, Program
 from planner.target import Target
 
 MOST_SCALARS = 48
-_HELPERS = tuple(
-    f"writer/{name}.jinja"
-    for name in (
-        "helpers",
-        "tensor_helpers",
-        "register_helpers",
-        "integer_helpers",
-        "byte_helpers",
-        "moment_helpers",
-        "patch_helpers",
-        "small_types",
-    )
-)
 
 
 @dataclass(frozen=True)
@@ -90,12 +77,10 @@ class Source:
         return name
 
     def helper(self, macro: str, *args: str | int) -> str:
-        """Include a function from one of the helper templates, and give its name."""
+        """Include a function from `helpers/`, and give its name."""
         name = "_".join(map(str, (macro, *args)))
         if name not in self._helpers:
-            modules = (TEMPLATES.get_template(file).module for file in _HELPERS)
-            write = next(getattr(module, macro) for module in modules if hasattr(module, macro))
-            self._helpers[name] = str(write(self, name, *args)).strip()
+            self._helpers[name] = str(helper_macros()[macro](self, name, *args)).strip()
         return name
 
     def call(
