@@ -32,7 +32,7 @@ def choose_layout(
         mark_full_range(graph, bounds)
     norms_apart = dissolve_layer_norms(graph, bounds) if fused and target.tensor_cores and precision == "fp16" else {}
     if precision == "fp8":
-        multiply_in_fp8(graph, target)
+        multiply_in_fp8(graph)
     join_passes(graph, target)
     choose_orders(graph, target)
     settle_outputs(graph)

@@ -24,7 +24,6 @@ from planner.ir.shaping import replaced
 from planner.ir.tensor import Tensor, compute, extents, reduce
 from planner.layout.norm_bounds import NormBounds, has_weight_matrix
 from planner.simplify.constants import as_weight
-from planner.target import Target
 
 E4M3 = DType.F8_E4M3
 LARGEST_E4M3 = E4M3.float_format.largest
@@ -47,7 +46,7 @@ class _Scaled(NamedTuple):
     """With the shape of `levels` and a depth of 1, or else one weight for all rows."""
 
 
-def multiply_in_fp8(graph: Graph, target: Target) -> None:
+def multiply_in_fp8(graph: Graph) -> None:
     tensors = graph.tensors()
     static = static_tensors(tensors)
     bounds = NormBounds(static)
@@ -64,7 +63,7 @@ def multiply_in_fp8(graph: Graph, target: Target) -> None:
                 activations[key] = scaled
                 chosen.append((tensor, op, scaled))
     for tensor, op, scaled in chosen:
-        _rewrite(tensor, op, scaled, target)
+        _rewrite(tensor, op, scaled)
 
 
 def describe_fp8(roots: Iterable[Tensor]) -> str:
@@ -117,7 +116,7 @@ def _by_bound(x: Tensor, bound: float) -> _Scaled:
     return _Scaled(_named(compute(x.shape, lambda i: _rounded(x[i] * factor), E4M3), x, "e4m3"), scale.value)
 
 
-def _rewrite(product: Tensor, op: Contract, left: _Scaled, target: Target) -> None:
+def _rewrite(product: Tensor, op: Contract, left: _Scaled) -> None:
     (depth,), (column,) = op.over, op.columns
     owner = max((load.value for load in op.right.loads), key=lambda t: t.size.high, default=product)
 

@@ -43,8 +43,13 @@ def is_narrow(target: Target, operands: DType, depth: Expr, columns: Expr) -> bo
     """Whether all of a product's weights can stay in a block's shared memory, beside another block's."""
     if target.capability != 90 or operands not in (DType.F16, DType.TF32) or not (depth.constant and columns.constant):
         return False
-    line, wide = int(depth) * operands.size, -(-int(columns) // 32) * 32
+    line, wide = int(depth) * operands.size, narrow_width(columns)
     return line <= 1152 and wide <= 128 and line * wide <= 72 << 10
+
+
+def narrow_width(columns: Expr) -> int:
+    """The columns that a narrow product computes, of which the last may be spare."""
+    return -(-columns.high // 32) * 32
 
 
 def is_vectorisable(load: Expr, axes: Sequence[Expr], width: int) -> bool:

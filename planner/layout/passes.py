@@ -1,7 +1,5 @@
 """Joins two passes that each blend two elements, as a bilinear Resize's do, into one that blends four."""
 
-from collections import Counter
-
 from planner.ir.graph import Graph, expand, static_tensors
 from planner.ir.primitives import Map
 from planner.ir.tensor import Tensor
@@ -10,11 +8,11 @@ from planner.target import Target
 
 def join_passes(graph: Graph, target: Target) -> None:
     """A GPU always gains by not storing the first. A CPU gains only if that is the larger, since it gathers slowly."""
-    tensors = graph.tensors()
-    static = static_tensors(tensors)
-    readers = Counter([*graph.outputs.values(), *(source for tensor in tensors for source in tensor.sources)])
-    for tensor in tensors:
-        if tensor in static or (first := _blended(tensor)) is None or readers[first] > 1 or _blended(first) is None:
+    readers = graph.consumers()
+    static = static_tensors(readers)
+    for tensor in readers:
+        first = None if tensor in static else _blended(tensor)
+        if first is None or len(readers[first]) > 1 or _blended(first) is None:
             continue
         if target.kind == "gpu" or first.size.high > tensor.size.high:
             assert isinstance(tensor.op, Map)

@@ -3,7 +3,6 @@
 Such a product takes its rows through registers and reads each element once, so the scaling needs no pass of its own.
 """
 
-from collections import Counter
 from dataclasses import replace
 
 from planner.ir import index
@@ -18,16 +17,15 @@ from planner.target import Target
 
 
 def scale_rows_in_loads(graph: Graph, target: Target, precision: str) -> None:
-    tensors = graph.tensors()
-    static, readers = static_tensors(tensors), Counter(source for tensor in tensors for source in tensor.sources)
-    readers.update(graph.outputs.values())
-    for tensor in tensors:
+    readers = graph.consumers()
+    static = static_tensors(readers)
+    for tensor in readers:
         op = tensor.op
         if type(op) is not Contract or op.batch or op.left.op != "load" or op.right.op != "load":
             continue
         scaled, wanted = op.left.value, operand_type(tensor, target, precision)
         sizes = (index.product(extents(axes)) for axes in (op.over, op.columns))
-        if readers[scaled] > 1 or not _is_scaling(scaled) or not is_narrow(target, wanted, *sizes):
+        if len(readers[scaled]) > 1 or not _is_scaling(scaled) or not is_narrow(target, wanted, *sizes):
             continue
         left = expand(op.left, {scaled}.__contains__)
         in_pieces = all(is_vectorisable(load, op.over, VECTOR_BYTES // wanted.size) for load in left.loads)

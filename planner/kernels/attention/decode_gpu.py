@@ -6,13 +6,10 @@ from functools import partial
 from itertools import product
 from math import ceil
 
-from planner.ir import scalar
-from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr
-from planner.ir.primitives import PRODUCT
-from planner.ir.rewrite import replace
 from planner.kernels.attention.keys import sharing_heads, visible_keys
 from planner.kernels.attention.queries import place_queries, typical_sizes
+from planner.kernels.attention.scores import write_score
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
 from planner.kernels.common.partition import run_of
@@ -130,9 +127,7 @@ def write(source: Source, split: _Split) -> WrittenVariant:
 
     scoring, batch = with_head()
     at = (batch, row, scoring.declare("key", "at", position.extent))
-    scored = operand_at(visible.score, (spec.batch, spec.row, position), at, flag("present"))
-    scored = replace(scored, {PRODUCT: scoring.register("product", DType.F32, ZERO)})
-    scoring.assign("scores[j]", scalar.select(flag("present"), scored, float("-inf")), ZERO)
+    write_score(scoring, "scores[j]", visible.score, at, "product")
 
     epilogue, batch = with_head()
     column = epilogue.declare("column", "c", spec.column.extent)

@@ -6,13 +6,12 @@ from functools import partial
 from itertools import product
 from math import ceil
 
-from planner.ir import index, scalar
+from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr
-from planner.ir.primitives import PRODUCT
-from planner.ir.rewrite import replace
 from planner.kernels.attention.keys import sharing_heads, visible_keys
 from planner.kernels.attention.queries import place_queries, typical_sizes
+from planner.kernels.attention.scores import write_score
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
 from planner.kernels.common.partition import run_of
@@ -72,9 +71,8 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     cached = all(_is_whole_cache(spec, operand) for operand in spec.operands[1:3])
     if not target.tensor_cores or spec.operand_type is not DType.F16 or not cached:
         return
-    clusters = target.capability == 90 and target.dialect == "cuda" and not target.chains
     deep, wide = ceil(spec.over[1].extent.high / 32), ceil(spec.column.extent.high / 64)
-    for split, warps, at_once in product((1, 2, 4, 8) if clusters else (1,), (4, 8, 16), (1, 2)):
+    for split, warps, at_once in product((1, 2, 4, 8) if target.clusters else (1,), (4, 8, 16), (1, 2)):
         team = _Team(sharing_heads(spec), split, warps, at_once, deep, wide)
         if team.resident and team.registers <= 240 and team.shared_bytes <= target.local_bytes:
             yield Candidate(partial(write, team=team), partial(_cost, spec, target, team))
@@ -155,9 +153,7 @@ def write(source: Source, team: _Team) -> WrittenVariant:
 
     scoring, batch = with_head("line")
     at = batch, row, scoring.declare("key", "at", position.extent)
-    scored = operand_at(visible.score, (spec.batch, spec.row, position), at, flag("present"))
-    scored = replace(scored, {PRODUCT: scoring.register("product", DType.F32, ZERO)})
-    scoring.assign("scores[u][j][l]", scalar.select(flag("present"), scored, float("-inf")), ZERO)
+    write_score(scoring, "scores[u][j][l]", visible.score, at, "product")
 
     epilogue, batch = with_head("(uint)item / WIDTH")
     column = epilogue.declare("column", "(uint)item % WIDTH", spec.column.extent)

@@ -5,17 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil
 
-from planner.ir import scalar
-from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr
-from planner.ir.primitives import PRODUCT
-from planner.ir.rewrite import replace
 from planner.kernels.attention.queries import keys_needed, place_queries, typical_sizes
+from planner.kernels.attention.scores import write_score
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import finish_elements, operand_at
 from planner.kernels.common.partition import run_of
 from planner.kernels.spec import Dims, Spec
-from planner.kernels.writer.block import flag
 from planner.kernels.writer.elements import Elements
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes, lane_of
@@ -95,9 +91,7 @@ def write(source: Source, threads: int) -> WrittenVariant:
 
     scoring = setup.inner()
     at = (batch, row, scoring.declare("key", "first_key + j", position.extent))
-    scored = operand_at(score, (spec.batch, spec.row, position), at, live & flag("present"))
-    scored = replace(scored, {PRODUCT: scoring.register("scores[j]", DType.F32, ZERO)})
-    scoring.assign("scores[j]", scalar.select(flag("present"), scored, float("-inf")), ZERO)
+    write_score(scoring, "scores[j]", score, at, "scores[j]", live)
 
     epilogue = setup.inner()
     column, inside = four_of(epilogue, spec.column, "4 * (c * TEAM + member)")

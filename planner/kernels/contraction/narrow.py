@@ -17,6 +17,7 @@ from planner.kernels.common.candidate import Candidate
 from planner.kernels.common.operands import operand_at
 from planner.kernels.common.partition import name_bounds
 from planner.kernels.common.staging import LINE_BYTES, hold, piece_lane
+from planner.kernels.contraction.costs import PIPELINED_COSTS
 from planner.kernels.contraction.tensor_epilogue import Epilogue, OutputTile, result_lanes, write_epilogue
 from planner.kernels.contraction.tensor_operands import LEFT, Copier, right_is_weights, unpacks_weights
 from planner.kernels.contraction.tensor_tilings import epilogue_arithmetic, steps_of
@@ -24,7 +25,7 @@ from planner.kernels.spec import Dims, Spec
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.lanes import Lanes
 from planner.kernels.writer.source import Source, WrittenVariant
-from planner.layout.packing import is_narrow
+from planner.layout.packing import is_narrow, narrow_width
 from planner.target import REGISTER_FILE, Target
 
 _TEAM, _ROWS = 128, 64
@@ -66,7 +67,7 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
     has_use = spec.row.extent.high >= _FEWEST_ROWS or spec.operands[LEFT].op != "read"
     if not has_use or spec.batch.extent is not ONE or not right_is_weights(spec) or unpacks_weights(spec):
         return
-    columns, groups = 32 * ceil(spec.column.extent.high / 32), _groups(spec)
+    columns, groups = narrow_width(spec.column.extent), _groups(spec)
     for teams, resident in _TEAMS:
         # With more than four teams, chunks leave too few registers for their addresses, and products are serialised.
         chunks = (groups, 6, 4, 3, 2) if teams * resident <= 4 else (groups,)
@@ -80,7 +81,8 @@ def _cost(spec: Spec, target: Target, t: NarrowTiling, dims: Dims) -> float:
     groups, teams = _groups(spec), t.teams * t.resident
     tiles = ceil(value_at(spec.row.extent, dims) / _ROWS / target.compute_units)
     loop = groups * (25 + 0.5 * t.columns)
-    epilogue = _ROWS * t.columns * (0.0078 * spec.operand_type.size + 0.0024 * epilogue_arithmetic(spec))
+    stores = PIPELINED_COSTS.result_byte * spec.operand_type.size
+    epilogue = _ROWS * t.columns * (stores + PIPELINED_COSTS.shared_operation * epilogue_arithmetic(spec))
     latency = 500 * ceil(groups / t.chunk / 2) + loop + 2 * epilogue
     return 800 + max(tiles * (loop + epilogue) * (0.9 + 0.5 / teams), ceil(tiles / teams) * latency)
 

@@ -88,9 +88,7 @@ class Copier:
 
     def _right(self, first: int) -> _Piece:
         spec, (depth,), lanes = self._tile.spec, self._tile.spec.over, self._tile.lanes
-        line, group = f"(line + {first})", 4 * lanes
-        permuted = f"{line} / {group} * {group} + {line} % 8 / 2 * {lanes} + {line} % {group} / 8 * 2 + line % 2"
-        column, live = self._tile.column(self._setup, permuted, ZERO)
+        column, live = self._tile.column(self._setup, permuted(f"(line + {first})", lanes), ZERO)
         # Packed weights have zeros up to a whole piece.
         inside = less(self._k - self._lane if spec.packed else self._k, depth.extent)
         at = self._tile.batch, self._k, column
@@ -197,6 +195,14 @@ def matrix_of(spec: Spec, side: int, lanes: int) -> _Matrix | None:
 def column_group(lanes: int) -> int:
     """Columns that are permuted among themselves, so that each of four threads has `lanes` neighbours."""
     return 4 * lanes
+
+
+def permuted(line: str, lanes: int) -> str:
+    """The column that a line of a right operand holds."""
+    if lanes == 2:
+        return line
+    group = column_group(lanes)
+    return f"{line} / {group} * {group} + {line} % 8 / 2 * {lanes} + {line} % {group} / 8 * 2 + {line} % 2"
 
 
 def tensor_map(spec: Spec, side: int, lines: int, lanes: int) -> TensorMap:

@@ -9,7 +9,8 @@ from planner.ir.tensor import extents
 from planner.kernels.common.operands import operand_at
 from planner.kernels.common.partition import run_of
 from planner.kernels.common.staging import piece_lane, stage
-from planner.kernels.patches.places import Places, Position, channel, permuted
+from planner.kernels.contraction.tensor_operands import permuted
+from planner.kernels.patches.places import Places, Position, channel
 from planner.kernels.patches.tilings import GROUP, PatchTiling
 from planner.kernels.spec import Spec
 from planner.kernels.writer.lanes import Lanes

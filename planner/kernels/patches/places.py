@@ -14,14 +14,6 @@ Position = tuple[Expr, Expr]
 """An index, and whether it exists."""
 
 
-def permuted(line: str, lanes: int) -> str:
-    """The column that a line of a right operand holds, so that each thread ends with `lanes` neighbouring columns."""
-    if lanes == 2:
-        return line
-    group = 4 * lanes
-    return f"{line} / {group} * {group} + {line} % 8 / 2 * {lanes} + {line} % {group} / 8 * 2 + {line} % 2"
-
-
 def condition(block: Lanes, *tests: str) -> Expr:
     """Whether all of these C expressions hold."""
     if not tests:
