@@ -14,8 +14,9 @@ from planner.fusion import bands
 from planner.kernels.bands import joining
 from planner.memory import peak, slices
 from tests.kernels.compare import assert_close, reference, target_like
-from tests.planner.banded_graphs import MOST_IMAGES, draw
+from tests.planner.banded_graphs import draw
 from tests.planner.graphs import compiled, run_kernels
+from tests.planner.image_graphs import MOST_IMAGES
 
 
 def check_seed(device, seed):

@@ -19,7 +19,8 @@ from planner.kernels.patches.choices import Verdict
 from planner.kernels.patches.tilings import Sizes, tilings
 from tests.kernels.compare import TOLERANCES, assert_close, reference, target_like
 from tests.planner.graphs import compiled, run_kernels
-from tests.planner.patched_graphs import MOST_IMAGES, draw
+from tests.planner.image_graphs import MOST_IMAGES
+from tests.planner.patched_graphs import draw
 
 TILINGS = 3
 

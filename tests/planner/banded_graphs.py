@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from tests.planner.graphs import Graph
-
-MOST_IMAGES = 3
+from tests.planner.image_graphs import begun, ended
 
 
 def inverted_residual(g, x, channels, wide, stride=1):
@@ -27,12 +25,8 @@ def bottleneck(g, x, channels, narrow, wide, stride=1, shortcut_first=False):
 
 def draw(seed):
     """A model, and a function from a number of images to its inputs."""
-    random, g = np.random.default_rng(seed), Graph(seed=seed)
-    batch = str(random.choice(["batch", "batch", "1", "2"]))
-    channels, size = int(random.choice([3, 8, 16])), random.integers(5, 30, 2)
-    shape = channels, *map(int, size)
-    x = g.input("x", batch if batch == "batch" else int(batch), *shape)
-    earlier, outputs = {}, []
+    random, g, channels, size, inputs = begun(seed, (5, 30))
+    x, earlier, outputs = "x", {}, []
     wide = random.random() < 0.5  # Enough channels for Winograd's algorithm.
     kinds = ["pointwise", "depthwise", "full", "max", "mean", "3x3", "bottleneck"]
     for _ in range(random.integers(2, 7)):
@@ -67,17 +61,5 @@ def draw(seed):
         earlier[channels, *size] = x
         if random.random() < 0.1:
             outputs.append(x)
-    ending = random.choice(["plain", "transposed", "joined", "mean", "padded"])
-    if ending == "transposed":
-        x = g.Transpose(x, perm=[0, 3, 2, 1])
-    elif ending == "joined":
-        x = g.Concat(x, g.Neg(x), axis=1)
-    elif ending == "mean":
-        x = g.ReduceMean(x, [3])
-    elif ending == "padded":
-        x = g.ReduceMax(g.Tanh(g.Pad(x, [0, 0, 2, 1, 0, 0, 1, 0], mode="edge")), [1])
-
-    def inputs(images):
-        return {"x": random.standard_normal((images if batch == "batch" else int(batch), *shape), np.float32)}
-
+    x = ended(g, x, random.choice(["plain", "transposed", "joined", "mean", "padded"]), [0, 3, 2, 1])
     return g.model(*dict.fromkeys([*outputs, x])), inputs

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from tests.planner.graphs import Graph
-
-MOST_IMAGES = 3
+from tests.planner.image_graphs import begun, ended
 
 
 def activation(g, x, channels, random):
@@ -26,12 +24,8 @@ def activation(g, x, channels, random):
 
 def draw(seed):
     """A model, and a function from a number of images to its inputs."""
-    random, g = np.random.default_rng(seed), Graph(seed=seed)
-    batch = str(random.choice(["batch", "batch", "1", "2"]))
-    channels, size = int(random.choice([3, 8, 16])), random.integers(2, 24, 2)
-    shape = channels, *map(int, size)
-    x = g.input("x", batch if batch == "batch" else int(batch), *shape)
-    earlier, outputs = {}, []
+    random, g, channels, size, inputs = begun(seed, (2, 24))
+    x, earlier, outputs = "x", {}, []
     kinds = ["full", *random.choice(["pointwise depthwise pointwise", "depthwise pointwise", "pointwise"], 2)]
     for kind in " ".join(kinds[random.integers(2) :]).split():
         most = {"pointwise": 1, "full": 3, "depthwise": 7}[kind]
@@ -51,15 +45,5 @@ def draw(seed):
         x = earlier[channels, *size] = activation(g, x, channels, random)
         if random.random() < 0.1:
             outputs.append(g.ReduceMax(x, [2]))
-    ending = random.choice(["plain", "transposed", "joined", "mean"])
-    if ending == "transposed":
-        x = g.Transpose(x, perm=[0, 2, 3, 1])
-    elif ending == "joined":
-        x = g.Concat(x, g.Neg(x), axis=1)
-    elif ending == "mean":
-        x = g.ReduceMean(x, [3])
-
-    def inputs(images):
-        return {"x": random.standard_normal((images if batch == "batch" else int(batch), *shape), np.float32)}
-
+    x = ended(g, x, random.choice(["plain", "transposed", "joined", "mean"]), [0, 2, 3, 1])
     return g.model(x, *outputs), inputs
