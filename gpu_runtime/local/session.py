@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime.drivers.base import Device
-from gpu_runtime.engine.lane import Lane, Run
+from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.run import Run
 from gpu_runtime.engine.stepping import Stepper
 from gpu_runtime.engine.weights import weights_in_memory
 from gpu_runtime.records import Tensors

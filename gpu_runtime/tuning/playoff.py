@@ -6,6 +6,7 @@ caches with that one. Among variants that are close, this can change the order.
 
 import statistics
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 
 from gpu_runtime.drivers.base import Recording
 from gpu_runtime.engine.dispatch import Dims, Dispatch
@@ -28,23 +29,25 @@ def finalists(seconds: Sequence[float], winner: int) -> list[int]:
     return sorted(close, key=seconds.__getitem__)[: _FINALISTS - 1]
 
 
+def is_short(lane: Lane, model: Model, index: int, dims: Dims) -> bool:
+    """Whether a run at this shape is worth a playoff. Inputs must be on the device."""
+    standing = _record(lane, model, index, model.dispatchers[index].dispatches(dims))
+    return lane.queue.time(standing) <= _LONGEST_RUN_SECONDS
+
+
 def gains(
     lane: Lane, model: Model, index: int, dims: Dims, positions: Collection[int], rivals: Sequence[int]
 ) -> Mapping[int, float]:
     """For each rival variant, the seconds that it saves at each of `positions`. Inputs must be on the device."""
-    binding, queue, dispatcher = lane.binding(model), lane.queue, model.dispatchers[index]
-
-    def record(run: Iterable[Dispatch]) -> Recording:
-        return queue.record([binding.launch(index, dispatch) for dispatch in run])
-
+    queue, dispatcher, record = lane.queue, model.dispatchers[index], partial(_record, lane, model, index)
     run = dispatcher.dispatches(dims)
     launched = {dispatch.position for dispatch in run}
     forms = {position: {*dispatcher.plan.stages_of(position), position} for position in positions}
     positions = [position for position in positions if forms[position] & launched]  # Others are stages, and joined.
+    if not positions:
+        return {}
     replaced = {place for position in positions for place in forms[position]}
     others, standing = [dispatch for dispatch in run if dispatch.position not in replaced], record(run)
-    if not positions or queue.time(standing) > _LONGEST_RUN_SECONDS:
-        return {}
     recordings = {
         rival: record(sorted(others + [d for at in positions for d in dispatcher.in_place_of(at, rival, dims)]))
         for rival in rivals
@@ -63,3 +66,8 @@ def gain(pairs: Sequence[tuple[float, float]]) -> float | None:
     saved = [standing - rival for standing, rival in pairs]
     low, high = statistics.quantiles(saved, n=3)
     return statistics.median(saved) if low * high > 0 else None
+
+
+def _record(lane: Lane, model: Model, index: int, run: Iterable[Dispatch]) -> Recording:
+    binding = lane.binding(model)
+    return lane.queue.record([binding.launch(index, dispatch) for dispatch in run])

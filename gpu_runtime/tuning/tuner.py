@@ -5,25 +5,22 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpu_runtime.drivers.cache import digest
-from gpu_runtime.engine.chaining import can_chain
-from gpu_runtime.engine.dispatch import Dispatch, Dispatcher
+from gpu_runtime.engine.dispatch import Dispatch
 from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
 from gpu_runtime.errors import BuildFailed, DeviceError
 from gpu_runtime.tensors.comparison import relative_error, tolerances
 from gpu_runtime.tuning import playoff
+from gpu_runtime.tuning.contests import Contest, contests_of, launches_anything
 from gpu_runtime.tuning.harness import KernelHarness, fill_caches
-from planner.plan import Kernel
-from planner.plan.formula import evaluate
-from planner.plan.samples import sample_dims, sample_lengths
 
 log = logging.getLogger("gpu_runtime.engine.tuner")
 
@@ -32,10 +29,6 @@ LOADING_SECONDS = 15.0
 _ROUNDS = 7
 _HOPELESS = 1.5
 """A variant this many times slower than the best is not timed again."""
-_MARGIN = 0.985
-"""The default stays unless another variant takes less than this share of its time."""
-_BROKEN_CHAIN_SECONDS = 4e-6
-"""What a variant loses by needing a launch of its own between two kernels that could have shared one with it."""
 _BUILD_SHARE = 0.75
 _OUT_OF_TIME = "not tried within the time budget"
 
@@ -55,48 +48,6 @@ class Trial:
     chosen: bool
 
 
-@dataclass
-class _Contest:
-    """The variants of one distinct kernel, for one of its choices."""
-
-    key: str
-    index: int
-    """Of the plan."""
-    kernel: Kernel
-    choice: int
-    dims: dict[str, int]
-    lengths: list[int] | None
-    """Of the rows, if they differ."""
-    dispatches: list[Dispatch]
-    noise: float
-    penalties: list[float]
-    """For each variant, seconds that timing it alone does not show."""
-    positions: list[int] = field(default_factory=list)
-    results: list[float | str] = field(default_factory=list)
-    """For each variant, its seconds or why it has none."""
-
-    @property
-    def default(self) -> int:
-        return self.kernel.choices[self.choice].variant
-
-    @property
-    def seconds(self) -> list[float]:
-        pairs = zip(self.results, self.penalties, strict=False)
-        return [math.inf if isinstance(result, str) else result + penalty for result, penalty in pairs]
-
-    @property
-    def winner(self) -> int:
-        seconds = self.seconds
-        best = min(range(len(seconds)), key=seconds.__getitem__, default=self.default)
-        return best if seconds and seconds[best] + self.noise < _MARGIN * seconds[self.default] else self.default
-
-    @property
-    def weight(self) -> float:
-        """A guess at its share of a run."""
-        work = evaluate(self.kernel.flops, self.dims) / 100 + evaluate(self.kernel.traffic, self.dims)
-        return len(self.positions) * (work + 1e6)
-
-
 class Tuner:
     """Making a tuner applies the results that are on disk. `compile` and then `measure` find the rest.
 
@@ -110,7 +61,7 @@ class Tuner:
         self._failures: dict[str, str] = {}
         """By program, why it has no executable."""
         self._store = model.device.measurements
-        self._contests = _contests(model)
+        self._contests = contests_of(model)
         for contest in self._contests:
             if (stored := self._store.read(contest.key)) is not None:
                 results = json.loads(stored)
@@ -170,17 +121,17 @@ class Tuner:
             for variant, result in enumerate(contest.results)
         ]
 
-    def _apply(self, contest: _Contest, results: list[float | str]) -> None:
+    def _apply(self, contest: Contest, results: list[float | str]) -> None:
         contest.results = results
         for position in contest.positions:
             self._model.dispatchers[contest.index].winners[position][contest.choice] = contest.winner
 
-    def _open(self) -> list[_Contest]:
+    def _open(self) -> list[Contest]:
         """The undecided ones: those of hot plans first and of extra plans last, and otherwise the heaviest first."""
         contests, plans = [contest for contest in self._contests if not contest.results], self._model.plan.plans
         return sorted(contests, key=lambda c: (not plans[c.index].bound, bool(plans[c.index].limits), -c.weight))
 
-    def _walk(self, lane: Lane, contests: list[_Contest], deadline: float) -> None:
+    def _walk(self, lane: Lane, contests: list[Contest], deadline: float) -> None:
         """Run the plan on sample inputs, stopping at the first instance of each contested kernel."""
         model, index, dims = self._model, contests[0].index, contests[0].dims
         dispatches = model.dispatchers[index].dispatches(dims, both_forms=True)
@@ -210,12 +161,14 @@ class Tuner:
             self._store.write(contest.key, json.dumps(results).encode())
             self._apply(contest, results)
 
-    def _play_off(self, lane: Lane, contests: list[_Contest], deadline: float) -> None:
+    def _play_off(self, lane: Lane, contests: list[Contest], deadline: float) -> None:
         """A finalist's time becomes the winner's, less what it gains over that in the whole run."""
         model, index, dims = self._model, contests[0].index, contests[0].dims
         if model.plan.plans[index].steps or time.monotonic() > deadline:
             return
         lane.send_samples(model, index, dims, contests[0].lengths)
+        if not playoff.is_short(lane, model, index, dims):
+            return
         for contest in contests:
             seconds, winner = contest.seconds, contest.winner
             rivals = playoff.finalists(seconds, winner)
@@ -227,7 +180,7 @@ class Tuner:
                 self._store.write(contest.key, json.dumps(results).encode())
                 self._apply(contest, results)
 
-    def _time_variants(self, lane: Lane, harness: KernelHarness, contest: _Contest) -> list[float | str]:
+    def _time_variants(self, lane: Lane, harness: KernelHarness, contest: Contest) -> list[float | str]:
         """Check each variant against the default, then time them in turns, so that drifting clocks favour none."""
         expected = harness.outcome(contest.dispatches[contest.default])
         count = harness.launches_to_time(contest.dispatches[contest.default])
@@ -252,7 +205,7 @@ class Tuner:
         self, lane: Lane, harness: KernelHarness, dispatch: Dispatch, expected: list[NDArray[np.generic]]
     ) -> str | None:
         """Why the variant cannot be used, if it cannot."""
-        if not _launches(harness.kernel, dispatch):
+        if not launches_anything(harness.kernel, dispatch):
             return "its grid is empty"
         try:
             outcome = harness.outcome(dispatch)
@@ -269,52 +222,3 @@ class Tuner:
             if not (distance := relative_error(actual, wanted)) <= tolerance:
                 return f"its result differs from the default's by {distance:.1e}"
         return None
-
-
-def _contests(model: Model) -> list[_Contest]:
-    contests: dict[object, _Contest] = {}
-    for index, dispatcher in enumerate(model.dispatchers):
-        shapes: dict[object, dict[str, int] | None] = {}
-        runnable: dict[object, Collection[int]] = {}
-        for position in dispatcher.winners:
-            kernel = dispatcher.plan.kernels[position]
-            for number, choice in enumerate(kernel.choices if len(kernel.variants) > 1 else ()):
-                if (wanted := tuple(choice.dims.items())) not in shapes:
-                    shapes[wanted] = dims = sample_dims(model.plan, dispatcher.plan, wanted=choice.dims)
-                    runnable[wanted] = () if dims is None else dispatcher.runnable(dims)
-                if (dims := shapes[wanted]) is None or position not in runnable[wanted]:
-                    continue
-                same = index, number, choice.variant, wanted, kernel.variants
-                if same not in contests:
-                    if (lengths := sample_lengths(model.plan, dispatcher.plan, dims)) and dispatcher.plan.packing:
-                        dims = dispatcher.plan.packing.sizes(lengths)
-                    dispatches = [
-                        dispatcher.dispatch(position, variant, dims) for variant in range(len(kernel.variants))
-                    ]
-                    ways = [(dispatch.program, dispatch.grid, dispatch.scalars) for dispatch in dispatches]
-                    key = digest(ways, choice.variant, model.plan.sizes_of(dims))
-                    noise, penalties = model.device.timing_noise, _penalties(model, dispatcher, dispatches, dims)
-                    contests[same] = _Contest(key, index, kernel, number, dims, lengths, dispatches, noise, penalties)
-                contests[same].positions.append(position)
-    return [contest for contest in contests.values() if _launches(contest.kernel, contest.dispatches[contest.default])]
-
-
-def _launches(kernel: Kernel, dispatch: Dispatch) -> bool:
-    return all(dispatch.grid) or kernel.variants[dispatch.variant].apart
-
-
-def _penalties(model: Model, dispatcher: Dispatcher, dispatches: list[Dispatch], dims: dict[str, int]) -> list[float]:
-    def chained(dispatch: Dispatch) -> bool:
-        return can_chain(model.plan, dispatcher.plan, dispatch, dims)
-
-    def has_chained_variant(position: int) -> bool:
-        variants = range(len(dispatcher.plan.kernels[position].variants))
-        return any(chained(dispatcher.dispatch(position, variant, dims)) for variant in variants)
-
-    neighbours = [
-        position
-        for position in (dispatches[0].position - 1, dispatches[0].position + 1)
-        if position in dispatcher.winners
-    ]
-    in_chain = model.plan.target.chains and neighbours and all(map(has_chained_variant, neighbours))
-    return [_BROKEN_CHAIN_SECONDS if in_chain and not chained(dispatch) else 0.0 for dispatch in dispatches]

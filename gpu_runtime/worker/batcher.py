@@ -7,8 +7,9 @@ from typing import cast
 
 import numpy as np
 
-from gpu_runtime.engine.lane import Lane, Run
+from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.run import Run
 from gpu_runtime.engine.user_memory import Copy
 from gpu_runtime.ipc.messages import DONE, Message, failure
 from gpu_runtime.ipc.request_layout import LARGE_BYTES, SharedTensor

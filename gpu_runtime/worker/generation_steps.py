@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 from gpu_runtime.engine.carrying import Row
 from gpu_runtime.engine.feeding import feed
-from gpu_runtime.engine.lane import Lane, Run
+from gpu_runtime.engine.lane import Lane
 from gpu_runtime.engine.model import Model
+from gpu_runtime.engine.run import Run
 from gpu_runtime.engine.slots import bind_step
 from gpu_runtime.worker.generation import Outcome, Part
 from planner import InvalidInput
