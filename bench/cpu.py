@@ -31,7 +31,7 @@ SETTLE_SECONDS = 0.1
 Engine = Callable[[Tensors], Tensors]
 
 
-def onnxruntime_engine(model: Model, batch: int, threads: int) -> Engine:
+def onnxruntime_engine(path: Path, dims: dict[str, int], threads: int) -> Engine:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -40,10 +40,11 @@ def onnxruntime_engine(model: Model, batch: int, threads: int) -> Engine:
     if len(cores := host.own_cores()) == threads > 1:
         options.add_session_config_entry("session.intra_op_thread_affinities", ";".join(str(n + 1) for n in cores[1:]))
     options.log_severity_level = 3
-    for name, size in model.dims(batch).items():
+    for name, size in dims.items():
         options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(model.path, options, providers=["CPUExecutionProvider"])
-    return lambda inputs: dict(zip(model.output_names, session.run(model.output_names, inputs), strict=True))
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
 def openvino_engine(model: Model, batch: int, threads: int) -> Engine:
@@ -70,7 +71,10 @@ def race(model: Model, batch: int, device: Device, arguments: argparse.Namespace
         session = stack.enter_context(Session(compiled, device, tune=arguments.tune))
         engines: dict[str, Engine] = {"fuseline": session.run}
         for peer in arguments.peers:
-            engines[peer] = (onnxruntime_engine if peer == "onnxruntime" else openvino_engine)(model, batch, threads)
+            if peer == "onnxruntime":
+                engines[peer] = onnxruntime_engine(model.path, model.dims(batch), threads)
+            else:
+                engines[peer] = openvino_engine(model, batch, threads)
         times: dict[str, list[float]] = {name: [] for name in engines}
         for _ in range(arguments.rounds):
             for name, engine in engines.items():

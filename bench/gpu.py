@@ -16,7 +16,6 @@ Engines:  cuda      the CUDA driver, hot plans          Peers:  compiled  torch.
 import argparse
 import dataclasses
 import json
-import multiprocessing
 import os
 import threading
 import time
@@ -26,6 +25,7 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
+from bench.contest import start
 from bench.gpu_contestants import DRIVERS, PEERS, READY, WANTS_MODEL, Entry, compete
 from bench.models import ALL_TITLES, EXPORTERS, GROUPS, RECURRENT_TITLES, ROWS, TITLES, TOLERANCES, Model
 from bench.results import Case, Result, comparison, fastest
@@ -160,11 +160,7 @@ class Contestant:
 
     def __init__(self, contest: Contest, entry: Entry, export: Future[Model]) -> None:
         self._contest, self._cases, self._export = contest, entry.cases, export
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=compete, args=(entry, theirs), daemon=True)
-        self._process.start()
-        theirs.close()
+        self._process, self._connection = start(compete, entry)
 
     def take_turn(self, deadline: float) -> None:
         with suppress(OSError):

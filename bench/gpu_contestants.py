@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import planner
+from bench.contest import programs_of, timed
 from bench.models import BATCH, Model
 from bench.results import Case, Result
 from gpu_runtime import Session, open_device
@@ -89,14 +90,8 @@ def _ours(entry: Entry, judge: Connection) -> None:
         else dataclasses.replace(compiled.plan, general=None, extra=())
         for case in entry.cases
     }
-    programs = {
-        compiled.plan.programs[kernel.variants[variant].program]: None
-        for plan in plans.values()
-        for shape in plan.plans
-        for kernel in shape.kernels
-        for variant in (range(len(kernel.variants)) if entry.tune else [choice.variant for choice in kernel.choices])
-    }
-    judge.send((device.spec, list(programs)))  # The judge fills the cache, so that each program is compiled once.
+    programs = list(dict.fromkeys(program for plan in plans.values() for program in programs_of(plan, entry.tune)))
+    judge.send((device.spec, programs))  # The judge fills the cache, so that each program is compiled once.
     judge.recv()
     loaded = device.programs.attempt(programs)
     _await_turn(judge)
@@ -118,11 +113,8 @@ def _ours(entry: Entry, judge: Connection) -> None:
 
 
 def _measure_ours(model: Model, case: Case, session: Session, details: dict[str, Any], judge: Connection) -> None:
-    inputs = model.inputs(case.batch)
-    session.poison()
-    session.run(inputs)
-    ms = median_ms(session.replay)
-    judge.send(Result(case, ms, model.error(session.run(inputs), case.batch), details=details))
+    ms, outputs = timed(session, model.inputs(case.batch))
+    judge.send(Result(case, ms, model.error(outputs, case.batch), details=details))
     trials = [trial for trial in session.trials if case.engine == "general" or trial.dims[BATCH] == case.batch]
     kernels = session.profile()
     tables = {"kernels": list(map(dataclasses.asdict, kernels)), "trials": list(map(dataclasses.asdict, trials))}

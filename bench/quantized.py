@@ -25,10 +25,10 @@ from pathlib import Path
 import numpy as np
 
 from bench import quantized_gpu
-from bench.cpu import SETTLE_SECONDS, Engine
+from bench.cpu import SETTLE_SECONDS, Engine, onnxruntime_engine
 from bench.models import BATCH, Model
-from bench.quantized_files import Case, network, onnxruntime_engine, planned, product
-from gpu_runtime import Device, Session, open_device
+from bench.quantized_files import Case, network, planned, product
+from gpu_runtime import Device, Session, host, open_device
 from gpu_runtime.local.bench import median_ms
 
 MODELS = ("minilm", "resnet50", "product")
@@ -50,7 +50,7 @@ def race(case: Case, device: Device, arguments: argparse.Namespace) -> None:
     with ExitStack() as stack:
         sessions = {name: stack.enter_context(Session(compiled, device)) for name, compiled in plans.items()}
         engines: dict[str, Engine] = {name: session.run for name, session in sessions.items()}
-        engines["onnxruntime"] = onnxruntime_engine(case.quantised, case.dims)
+        engines["onnxruntime"] = onnxruntime_engine(case.quantised, case.dims, host.cores())
         rounds: dict[str, list[float]] = {name: [] for name in engines}
         for _ in range(arguments.rounds):
             for name, engine in engines.items():

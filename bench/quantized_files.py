@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnxruntime import quantization
 
 import planner
-from bench.cpu import Engine
 from bench.models import BATCH, TITLES, Model, Tensors
-from gpu_runtime import Device, host
+from gpu_runtime import Device
 from planner.ir.scalar import Array
 
 DEPTH, WIDTH, BLOCK = 4096, 14336, 32
@@ -113,16 +111,6 @@ def product(folder: Path, batch: int) -> Case:
     one = Products(1, np.float32)
     files = one.save_floats(folder / "floats.onnx"), one.save_bits(folder / "bits.onnx")
     return Case(f"{DEPTH} x {WIDTH} in 4 bits", *files, {BATCH: batch}, one.inputs(batch))
-
-
-def onnxruntime_engine(path: Path, dims: dict[str, int]) -> Engine:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = host.cores(), 3
-    for name, size in dims.items():
-        options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
 def planned(path: Path, dims: dict[str, int], precision: str, device: Device, general: bool) -> planner.Compiled:

@@ -5,7 +5,6 @@ be tuned and timed as in `bench.gpu`.
 """
 
 import argparse
-import multiprocessing
 import os
 import tempfile
 import time
@@ -21,11 +20,12 @@ from typing import NamedTuple
 import numpy as np
 
 import planner
+from bench.contest import programs_of, start, timed
+from bench.cpu import onnxruntime_engine
 from bench.models import BATCH, ROWS, TITLES, TOLERANCES, Model, Tensors
-from bench.quantized_files import DEPTH, WIDTH, Products, in_8_bits, onnxruntime_engine
-from gpu_runtime import Session, open_device
+from bench.quantized_files import DEPTH, WIDTH, Products, in_8_bits
+from gpu_runtime import Session, host, open_device
 from gpu_runtime.drivers import compile_farm
-from gpu_runtime.local.bench import median_ms
 from gpu_runtime.tensors.comparison import relative_error
 from gpu_runtime.tuning.profiler import KernelTime
 
@@ -89,7 +89,7 @@ def _work(entry: Entry, folder: Path) -> _Work:
     path, allowed = model.path, _FP8_ERRORS[entry.model] if entry.form == "fp8" else TOLERANCES["fp16"]
     if entry.form == "int8":
         path, rows = in_8_bits(model), min(max(entry.batches), ROWS)
-        theirs = onnxruntime_engine(path, model.dims(rows))(model.inputs(rows))
+        theirs = onnxruntime_engine(path, model.dims(rows), host.cores())(model.inputs(rows))
         allowed = _ROOM_OVER_ONNXRUNTIME * model.error(theirs, rows)
     return _Work(path, model.dims, model.inputs, model.error, allowed)
 
@@ -106,13 +106,7 @@ def _compete(entry: Entry, judge: Connection) -> None:
             options = replace(options, max=work.dims(max(entry.batches)), hot=hot)
             compiled = planner.compile_model(work.path, options, device.target)
         plan = replace(compiled.plan, extra=(), general=None if hot else compiled.plan.general)
-        programs = {
-            plan.programs[kernel.variants[variant].program]: None
-            for shape in plan.plans
-            for kernel in shape.kernels
-            for variant in (range(len(kernel.variants)) if entry.tune else [c.variant for c in kernel.choices])
-        }
-        built = device.programs.attempt(programs)
+        built = device.programs.attempt(programs_of(plan, entry.tune))
         compile_farm.wait_for_helpers_to_exit()
         merging = "merge" if plan.batching else "do not merge"
         judge.send(f"{len(built)} programs for {device.name}, as {plan.precision}; requests {merging}")
@@ -125,11 +119,8 @@ def _compete(entry: Entry, judge: Connection) -> None:
 
 
 def _measure(session: Session, work: _Work, batch: int) -> Result:
-    inputs = work.inputs(batch)
-    session.poison()
-    session.run(inputs)
-    ms = median_ms(session.replay)
-    return Result(batch, ms, work.error(session.run(inputs), batch), work.allowed, session.profile())
+    ms, outputs = timed(session, work.inputs(batch))
+    return Result(batch, ms, work.error(outputs, batch), work.allowed, session.profile())
 
 
 class Contestant:
@@ -138,11 +129,7 @@ class Contestant:
     def __init__(self, entry: Entry) -> None:
         self.entry, self.failure = entry, ""
         self.results: list[Result] = []
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_compete, args=(entry, theirs), daemon=True)
-        self._process.start()
-        theirs.close()
+        self._process, self._connection = start(_compete, entry)
 
     def prepare(self) -> str:
         """Call it once the model is exported."""
