@@ -1,0 +1,1 @@
+"""The soak test. See `__main__`."""
