@@ -57,6 +57,15 @@ def test_variants_that_are_level_alone_are_decided_in_the_whole_run(device, monk
         monkeypatch.setattr(playoff, "gains", None)
 
 
+def test_a_long_run_has_no_playoff(device, monkeypatch):
+    monkeypatch.setattr(KernelHarness, "time", lambda *_: 1e-4)
+    monkeypatch.setattr(playoff, "_LONGEST_RUN_SECONDS", 0)
+    monkeypatch.setattr(playoff, "gains", None)
+    compiled = lookup(dataclasses.replace(device.target, kind="gpu"), variants=("slow", "bump"))
+    with Session(compiled, device, tune=True) as session:
+        assert [trial.chosen for trial in session.trials] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("pairs", "gain"),
     [
