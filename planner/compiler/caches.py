@@ -16,7 +16,8 @@ from planner.compiler.stages import RunStage
 from planner.compiler.state import DEFAULT_IDLE_SECONDS, kept_inputs, listed, state_pairs
 from planner.errors import InvalidOptions, PlannerError
 from planner.importer.dimensions import Bounds, Dimensions, Revised
-from planner.importer.lowering import import_graph, request_inputs
+from planner.importer.inputs import request_inputs
+from planner.importer.lowering import import_graph
 from planner.importer.model_file import ModelFile, text
 from planner.ir import index, scalar
 from planner.ir.dtypes import DType

@@ -23,7 +23,8 @@ from planner.compiler.bounds import large_bounds, over_limit, shrink_defaults
 from planner.compiler.stages import RunStage
 from planner.errors import PlannerError, UnsupportedModel
 from planner.importer.dimensions import Bounds, Dimensions, NothingApart
-from planner.importer.lowering import import_graph, request_inputs
+from planner.importer.inputs import request_inputs
+from planner.importer.lowering import import_graph
 from planner.importer.model_file import ModelFile
 from planner.ir.graph import Graph
 from planner.kernels.formulas import formula

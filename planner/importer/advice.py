@@ -7,7 +7,8 @@ import onnx
 
 from planner.errors import InvalidModel, InvalidOptions
 from planner.importer.dimensions import Dimensions
-from planner.importer.lowering import import_graph, request_inputs
+from planner.importer.inputs import request_inputs
+from planner.importer.lowering import import_graph
 from planner.importer.model_file import ModelFile
 from planner.importer.refusals import Blocker, Refused, refusal
 from planner.options import Options

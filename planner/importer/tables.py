@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx
 
 from planner.importer.dimensions import Bounds, Dimensions, Revised
-from planner.importer.lowering import request_inputs
+from planner.importer.inputs import request_inputs
 from planner.importer.model_file import ModelFile, text
 from planner.options import Options
 

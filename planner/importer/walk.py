@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx
 
 import planner.operators  # noqa: F401  (fills the table of operators)
-from planner.errors import InvalidInput, InvalidModel, InvalidOptions, UnsupportedModel
+from planner.errors import InvalidInput, InvalidModel, UnsupportedModel
 from planner.importer.dimensions import Dimensions
 from planner.importer.draws import Draws
 from planner.importer.flow import FlowWriter
+from planner.importer.inputs import fixed_tensor
 from planner.importer.known_values import absorb_formulas
 from planner.importer.masks import cancel_masks
 from planner.importer.model_file import ModelFile, element_type, text
@@ -24,12 +24,11 @@ from planner.importer.ordering import needed_in_order
 from planner.importer.refusals import AlreadyRefused, DependsOnInputs, Refusals
 from planner.importer.schemas import check_opset, schema_of
 from planner.importer.strings import check_strings
-from planner.ir.dtypes import DType
-from planner.ir.expr import Expr, NotConstant, const
+from planner.ir.expr import Expr, NotConstant
 from planner.ir.graph import Graph, in_order
 from planner.ir.primitives import Input, Items
 from planner.ir.shaping import reshape
-from planner.ir.tensor import Origin, Tensor, compute, constant
+from planner.ir.tensor import Origin, Tensor
 
 MOST_NODES = 200_000
 """After functions and loops are expanded."""
@@ -81,9 +80,8 @@ class Walk:
         graph, scope = self.file.proto.graph, _Scope(_opsets(self.file.proto.opset_import))
         for value in [*inputs, *(value for value in graph.input if value.name in fix)]:
             try:
-                self._define(
-                    scope, value.name, _fixed(value, fix[value.name]) if value.name in fix else self._input(value)
-                )
+                made = fixed_tensor(value, fix[value.name]) if value.name in fix else self._input(value)
+                self._define(scope, value.name, _within_limits(made))
             except UnsupportedModel as error:
                 self._refusals.add("input", text(value.name), error)
                 scope.values[value.name] = None
@@ -107,7 +105,7 @@ class Walk:
         if not kind.HasField("shape"):
             raise UnsupportedModel("it declares no rank; export the model with input shapes")
         shape = tuple(self.dimensions.size(text(value.name), axis) for axis in range(len(kind.shape.dim)))
-        return _within_limits(Tensor(shape, element_type(kind.elem_type), Input()))
+        return Tensor(shape, element_type(kind.elem_type), Input())
 
     def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Tensor | None]:
         weights = [weight for weight in graph.initializer if scope.depth or not scope.values.get(weight.name)]
@@ -372,25 +370,3 @@ def _qualified(proto: onnx.NodeProto) -> str:
 
 def _opsets(entries: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in entries}
-
-
-def _fixed(value: onnx.ValueInfoProto, numbers: tuple[int | float, ...]) -> Tensor:
-    kind = value.type.tensor_type
-    if not value.type.HasField("tensor_type"):
-        raise InvalidOptions(f"fix names {value.name!r}, which is not a tensor")
-    if (dtype := element_type(kind.elem_type)) is DType.STRING:
-        raise InvalidOptions(f"fix names {value.name!r}, which holds strings; send it with each request instead")
-    shape = [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else -1 for dim in kind.shape.dim]
-    low, high = dtype.limits
-    if not dtype.is_float and not all(low <= number <= high and number == int(number) for number in numbers):
-        raise InvalidOptions(f"fix gives {value.name} the values {list(numbers)}, but its type is {dtype.value}")
-    try:
-        with np.errstate(over="ignore"):
-            array = np.array(numbers if dtype.is_float else [int(number) for number in numbers], dtype.numpy)
-        if len(numbers) == 1 and -1 not in shape:
-            return _within_limits(compute(shape, lambda _: const(array[0], dtype), dtype))
-        return _within_limits(constant(array.reshape(shape)))
-    except (ValueError, OverflowError):
-        raise InvalidOptions(
-            f"fix gives {value.name} {len(numbers)} values, which do not fill its shape {shape}"
-        ) from None
