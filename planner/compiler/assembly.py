@@ -13,14 +13,13 @@ from planner.ir.expr import ZERO, Expr
 from planner.ir.primitives import Appended, Constant, Input
 from planner.ir.scalar import Array, minimum
 from planner.ir.shaping import replaced
-from planner.ir.tensor import Origin, Tensor, extents
+from planner.ir.tensor import Origin, Tensor, bytes_of, extents
 from planner.kernels.formulas import formula
 from planner.kernels.lowering import Lowered
 from planner.kernels.spec import Dims
 from planner.kernels.variants import KernelLibrary
 from planner.memory import arena
 from planner.memory.aliases import shared_memory
-from planner.memory.in_place import bytes_of
 from planner.memory.weights import PrepareStage
 from planner.plan import Argument, Kernel, MemoryClass, MemoryUse, Placement, Plan, Port, Requirement, Upload
 

@@ -7,12 +7,12 @@ input of the later one. Views, formulas and constants cost nothing, so each piec
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from planner.importer.known_values import is_formula
 from planner.ir import control, shaping
 from planner.ir.control import Assign, Assignment, Block, Given, Measure, Variable, all_steps, given_by, tensors_read_by
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, Expr, const, node
 from planner.ir.graph import Graph, in_order, is_view, static_tensors
+from planner.ir.inlining import is_formula
 from planner.ir.primitives import Input
 from planner.ir.rewrite import map_loads
 from planner.ir.tensor import Tensor, axes_for

@@ -3,88 +3,28 @@
 No operator has a second, symbolic implementation. An element of a shape tensor is its Map's body at constant indices.
 """
 
-import math
 from dataclasses import replace
-from functools import lru_cache
-from itertools import islice, product
+from itertools import product
 from weakref import WeakKeyDictionary
 
 from planner.errors import UnsupportedModel
 from planner.importer.refusals import DependsOnInputs
 from planner.ir import interpreter, scalar
 from planner.ir.control import Variable
-from planner.ir.expr import TRUE, Expr, NotConstant, const, walk
+from planner.ir.expr import TRUE, Expr, NotConstant, const
 from planner.ir.graph import in_order, static_tensors
-from planner.ir.primitives import Constant, Copy, Input, Map, Reduce, Reshape, Scan, Scatter, Sequential, identity_of
+from planner.ir.inlining import absorbed, is_formula
+from planner.ir.interpreter import FOLDING_BYTES, interpreted_bytes
+from planner.ir.primitives import Constant, Input, Map, Reduce, Scan, Scatter, identity_of
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
 from planner.ir.scalar import Array
 from planner.ir.tensor import Tensor
 from planner.plan.seeds import SEEDS
 
-_LARGEST_FORMULA = 48
-"""Nodes in a body that is copied into its readers."""
 _MOST_ELEMENTS = 256
 """In a tensor that is evaluated element by element."""
-_MOST_LAYERS = 16
-FOLDING_BYTES = 1 << 28
-"""The largest intermediate that the interpreter may build while planning."""
 
 _INPUTS: WeakKeyDictionary[Tensor, tuple[str, ...]] = WeakKeyDictionary()
-
-
-def is_formula(tensor: Tensor) -> bool:
-    """Whether the tensor is a short expression that reads no memory, such as a scalar, a range or a shape."""
-    op = tensor.op
-    if not isinstance(op, Map) or isinstance(op, Copy) or op.body.loads:
-        return False
-    return next(islice(walk([op.body]), _LARGEST_FORMULA, None), None) is None
-
-
-def absorb_formulas(tensor: Tensor) -> None:
-    """Rewrite the tensor so that it loads neither formulas nor single elements of constants."""
-    op = tensor.op.with_expressions(lambda expr: map_loads(expr, absorbed))
-    tensor.op = Map(op.axes, op.body) if isinstance(op, Reshape) and op.body.op != "load" else op
-
-
-def absorbed(load: Expr) -> Expr:
-    """What the load gives, if it reads a formula or one element of a constant. Otherwise the load itself."""
-    source, at = load.value, load.args[1:]
-    if is_formula(source):
-        return _formula_at(source.op.axes, source.op.body, load.args)
-    if isinstance(source.op, Constant) and all(i.op == "const" for i in at):
-        inside = all(0 <= i.value < size for i, size in zip(at, source.op.array.shape, strict=True))
-        element = source.op.array[tuple(i.value for i in at)] if inside else 0
-        return branch(load.args[0], const(element, source.dtype), 0)
-    return load
-
-
-@lru_cache(maxsize=1 << 12)
-def _formula_at(axes: tuple[Expr, ...], body: Expr, access: tuple[Expr, ...]) -> Expr:
-    """Each layer of a model repeats the same arithmetic on shapes."""
-    return branch(access[0], substitute(body, binding(axes, access[1:])), 0)
-
-
-def in_terms_of_stored(expr: Expr) -> Expr:
-    """With the first few layers of Maps written out, and elements of constants put in."""
-
-    def visit(load: Expr) -> Expr:
-        op = load.value.op
-        return inline(load, op.axes, op.body) if isinstance(op, Map) else absorbed(load)
-
-    for _ in range(_MOST_LAYERS):
-        if len(expr.loads) > _MOST_ELEMENTS:
-            break
-        expr = map_loads(expr, visit)
-    return expr
-
-
-def interpreted_bytes(tensor: Tensor) -> int:
-    """A bound on the memory that the interpreter takes to compute a tensor from its sources."""
-    count = math.prod(max(size.high, 1) for size in tensor.shape)
-    inner = math.prod(axis.extent.high for axis in getattr(tensor.op, "over", ()))
-    if isinstance(tensor.op, Sequential):
-        return 8 * max(count, count // max(tensor.shape[tensor.op.axis].high, 1) * inner)
-    return 8 * count * max(inner, 1)
 
 
 def inputs_behind(tensor: Tensor) -> tuple[str, ...]:

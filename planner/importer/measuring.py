@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from itertools import product
 
 from planner.errors import InvalidModel, UnsupportedModel
-from planner.importer.known_values import absorbed, elements_of, inputs_behind
+from planner.importer.known_values import elements_of, inputs_behind
 from planner.importer.node import Node
 from planner.ir import index, scalar
 from planner.ir.control import Let, Measure
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, TRUE, Expr, const, walk
 from planner.ir.graph import in_order
+from planner.ir.inlining import absorbed
 from planner.ir.primitives import Map, Reduce, Scan
 from planner.ir.rewrite import inline, map_loads
 from planner.ir.tensor import Tensor, compute, extents

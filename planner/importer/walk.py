@@ -16,7 +16,6 @@ from planner.importer.dimensions import Dimensions
 from planner.importer.draws import Draws
 from planner.importer.flow import FlowWriter
 from planner.importer.inputs import fixed_tensor
-from planner.importer.known_values import absorb_formulas
 from planner.importer.masks import cancel_masks
 from planner.importer.model_file import ModelFile, element_type, text
 from planner.importer.node import OPERATORS, REFUSED, Node
@@ -26,6 +25,7 @@ from planner.importer.schemas import check_opset, schema_of
 from planner.importer.strings import check_strings
 from planner.ir.expr import Expr, NotConstant
 from planner.ir.graph import Graph, in_order
+from planner.ir.inlining import absorb_formulas
 from planner.ir.primitives import Input, Items
 from planner.ir.shaping import reshape
 from planner.ir.tensor import Origin, Tensor

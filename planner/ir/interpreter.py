@@ -1,5 +1,6 @@
 """The primitives in NumPy. It folds constants, and tells a fault in an operator from a fault in a kernel."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -17,6 +18,8 @@ from planner.ir.rewrite import substitute
 from planner.ir.scalar import Array
 from planner.ir.tensor import Tensor
 
+FOLDING_BYTES = 1 << 28
+"""The largest intermediate that the interpreter may build while planning."""
 _REDUCERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
@@ -38,6 +41,15 @@ def run(
                 if not readers[source]:
                     del values[source]
         return [values[tensor].astype(tensor.dtype.numpy, copy=False) for tensor in outputs]
+
+
+def interpreted_bytes(tensor: Tensor) -> int:
+    """A bound on the memory that the interpreter takes to compute a tensor from its sources."""
+    count = math.prod(max(size.high, 1) for size in tensor.shape)
+    inner = math.prod(axis.extent.high for axis in getattr(tensor.op, "over", ()))
+    if isinstance(tensor.op, primitives.Sequential):
+        return 8 * max(count, count // max(tensor.shape[tensor.op.axis].high, 1) * inner)
+    return 8 * count * max(inner, 1)
 
 
 def _evaluate(tensor: Tensor, values: Mapping[Tensor, Array], dims: Mapping[str, int]) -> Array:

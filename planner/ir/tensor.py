@@ -1,6 +1,6 @@
 """Tensors, and the constructors through which operators define them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,6 +83,16 @@ class Tensor:
         """The element's position in memory."""
         order = range(self.rank) if self.order is None else self.order
         return index.flatten([indices[axis] for axis in order], [self.shape[axis] for axis in order])
+
+
+def bytes_of(tensor: Tensor) -> int:
+    """As stored, at the symbols' bounds."""
+    return max(tensor.size.high, 0) * tensor.stored_as.size
+
+
+def origins_of(tensors: Iterable[Tensor]) -> tuple[Origin, ...]:
+    """Those of a tensor that takes over the work of all these."""
+    return tuple(dict.fromkeys(origin for tensor in tensors for origin in tensor.origins))
 
 
 def axes_for(shape: Sequence[Size], prefix: str = "i") -> Indices:

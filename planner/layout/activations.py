@@ -13,8 +13,7 @@ from planner.ir.expr import Expr, walk
 from planner.ir.graph import Graph, expand
 from planner.ir.primitives import Map
 from planner.ir.scalar import apply
-from planner.ir.tensor import Tensor
-from planner.simplify.norms import origins_of
+from planner.ir.tensor import Tensor, origins_of
 
 _STEPS_AFTER = 3
 """A GELU's `erf` or `tanh` is followed by a sum and two products."""

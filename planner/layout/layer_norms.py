@@ -17,12 +17,12 @@ from planner.ir.graph import Graph, axes_of, expand, in_order, is_view, static_t
 from planner.ir.moments import STRIP, row_moments, strip_moments
 from planner.ir.primitives import SQUARES, Contract, Map, Reshape
 from planner.ir.rewrite import binding, map_loads, replace, substitute
-from planner.ir.tensor import Indices, Tensor, reduce
+from planner.ir.tensor import Indices, Tensor, origins_of, reduce
 from planner.layout.half_range import WeightBounds
 from planner.layout.norm_bounds import has_weight_matrix
 from planner.layout.precision import within_halves
 from planner.simplify.constants import tabulated, values_of
-from planner.simplify.norms import LayerNorm, as_layer_norm, has_own_floats, origins_of
+from planner.simplify.norms import LayerNorm, as_layer_norm, has_own_floats
 from planner.simplify.scales import with_constant
 
 _MOST_STRIPS = 64

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from planner.errors import UnsupportedModel
-from planner.ir.tensor import Tensor
-from planner.memory.in_place import bytes_of
+from planner.ir.tensor import Tensor, bytes_of
 from planner.memory.lifetimes import Lifetimes
 from planner.memory.packing import Block, pack, pack_shapes
 from planner.target import Target

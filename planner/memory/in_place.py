@@ -3,13 +3,8 @@
 from collections import Counter
 
 from planner.ir.expr import Expr
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Tensor, bytes_of
 from planner.kernels.lowering import Lowered
-
-
-def bytes_of(tensor: Tensor) -> int:
-    """At the symbols' bounds."""
-    return max(tensor.size.high, 0) * tensor.stored_as.size
 
 
 def safe_pairs(kernel: Lowered) -> list[tuple[Tensor, Tensor]]:

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Tensor, bytes_of
 from planner.kernels.lowering import Lowered
-from planner.memory.in_place import bytes_of
 from planner.memory.packing import Block, Shape, lower_bound
 
 

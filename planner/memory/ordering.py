@@ -3,9 +3,9 @@
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Tensor, bytes_of
 from planner.kernels.lowering import Lowered
-from planner.memory.in_place import bytes_of, safe_pairs
+from planner.memory.in_place import safe_pairs
 from planner.memory.lifetimes import Lifetimes
 
 _MOST_COMPARED = 32

@@ -6,10 +6,9 @@ There are two means. Another kernel of bands may keep a tensor out of memory, an
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Tensor, bytes_of
 from planner.kernels.lowering import Lowered
 from planner.memory import arena
-from planner.memory.in_place import bytes_of
 from planner.memory.lifetimes import Lifetimes
 from planner.memory.ordering import orders, with_joined
 from planner.memory.slices import Slicing, slicings

@@ -20,10 +20,9 @@ from planner.ir.expr import TRUE, ZERO, Expr, const, variable
 from planner.ir.polynomial import content
 from planner.ir.primitives import Contract
 from planner.ir.rewrite import substitute
-from planner.ir.tensor import Tensor, extents
+from planner.ir.tensor import Tensor, bytes_of, extents
 from planner.kernels.lowering import Lowered
 from planner.kernels.spec import Spec, Store
-from planner.memory.in_place import bytes_of
 from planner.memory.lifetimes import Overlap
 from planner.target import Target
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from planner.fusion import rules
 from planner.ir.graph import Graph, in_order, is_view, operands_of, static_tensors
 from planner.ir.primitives import Concat, Constant, Copy, Map
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Tensor, bytes_of
 from planner.kernels.lowering import Lowered
 from planner.memory import arena
-from planner.memory.in_place import bytes_of
 from planner.memory.lifetimes import Lifetimes
 from planner.memory.ordering import depth_first
 from planner.target import Target

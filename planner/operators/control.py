@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from planner.errors import InvalidModel, UnsupportedModel
-from planner.importer.known_values import elements_of, inputs_behind, is_formula
+from planner.importer.known_values import elements_of, inputs_behind
 from planner.importer.measuring import at, measured_condition, value_of
 from planner.importer.node import Node, Subgraph, operator
 from planner.ir import scalar, shaping
@@ -12,6 +12,7 @@ from planner.ir.control import Assign, Block, Branch, Let, Variable
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, ZERO, Expr, const, walk
 from planner.ir.graph import expand
+from planner.ir.inlining import is_formula
 from planner.ir.shaping import narrow, replaced, reshape
 from planner.ir.tensor import Tensor, compute
 from planner.operators.loops import repeat

@@ -12,6 +12,7 @@ from planner.ir import expr, index, scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import FALSE, ZERO, Expr, NotConstant, const
 from planner.ir.graph import expand
+from planner.ir.inlining import is_formula
 from planner.ir.scalar import apply, cast, equal, less, maximum, minimum, select
 from planner.ir.shaping import broadcast_load
 from planner.ir.tensor import Tensor, compute
@@ -44,7 +45,7 @@ def pick(position: Expr, values: Sequence[Expr]) -> Expr:
 
 def floored_remainder(a: Expr, b: Expr) -> Expr:
     """It has the divisor's sign."""
-    dividend, divisor = (scalar.as_index(expand(operand, known_values.is_formula)) for operand in (a, b))
+    dividend, divisor = (scalar.as_index(expand(operand, is_formula)) for operand in (a, b))
     if dividend is not None and divisor is not None and divisor.low >= 0:
         return cast(dividend % divisor, a.dtype)
     rest = apply("fmod", a, b)

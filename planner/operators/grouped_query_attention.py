@@ -3,11 +3,11 @@
 import math
 
 from planner.errors import InvalidModel, UnsupportedModel
-from planner.importer.known_values import in_terms_of_stored
 from planner.importer.node import Node, operator
 from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, TRUE, ZERO, Expr, const
+from planner.ir.inlining import in_terms_of_stored
 from planner.ir.primitives import Reduce
 from planner.ir.rewrite import map_loads
 from planner.ir.scalar import apply, as_index, cast, checked, equal, less, less_equal, select

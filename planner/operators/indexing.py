@@ -1,13 +1,14 @@
 """Operators that read at indices from data. An index out of range fails the request and never reaches memory."""
 
 from planner.errors import InvalidModel
-from planner.importer.known_values import inputs_behind, is_formula
+from planner.importer.known_values import inputs_behind
 from planner.importer.measuring import size_from
 from planner.importer.node import Node, operator
 from planner.ir import index, scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, Expr, const
 from planner.ir.graph import expand
+from planner.ir.inlining import is_formula
 from planner.ir.polynomial import by_variables, terms
 from planner.ir.primitives import Constant
 from planner.ir.scalar import cast, equal, less, select

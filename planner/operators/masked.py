@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from planner.importer.dimensions import Revised
-from planner.importer.known_values import is_formula
 from planner.importer.masks import DOMAIN, ELEMENTWISE, MOVES, REDUCTIONS
 from planner.importer.measuring import depends_on_values
 from planner.importer.node import OPERATORS, Node, operator
@@ -20,6 +19,7 @@ from planner.ir import index
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, ZERO, Expr, const
 from planner.ir.graph import expand, is_view
+from planner.ir.inlining import is_formula
 from planner.ir.primitives import Map, Reduction, identity_of
 from planner.ir.rewrite import binding, substitute
 from planner.ir.scalar import cast, maximum, select

@@ -8,13 +8,14 @@ from collections.abc import Callable
 import numpy as np
 
 from planner.errors import InvalidModel, UnsupportedModel
-from planner.importer.known_values import elements_of, inputs_behind, is_formula
+from planner.importer.known_values import elements_of, inputs_behind
 from planner.importer.measuring import as_dimension, depends_on_values, integers_of, measured_size
 from planner.importer.node import Node, operator
 from planner.ir import index, scalar, shaping
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, TRUE, ZERO, Expr, const, variable
 from planner.ir.graph import first_source, in_order, static_tensors
+from planner.ir.inlining import is_formula
 from planner.ir.primitives import Scan, Scatter, Sort, Suppress
 from planner.ir.rewrite import branch
 from planner.ir.scalar import cast, equal, less, less_equal, maximum, minimum, select

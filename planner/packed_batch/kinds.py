@@ -3,10 +3,10 @@
 from enum import Enum, auto
 
 from planner.errors import InvalidInput
-from planner.importer.known_values import FOLDING_BYTES, interpreted_bytes
 from planner.ir import interpreter
 from planner.ir.expr import TRUE, Expr, const, walk
 from planner.ir.graph import Graph, in_order, static_tensors
+from planner.ir.interpreter import FOLDING_BYTES, interpreted_bytes
 from planner.ir.polynomial import terms
 from planner.ir.primitives import Appended, Contract, Map, Reduce, Scan
 from planner.ir.rewrite import substitute

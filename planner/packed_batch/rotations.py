@@ -11,7 +11,7 @@ from planner.ir import index
 from planner.ir.expr import Expr
 from planner.ir.graph import Graph, expand, in_order, is_view, static_tensors
 from planner.ir.primitives import Appended, Attention, Copy, Map
-from planner.ir.tensor import Tensor, extents
+from planner.ir.tensor import Tensor, extents, origins_of
 
 
 def fold_rotations(graph: Graph) -> None:
@@ -38,7 +38,7 @@ def fold_rotations(graph: Graph) -> None:
         sources = [load.value for load in whole.loads if load.value not in static]
         if len(set(sources)) == len(sources) or not fits_one_reader(whole):
             return operand
-        reader.origins = tuple(dict.fromkeys(origin for tensor in (*inlined, reader) for origin in tensor.origins))
+        reader.origins = origins_of([*inlined, reader])
         return whole
 
     for tensor in consumers:

@@ -6,7 +6,7 @@ from planner.ir.expr import ZERO, Expr
 from planner.ir.graph import Graph
 from planner.ir.primitives import Concat
 from planner.ir.rewrite import inline, map_loads
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Tensor, origins_of
 
 _DEEPEST = 4
 """Each level adds to every part's guard."""
@@ -28,7 +28,7 @@ def flatten_concats(graph: Graph) -> None:
         depth[tensor] = 1 + max((depth[source] for source in inner), default=0)
         if inner:
             tensor.op = _flattened(op, inner)
-            tensor.origins = tuple(dict.fromkeys(o for part in (*inner, tensor) for o in part.origins))
+            tensor.origins = origins_of([*inner, tensor])
 
 
 def _flattened(op: Concat, inner: dict[Tensor, Concat]) -> Concat:

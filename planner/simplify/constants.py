@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from planner.importer.known_values import absorb_formulas, interpreted_bytes, is_formula
 from planner.ir import interpreter
 from planner.ir.dtypes import DType
 from planner.ir.expr import Expr, const
 from planner.ir.graph import Graph, is_view, static_tensors
+from planner.ir.inlining import absorb_formulas, is_formula
+from planner.ir.interpreter import interpreted_bytes
 from planner.ir.primitives import Computed, Constant, Copy, Map
 from planner.ir.rewrite import binding, substitute
 from planner.ir.scalar import Array

@@ -16,7 +16,7 @@ from planner.ir.graph import Graph, axes_of, expand, is_view, static_tensors
 from planner.ir.primitives import Contract, Map, Reduce
 from planner.ir.rewrite import binding, substitute, under
 from planner.ir.scalar import cast, conjuncts
-from planner.ir.tensor import Tensor, extents
+from planner.ir.tensor import Tensor, extents, origins_of
 from planner.simplify.constants import is_static, tabulated
 
 BYTES = (DType.I8, DType.U8)
@@ -150,7 +150,7 @@ def _whole_sum(tensor: Tensor, op: Map) -> Contract | None:
     products = [part.op for part in parts if part and part.dtype is DType.I32 and isinstance(part.op, Contract)]
     whole = None if len(products) < len(parts) else _joined(*products) if len(products) > 1 else products[0]
     if whole is not None:
-        tensor.origins = tuple(dict.fromkeys(o for part in (*parts, tensor) if part for o in part.origins))
+        tensor.origins = origins_of(filter(None, (*parts, tensor)))
     return whole
 
 

@@ -1,8 +1,8 @@
 """Turns what decoders do to their masks into elementwise work, which takes no tensor as long as the whole sequence."""
 
-from planner.importer.known_values import absorb_formulas, in_terms_of_stored
 from planner.ir import index, scalar
 from planner.ir.graph import Graph
+from planner.ir.inlining import absorb_formulas, in_terms_of_stored
 from planner.ir.primitives import Map, Reduce, Scan, Scatter
 from planner.ir.rewrite import binding, substitute
 from planner.ir.tensor import extents

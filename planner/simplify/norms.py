@@ -19,7 +19,7 @@ from planner.ir.rewrite import binding, inline, substitute
 from planner.ir.rewrite import replace as replace_parts
 from planner.ir.scalar import apply
 from planner.ir.shaping import stored_copy
-from planner.ir.tensor import Origin, Tensor, extents
+from planner.ir.tensor import Tensor, extents, origins_of
 from planner.simplify.constants import is_static, values_of
 
 _FLOATS = (DType.F32, DType.F16)
@@ -93,10 +93,6 @@ def _widens_halves(tensor: Tensor) -> bool:
     if type(op) is not Map or op.body.op != "load" or op.body.value.dtype is not DType.F16:
         return False
     return op.body.args[1:] == op.axes and tensor.dtype is DType.F32
-
-
-def origins_of(tensors: list[Tensor]) -> tuple[Origin, ...]:
-    return tuple(dict.fromkeys(origin for tensor in tensors for origin in tensor.origins))
 
 
 def _norms(graph: Graph) -> Iterator[tuple[Tensor, Contract, _Norm]]:

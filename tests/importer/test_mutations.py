@@ -13,7 +13,7 @@ import onnx
 
 import planner
 from planner import Options, PlannerError, Target
-from planner.importer.known_values import interpreted_bytes
+from planner.ir.interpreter import interpreted_bytes
 from tests.operators.examples import EXAMPLES
 from tests.operators.support import imported, interpret_general, saved
 

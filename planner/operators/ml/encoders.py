@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from planner.errors import InvalidModel
-from planner.importer.known_values import in_terms_of_stored, inputs_behind
+from planner.importer.known_values import inputs_behind
 from planner.importer.node import Node, operator
 from planner.ir.dtypes import DType
 from planner.ir.expr import ZERO, Expr, const
+from planner.ir.inlining import in_terms_of_stored
 from planner.ir.primitives import Input
 from planner.ir.scalar import Array, cast, checked, clamped, equal, less_equal, select
 from planner.ir.tensor import Indices, Tensor, axes_for, compute, constant
