@@ -136,5 +136,5 @@ def _is_local(tensor: Tensor, slicing: Slicing | None, slicings: dict[Tensor, Sl
         return node("load", load.dtype, (load.args[0], *replaced(indices, axis, outer, inner)), load.value)
 
     local = [map_loads(substitute(expr, at), within_row) for expr in op.expressions]
-    extents = [axis.extent for axis in (*getattr(op, "over", ()), *(axis for expr in local for axis in expr.variables))]
+    extents = [*op.inner_extents, *(axis.extent for expr in local for axis in expr.variables)]
     return not any(symbol in expr.symbols for expr in (*local, *extents))

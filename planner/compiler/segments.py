@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, replace
 from planner.ir import control, shaping
 from planner.ir.control import Assign, Assignment, Block, Given, Measure, Variable, all_steps, given_by, tensors_read_by
 from planner.ir.dtypes import DType
-from planner.ir.expr import ONE, Expr, const, node
-from planner.ir.graph import Graph, in_order, is_view, static_tensors
+from planner.ir.expr import ONE, Expr, const
+from planner.ir.graph import Graph, in_order, is_view, redirected, static_tensors
 from planner.ir.inlining import is_formula
 from planner.ir.primitives import Input
-from planner.ir.rewrite import map_loads
 from planner.ir.tensor import Tensor, axes_for
 from planner.kernels.formulas import formula
 from planner.options import LARGEST_DIMENSION
@@ -88,12 +87,9 @@ class Segments:
         def is_own(tensor: Tensor) -> bool:
             return tensor in piece.computes or tensor in self._free or tensor in piece.assignments
 
-        def redirect(load: Expr) -> Expr:
-            return node("load", load.dtype, load.args, copies[load.value])
-
         for tensor in in_order(outputs.values(), is_own):
             if is_own(tensor):
-                copies[tensor] = replace(tensor, op=tensor.op.with_expressions(lambda e: map_loads(e, redirect)))
+                copies[tensor] = replace(tensor, op=redirected(tensor.op, copies))
                 continue
             owner = owners.get(tensor, tensor)
             op = owner.op if isinstance(owner.op, Input) else Input()

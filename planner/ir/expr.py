@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from planner.ir.dtypes import DType
+from planner.ir.traversal import post_order
 
 _NO_LEAVES: frozenset["Expr"] = frozenset()
 _INTERNED: WeakValueDictionary[tuple[Any, ...], "Expr"] = WeakValueDictionary()
@@ -209,14 +210,4 @@ TRUE, FALSE = const(True, DType.BOOL), const(False, DType.BOOL)
 
 def walk(roots: Iterable[Expr], descend: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
     """Every distinct node, arguments first. The arguments of a node that `descend` rejects are left out."""
-    seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, ready = stack.pop()
-        if ready:
-            yield expr
-        elif expr not in seen:
-            seen.add(expr)
-            stack.append((expr, True))
-            if expr.args and descend(expr):
-                stack += [(arg, False) for arg in reversed(expr.args)]
+    return post_order(roots, lambda expr: expr.args if expr.args and descend(expr) else ())

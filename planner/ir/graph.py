@@ -1,13 +1,14 @@
 """The graph of tensors, and the questions that every pass asks of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from planner.ir.control import Assignment, Flow
-from planner.ir.expr import ONE, Expr
-from planner.ir.primitives import Attention, Computed, Concat, Contract, Copy, Input, Map, Reshape
+from planner.ir.expr import ONE, Expr, node
+from planner.ir.primitives import Attention, Computed, Concat, Contract, Copy, Input, Map, Primitive, Reshape
 from planner.ir.rewrite import inline, map_loads
 from planner.ir.tensor import Tensor
+from planner.ir.traversal import post_order
 
 
 @dataclass
@@ -45,19 +46,7 @@ class Graph:
 
 def in_order(roots: Iterable[Tensor], descend: Callable[[Tensor], bool] = lambda _: True) -> list[Tensor]:
     """The roots and all that they depend on, sources first. The sources of what `descend` rejects are left out."""
-    ordered: list[Tensor] = []
-    seen: set[Tensor] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        tensor, ready = stack.pop()
-        if ready:
-            ordered.append(tensor)
-        elif tensor not in seen:
-            seen.add(tensor)
-            stack.append((tensor, True))
-            if descend(tensor):
-                stack += [(source, False) for source in reversed(tensor.sources)]
-    return ordered
+    return list(post_order(roots, lambda tensor: tensor.sources if descend(tensor) else ()))
 
 
 def static_tensors(tensors: Iterable[Tensor]) -> set[Tensor]:
@@ -91,6 +80,15 @@ def expand(expr: Expr, wanted: Callable[[Tensor], bool], visited: list[Tensor] |
     while any(wanted(load.value) for load in expr.loads):
         expr = map_loads(expr, visit)
     return expr
+
+
+def redirected(op: Primitive, sources: Mapping[Tensor, Tensor]) -> Primitive:
+    """The primitive, reading another tensor of the same shape in the place of each of these."""
+
+    def visit(load: Expr) -> Expr:
+        return node("load", load.dtype, load.args, sources.get(load.value, load.value))
+
+    return op.with_expressions(lambda expr: map_loads(expr, visit))
 
 
 def axes_of(tensor: Tensor) -> tuple[Expr, ...]:

@@ -46,7 +46,7 @@ def run(
 def interpreted_bytes(tensor: Tensor) -> int:
     """A bound on the memory that the interpreter takes to compute a tensor from its sources."""
     count = math.prod(max(size.high, 1) for size in tensor.shape)
-    inner = math.prod(axis.extent.high for axis in getattr(tensor.op, "over", ()))
+    inner = math.prod(size.high for size in tensor.op.inner_extents)
     if isinstance(tensor.op, primitives.Sequential):
         return 8 * max(count, count // max(tensor.shape[tensor.op.axis].high, 1) * inner)
     return 8 * count * max(inner, 1)

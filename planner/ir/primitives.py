@@ -24,6 +24,11 @@ class Primitive:
     def expressions(self) -> tuple[Expr, ...]:
         return tuple(getattr(self, name) for name in self._expression_fields())
 
+    @property
+    def inner_extents(self) -> tuple[Expr, ...]:
+        """Those of `over`, in a primitive that runs over more variables than its axes."""
+        return tuple(axis.extent for axis in getattr(self, "over", ()))
+
     def with_expressions(self, change: Callable[[Expr], Expr]) -> Self:
         """A copy with every expression changed. The result must mean the same."""
         changed: dict[str, Any] = {name: change(getattr(self, name)) for name in self._expression_fields()}

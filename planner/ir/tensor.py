@@ -62,8 +62,8 @@ class Tensor:
     @property
     def symbols(self) -> frozenset[Expr]:
         """Those that its shape and its own expressions mention."""
-        inner = extents(getattr(self.op, "over", ()))
-        return frozenset[Expr]().union(*(e.symbols for e in (*self.shape, *self.op.expressions, *inner)))
+        own = (*self.shape, *self.op.expressions, *self.op.inner_extents)
+        return frozenset[Expr]().union(*(e.symbols for e in own))
 
     def __getitem__(self, indices: Sequence[Size] | Size) -> Expr:
         """A load. Its first argument is a guard; where that is false, it reads nothing and gives 0."""

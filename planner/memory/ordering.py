@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
 from planner.ir.tensor import Tensor, bytes_of
+from planner.ir.traversal import post_order
 from planner.kernels.lowering import Lowered
 from planner.memory.in_place import safe_pairs
 from planner.memory.lifetimes import Lifetimes
@@ -78,17 +79,8 @@ def depth_first(kernels: Sequence[Lowered]) -> list[Lowered]:
     needs = _dependencies(kernels)
     position = {kernel: place for place, kernel in enumerate(kernels)}
     needed = {source for sources in needs.values() for source in sources}
-    ordered: list[Lowered] = []
-    seen: set[Lowered] = set()
-    stack = [(kernel, False) for kernel in reversed(kernels) if kernel not in needed]
-    while stack:
-        kernel, ready = stack.pop()
-        if ready:
-            ordered.append(kernel)
-        elif kernel not in seen:
-            seen.add(kernel)
-            stack += [(kernel, True), *((source, False) for source in sorted(needs[kernel], key=lambda k: position[k]))]
-    return ordered
+    last = [kernel for kernel in kernels if kernel not in needed]
+    return list(post_order(last, lambda kernel: sorted(needs[kernel], key=position.__getitem__, reverse=True)))
 
 
 def _freeing_first(kernels: Sequence[Lowered], managed: Callable[[Tensor], bool]) -> list[Lowered]:

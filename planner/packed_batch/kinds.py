@@ -10,7 +10,7 @@ from planner.ir.interpreter import FOLDING_BYTES, interpreted_bytes
 from planner.ir.polynomial import terms
 from planner.ir.primitives import Appended, Contract, Map, Reduce, Scan
 from planner.ir.rewrite import substitute
-from planner.ir.tensor import Tensor, extents
+from planner.ir.tensor import Tensor
 
 _LARGEST_TABLE_BYTES = 64 << 20
 
@@ -77,7 +77,7 @@ def _is_table(tensor: Tensor, length: Expr) -> bool:
     op = tensor.op
     if not isinstance(op, Map | Reduce | Contract | Scan):
         return False
-    if any(expr.symbols for expr in (*op.expressions, *extents(getattr(op, "over", ())))):
+    if any(expr.symbols for expr in (*op.expressions, *op.inner_extents)):
         return False
     if not all(grows_with(size, length) for size in tensor.shape):
         return False

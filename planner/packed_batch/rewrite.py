@@ -237,7 +237,7 @@ class _Packer:
             return self._attention(space, op)
         if isinstance(op, Scan) and space.runs_along(op.axis):
             return _scan_along_rows(space, op)
-        if space.runs_along(op.axis) or any(axis.extent.symbols for axis in getattr(op, "over", ())):
+        if space.runs_along(op.axis) or any(size.symbols for size in op.inner_extents):
             raise NotPackable.at(space.tensor, f"{'scatters' if isinstance(op, Scatter) else 'sorts'} along the length")
         return replace(op.with_expressions(space), axes=space.axes, axis=op.axis + space.added)
 

@@ -5,10 +5,8 @@ from dataclasses import fields
 
 import numpy as np
 
-from planner.ir.expr import Expr, node
-from planner.ir.graph import Graph
+from planner.ir.graph import Graph, redirected
 from planner.ir.primitives import Constant, Input
-from planner.ir.rewrite import map_loads
 from planner.ir.tensor import Tensor
 
 
@@ -21,13 +19,9 @@ class Canonical:
     def merge(self, graph: Graph, eligible: Callable[[Tensor], bool] = lambda _: True) -> None:
         """Redirect every load of an eligible tensor to the first tensor that equals it."""
         first: dict[Tensor, Tensor] = {}
-
-        def redirect(load: Expr) -> Expr:
-            return node("load", load.dtype, load.args, first.get(load.value, load.value))
-
         for tensor in graph.tensors():
             if any(source in first for source in tensor.sources):
-                tensor.op = tensor.op.with_expressions(lambda expr: map_loads(expr, redirect))
+                tensor.op = redirected(tensor.op, first)
             if eligible(tensor) and not isinstance(tensor.op, Input) and (twin := self._twin(tensor)) is not tensor:
                 first[tensor] = twin
         graph.outputs = {name: first.get(tensor, tensor) for name, tensor in graph.outputs.items()}
