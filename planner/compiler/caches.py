@@ -158,8 +158,7 @@ class _Row:
         rows = bounds[self.batch]
         self.rows = rows if rows.given and rows.high > 1 else Bounds(0, _CHUNKS_IN_A_STEP)
         self.chunk = replace(bounds[length] if bounds[length].given else Bounds(0, DEFAULT_CHUNK), low=1)
-        asked = bounds[past].reason.startswith("set by max")
-        self.positions = replace(bounds[past], given=True) if asked else Bounds(0, DEFAULT_POSITIONS)
+        self.positions = replace(bounds[past], given=True) if bounds[past].is_from_max else Bounds(0, DEFAULT_POSITIONS)
         if self.positions.high > MOST_POSITIONS:
             advice = written("max", {self.past_place: MOST_POSITIONS}, {})
             raise InvalidOptions(f"a cache cannot hold {self.positions.high} positions; use {advice} or less")

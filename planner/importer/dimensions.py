@@ -27,6 +27,7 @@ _ROOMY = 1 << 20
 _FAR = 1 << 16
 """Up to this size, at the least, the graph's own limits are looked for."""
 _DEFAULT = "a default"
+_SET_BY_MAX = "set by max"
 _LIMITED = "limited by the graph"
 
 
@@ -54,6 +55,11 @@ class Bounds:
     def is_limit(self) -> bool:
         """Whether the graph allows no more than `high`."""
         return self.reason.startswith(_LIMITED)
+
+    @property
+    def is_from_max(self) -> bool:
+        """Whether the option `max` names this symbol, or a sum that has it as a term."""
+        return self.reason.startswith(_SET_BY_MAX)
 
 
 @dataclass
@@ -87,13 +93,13 @@ class Dimensions:
             dimensions.bounds |= dict.fromkeys(lengthy, Bounds(0, DEFAULT_SIDE, ordinary=_ORDINARY_SIDE))
         for name, size in options.max.items():
             for term in dimensions.sums.get(name, ()):
-                dimensions.bounds[term] = Bounds(0, size, reason=f"set by max on {name}", ordinary=size)
+                dimensions.bounds[term] = Bounds(0, size, reason=f"{_SET_BY_MAX} on {name}", ordinary=size)
         for name, size in dimensions.resolve("max", options.max).items():
-            dimensions.bounds[name] = Bounds(0, size, True, "set by max")
+            dimensions.bounds[name] = Bounds(0, size, True, _SET_BY_MAX)
         for hot in options.hot:
             for name, size in dimensions.resolve("hot", hot).items():
                 bounds = dimensions.bounds[name]
-                if size > bounds.high and bounds.reason == "set by max":
+                if size > bounds.high and bounds.reason == _SET_BY_MAX:
                     raise InvalidOptions(f"hot gives {name} the size {size}, over its max of {bounds.high}")
                 if size > bounds.high:
                     dimensions.bounds[name] = Bounds(0, size, True, "set by hot")

@@ -21,7 +21,7 @@ Lowering = Callable[..., Tensor | Sequence[Tensor | None]]
 OPERATORS: dict[str, Lowering] = {}
 """By operator type, with the domain and a dot in front for any domain but the default."""
 REFUSED: dict[str, str] = {}
-"""Why an operator stays out. One that also has a function works where its inputs are known at planning time."""
+"""Why an operator stays out."""
 Subgraph = Callable[..., list[Tensor]]
 """A graph attribute. Each call inlines it once, on the inputs given."""
 

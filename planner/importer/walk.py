@@ -229,14 +229,13 @@ class Walk:
 
         opset = scope.opsets.get(domain, 1)
         schema = schema_of(domain, key[1], opset)
-        blocked = any(present and tensor is None for tensor, present in zip(inputs, given, strict=True))
-        if op in REFUSED and (blocked or op not in OPERATORS):
+        if op in REFUSED:
             raise UnsupportedModel(REFUSED[op])
         if not domain:
             check_opset(op, opset)
         if op not in OPERATORS and not (schema and schema.has_body):
             raise UnsupportedModel("the operator is not supported")
-        if blocked:
+        if any(present and tensor is None for tensor, present in zip(inputs, given, strict=True)):
             if schema is not None:
                 schema.check_attributes(attributes)
             raise AlreadyRefused

@@ -201,6 +201,11 @@ def clamped(value: Expr, low: Expr | int, high: Expr | int) -> Expr:
     return index.maximum(index.minimum(exact, high), low)
 
 
+def clamped_below(value: Expr, size: Expr) -> Expr:
+    """Any number as a position along an axis of this size. Along an empty one it is 0."""
+    return clamped(value, 0, maximum(size - 1, 0))
+
+
 def checked(value: Expr, size: Expr, message: str, guard: Expr = TRUE) -> Expr:
     """An integer from data as an index below `size`, counting from the end if negative.
 

@@ -104,7 +104,7 @@ def slice_of(
 
     def position(at: Expr, stride: int, offset: Expr, size: Expr) -> Expr:
         """Clamped, since the tuner launches kernels at sizes that do not agree with the data."""
-        return at if offset is ZERO and stride == 1 else scalar.clamped(at * stride + offset, 0, maximum(size - 1, 0))
+        return at if offset is ZERO and stride == 1 else scalar.clamped_below(at * stride + offset, size)
 
     return compute(shape, lambda i: x[list(map(position, i, strides, offsets, x.shape))], x.dtype)
 

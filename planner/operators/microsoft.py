@@ -11,7 +11,7 @@ from planner.ir.expr import Expr, const
 from planner.ir.scalar import apply, cast, equal, maximum, minimum
 from planner.ir.shaping import broadcast_load, replaced, reshape, transpose
 from planner.ir.tensor import Indices, Tensor, compute, reduce
-from planner.operators.activation import ACTIVATIONS, gelu, sigmoid
+from planner.operators.activation import ACTIVATIONS, gelu, swish
 from planner.operators.convolution import conv
 from planner.operators.elementwise import converted, pointwise
 from planner.operators.indexing import gather
@@ -34,7 +34,7 @@ def bias_gelu(node: Node, x: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @operator("com.microsoft.QuickGelu")
 def quick_gelu(node: Node, x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return pointwise(node, lambda a: a * sigmoid(a * alpha), x)
+    return pointwise(node, lambda a: swish(a, alpha), x)
 
 
 @operator("com.microsoft.SkipLayerNormalization")

@@ -43,6 +43,6 @@ def top_k(
         )
 
     def value(i: Indices) -> Expr:
-        return x[replaced(i, axis, scalar.clamped(order[i], 0, scalar.maximum(size - 1, 0)))]
+        return x[replaced(i, axis, scalar.clamped_below(order[i], size))]
 
     return [compute(order.shape, value, x.dtype), converted(order, DType.I64)]

@@ -18,7 +18,7 @@ from planner.ir.graph import first_source, in_order, static_tensors
 from planner.ir.inlining import is_formula
 from planner.ir.primitives import Scan, Scatter, Sort, Suppress
 from planner.ir.rewrite import branch
-from planner.ir.scalar import cast, equal, less, less_equal, maximum, minimum, select
+from planner.ir.scalar import cast, clamped_below, equal, less, less_equal, maximum, minimum, select
 from planner.ir.tensor import Indices, Size, Tensor, axes_for, compute, constant, extents, reduce
 from planner.operators.elementwise import converted, only_element, pick
 from planner.operators.indexing import gather
@@ -40,8 +40,8 @@ def _search(sums: Callable[[Expr], Expr], length: Expr, number: Expr) -> Expr:
     position = ZERO
     for bit in reversed(range(max(length.high - 1, 0).bit_length())):
         further = position + (1 << bit)
-        position = select(less_equal(sums(_within(further - 1, length)), number), further, position)
-    return _within(position, length)
+        position = select(less_equal(sums(clamped_below(further - 1, length)), number), further, position)
+    return clamped_below(position, length)
 
 
 def _before(sums: Tensor, position: Expr) -> Expr:
@@ -49,10 +49,6 @@ def _before(sums: Tensor, position: Expr) -> Expr:
     if position.is_dimension:
         return branch(less(0, position), sums[position - 1], 0)
     return select(less(0, position), sums[maximum(position - 1, 0)], 0)  # A guard would repeat the search within.
-
-
-def _within(position: Expr, size: Expr) -> Expr:
-    return scalar.clamped(position, 0, maximum(size - 1, 0))
 
 
 def true_positions(node: Node, flags: Tensor, meaning: str) -> Tensor:
@@ -77,7 +73,7 @@ def true_positions(node: Node, flags: Tensor, meaning: str) -> Tensor:
         found = compute([count], lambda i: _search(sums.__getitem__, chunks, cast(i[0], DType.I32)), DType.I32)
 
         def position(i: Indices) -> Expr:
-            chunk = _within(found[i], chunks)
+            chunk = clamped_below(found[i], chunks)
             rest = cast(i[0], DType.I32) - _before(sums, chunk)
             return chunk * _CHUNK + _search(lambda at: inner[chunk, at], const(_CHUNK), rest)
 
@@ -103,7 +99,7 @@ def non_zero(node: Node, x: Tensor) -> Tensor:
         return constant(np.array(np.nonzero(np.atleast_1d(node.array(x))), np.int64))
     found, shape = true_positions(node, x, "the number of elements that are not 0"), x.shape or (ONE,)
     return compute(
-        (len(shape), *found.shape), lambda i: pick(i[0], index.unflatten(_within(found[i[1]], x.size), shape))
+        (len(shape), *found.shape), lambda i: pick(i[0], index.unflatten(clamped_below(found[i[1]], x.size), shape))
     )
 
 
@@ -123,7 +119,9 @@ def _taken(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
     shape = shaping.replaced(x.shape, axis, *positions.shape)
     if x.size is ZERO:
         return compute(shape, lambda _: const(0, x.dtype), x.dtype)
-    return compute(shape, lambda i: x[shaping.replaced(i, axis, _within(positions[i[axis]], x.shape[axis]))], x.dtype)
+    return compute(
+        shape, lambda i: x[shaping.replaced(i, axis, clamped_below(positions[i[axis]], x.shape[axis]))], x.dtype
+    )
 
 
 def _sorted(keys: Tensor) -> Tensor:
@@ -134,7 +132,9 @@ def _sorted(keys: Tensor) -> Tensor:
 def _placed(values: Callable[[Expr], Expr], order: Tensor) -> Tensor:
     """Puts `values(k)` at position `order[k]`, which is a permutation."""
     k, zero = variable("r0", order.size), const(0, DType.I32)
-    op = Scatter(axes_for(order.shape), 0, (k,), None, zero, _within(order[k], order.size), cast(values(k), DType.I32))
+    op = Scatter(
+        axes_for(order.shape), 0, (k,), None, zero, clamped_below(order[k], order.size), cast(values(k), DType.I32)
+    )
     return Tensor(order.shape, DType.I32, op)
 
 
@@ -212,6 +212,6 @@ def non_max_suppression(
     def element(i: Indices) -> Expr:
         line = _search(sums.__getitem__, lines, cast(i[0], DType.I32))
         chosen = line_at(line, scalar.clamped(cast(i[0], DType.I32) - _before(sums, line) + 1, 0, room))
-        return pick(i[1], [*index.unflatten(line, (batch, classes)), _within(chosen, candidates)])
+        return pick(i[1], [*index.unflatten(line, (batch, classes)), clamped_below(chosen, candidates)])
 
     return shaping.stored_copy(compute((count, 3), element), [0, 1])

@@ -12,6 +12,7 @@ from planner.ir.expr import ONE, Expr, const
 from planner.ir.scalar import Array, apply, clamped, equal, less, select
 from planner.ir.shaping import reshape
 from planner.ir.tensor import Tensor, compute, constant, contract
+from planner.operators.activation import sigmoid
 from planner.operators.elementwise import converted, pointwise
 from planner.operators.normalization import softmax_axes
 from planner.operators.reduction import position_of, reduce_axes
@@ -51,10 +52,6 @@ def affine(node: Node, x: Tensor, weights: Array, offsets: Sequence[float] = ())
     return pointwise(node, lambda a, b: a + b, y, per_column(node, offsets, y, DType.F32)) if offsets else y
 
 
-def logistic(score: Expr) -> Expr:
-    return 1 / (1 + apply("exp", -score))
-
-
 def _probit(probability: Expr) -> Expr:
     """By Winitzki's approximation of the inverse error function, as in ONNX's reference and onnxruntime."""
     x = 2 * probability - 1
@@ -68,7 +65,7 @@ def transformed(node: Node, scores: Tensor, transform: str) -> Tensor:
     """The attribute `post_transform`. A softmax of one column would always give 1, so it is left out."""
     node.only("post_transform", transform, *TRANSFORMS)
     if transform in ("LOGISTIC", "PROBIT"):
-        return pointwise(node, logistic if transform == "LOGISTIC" else _probit, scores)
+        return pointwise(node, sigmoid if transform == "LOGISTIC" else _probit, scores)
     if transform == "NONE" or scores.shape[1] is ONE:
         return scores
     if transform == "SOFTMAX":

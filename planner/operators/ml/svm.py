@@ -13,6 +13,7 @@ from planner.ir.primitives import Coupling
 from planner.ir.scalar import Array, apply, cast, clamped, equal, less, maximum, minimum, select
 from planner.ir.shaping import stored_copy
 from planner.ir.tensor import Indices, Tensor, axes_for, compute, constant, extents, reduce
+from planner.operators.activation import sigmoid
 from planner.operators.elementwise import pointwise
 from planner.operators.ml import scores
 
@@ -133,7 +134,7 @@ def _probabilities(
     """Platt's sigmoid gives the odds within each pair, and coupling finds the probabilities that fit those best."""
 
     def platt(margin: Expr, slope: Expr, shift: Expr) -> Expr:
-        return minimum(maximum(scores.logistic(-(margin * slope + shift)), _LEAST_PROBABILITY), 1 - _LEAST_PROBABILITY)
+        return minimum(maximum(sigmoid(-(margin * slope + shift)), _LEAST_PROBABILITY), 1 - _LEAST_PROBABILITY)
 
     fitted = (scores.per_column(node, values, margins, DType.F32) for values in (slopes, shifts))
     odds, rows = pointwise(node, platt, margins, *fitted), margins.shape[0]
