@@ -15,7 +15,7 @@ from planner.ir.rewrite import branch
 from planner.ir.scalar import equal, in_range, less, maximum
 from planner.ir.shaping import reshape, stored_copy
 from planner.ir.tensor import Indices, Tensor, compute, contract, reduce
-from planner.operators.window import window
+from planner.operators.window import AUTO_PADS, window
 
 _NARROWEST_GROUP = 8
 """Output channels in a group below which a matrix product's tiles would be mostly empty."""
@@ -97,7 +97,7 @@ def conv_transpose(
     Phases with equally many taps share a product. Filling the others up with zeros would spread an infinite pixel.
     """
     check_kernel(node, x, w, kernel_shape)
-    node.only("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    node.only("auto_pad", auto_pad, *AUTO_PADS)
     rank, width = x.rank - 2, w.shape[1]
     depth = node.divided(node.same(x.shape[1], w.shape[0]), group)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank

@@ -27,7 +27,7 @@ from planner.ir.shaping import reshape
 from planner.ir.tensor import Indices, Tensor, axes_for, compute, reduce
 from planner.operators.creation import vector_of
 from planner.operators.elementwise import pick
-from planner.operators.reduction import reduce_axes
+from planner.operators.reduction import reduce_axes, reduced_axes
 
 _KINDS: dict[str, Reduction] = {"ReduceProd": "mul", "ReduceMin": "min", "ReduceMax": "max"}
 _MARK = 1 << 50
@@ -202,7 +202,7 @@ def reduction(
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
     node, choice = site.node, _Choice.of(site.mask)
-    chosen = node.axes(given or axes, x.rank) or ([] if noop_with_empty_axes else list(range(x.rank)))
+    chosen = reduced_axes(node, given or axes, x.rank, noop_with_empty_axes)
     block = index.exact_quotient(x.shape[0], index.product(choice.shape))
     if 0 not in chosen or block is None:
         site.decline(site.output)

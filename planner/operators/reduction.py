@@ -98,6 +98,12 @@ _REDUCTIONS: dict[str, Callable[[Node, Tensor, Collection[int]], Tensor]] = {
 }
 
 
+def reduced_axes(node: Node, named: Tensor | Sequence[int], rank: int, noop_with_empty_axes: int) -> list[int]:
+    """As in onnxruntime, an axis may be named twice."""
+    axes = sorted({node.axis(axis, rank) for axis in node.ints(named)})
+    return axes if axes or noop_with_empty_axes else list(range(rank))
+
+
 @operator(*_REDUCTIONS)
 def reduction(
     node: Node,
@@ -108,9 +114,7 @@ def reduction(
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
-    chosen = {node.axis(axis, x.rank) for axis in node.ints(given or axes)}
-    if not chosen and not noop_with_empty_axes:
-        chosen = set(range(x.rank))
+    chosen = reduced_axes(node, given or axes, x.rank, noop_with_empty_axes)
     y = converted(_REDUCTIONS[node.op](node, x, chosen), x.dtype)
     return y if keepdims else reshape(y, [size for axis, size in enumerate(x.shape) if axis not in chosen])
 

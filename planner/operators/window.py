@@ -10,6 +10,8 @@ from planner.ir.expr import Expr, as_expr
 from planner.ir.scalar import less, maximum, minimum
 from planner.ir.tensor import Indices
 
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
+
 
 @dataclass(frozen=True)
 class Window:
@@ -40,7 +42,7 @@ def window(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Window:
-    node.only("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
+    node.only("auto_pad", auto_pad, *AUTO_PADS)
     node.only("ceil_mode", ceil_mode, 0, 1)
     rank = len(sizes)
     strides, dilations = strides or [1] * rank, dilations or [1] * rank

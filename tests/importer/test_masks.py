@@ -65,6 +65,11 @@ def test_a_reduction_leaves_out_what_is_not_chosen(op, mask, operands, tmp_path)
     assert not declined(tmp_path)
 
 
+def test_a_reduction_may_name_an_axis_twice(tmp_path):
+    example("elements", "y = ReduceSum(a, both)", both=[0, -1]).check(tmp_path)
+    assert not declined(tmp_path)
+
+
 def declined(folder):
     file = ModelFile(folder / "model.onnx")
     dimensions = Dimensions.declared(request_inputs(file, Options()), Options())

@@ -32,6 +32,7 @@ on_images(
     w=normal(4, 3, 3, 2),
     b=normal(6),
 )
+on_images("conv_transpose_blank_auto_pad", 'y = ConvTranspose<auto_pad = "">(x, w)', w=normal(4, 2, 2, 1))
 on_images("conv_transpose_depthwise", "y = ConvTranspose<group = 4, strides = [2, 2]>(x, w)", w=normal(4, 1, 4, 4))
 on_images("conv_transpose_sparse", "y = ConvTranspose<strides = [3, 3]>(x, w)", w=normal(4, 2, 2, 1))
 for included in (0, 1):
