@@ -140,6 +140,7 @@ def get_element(node: Node, x: Tensor) -> Tensor:
 def loop(
     node: Node, trips: Tensor | None = None, condition: Tensor | None = None, *state: Tensor, body: Subgraph
 ) -> list[Tensor]:
+    """As in onnxruntime, the body can end a loop that has no `condition`, though ONNX's text says otherwise."""
     restore = node.flow.checkpoint()
     if (results := _unrolled(node, trips, condition, state, body)) is not None:
         return results
@@ -149,7 +150,7 @@ def loop(
     def trip(number: Expr, carried: Sequence[Tensor]) -> tuple[Tensor | None, list[Tensor]]:
         with node.draws.in_trip(number):
             more, *results = body(compute((), lambda _: number), going, *carried)
-        return condition and more, results
+        return more, results
 
     return repeat(node, trips, condition, state, trip)
 
@@ -170,9 +171,9 @@ def _unrolled(
     going = condition or compute((), lambda _: TRUE)
     rounds: list[list[Tensor]] = []
     while len(rounds) < limit:
-        if condition is not None and _known(going) == 0:
+        if (goes_on := _known(going)) == 0:
             break
-        if (condition is not None and _known(going) is None) or len(rounds) == MOST_UNROLLED:
+        if goes_on is None or len(rounds) == MOST_UNROLLED:
             return None
         with node.draws.in_trip(const(len(rounds))):
             going, *results = body(compute((), lambda _: const(len(rounds)), DType.I64), going, *state)

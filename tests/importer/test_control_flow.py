@@ -107,3 +107,12 @@ def test_a_counted_loop_is_unrolled(tmp_path):
 def test_a_long_loop_is_not(tmp_path):
     model = model_of(LOOP % "more = Identity(going)", trips=np.array(10**9), go=np.array(True))
     assert not imported(saved(model, tmp_path))[0].flow.is_straight
+
+
+@pytest.mark.parametrize("trips", [5, 300])
+@pytest.mark.parametrize("more", ["Less(i, two)", "Less(top, limit)"])
+def test_the_body_ends_a_loop_that_has_no_condition(more, trips, tmp_path):
+    body = f"next = Add(v, v) size = Abs(next) top = ReduceMax<keepdims = 0>(size) more = {more}"
+    loop = f'Loop(trips, "", x) <body = step (int64 i, bool c, float[n] v) => (more, next, top) {{ {body} }}>'
+    weights = {"trips": trips, "two": 2, "limit": np.float32(2)}
+    Example(f"(float[n] x) => (y, tops) {{ y, tops = {loop} }}", [(1,), (7,)], weights=weights).check(tmp_path)
