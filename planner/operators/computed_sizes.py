@@ -21,10 +21,16 @@ from planner.ir.tensor import Tensor, compute
 
 _FAR = 1 << 60
 """Beyond any size, yet safe to add to one."""
+_LONGEST_STEP = 1 << 48
 
 
 def _long(size: Expr | int) -> Expr:
     return cast(size, DType.I64)
+
+
+def within_reach(step: int) -> int:
+    """A slice's step, cut to one that is just as far past the end of any axis, but cannot overflow a sum."""
+    return max(min(step, _LONGEST_STEP), -_LONGEST_STEP)
 
 
 def range_of(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
@@ -98,7 +104,7 @@ def slice_of(
     edges = list(zip(integers_of(starts), integers_of(ends), strict=True))
     sliced, by = node.axes(axes or range(len(edges)), x.rank), node.ints(steps or [1] * len(edges))
     shape, offsets, strides = list(x.shape), [ZERO] * x.rank, [1] * x.rank
-    for (start, end), axis, step in zip(edges, sliced, by, strict=True):
+    for (start, end), axis, step in zip(edges, sliced, map(within_reach, by), strict=True):
         offsets[axis], shape[axis] = _span(node, x.shape[axis], start, end, step)
         strides[axis] = step if shape[axis].high > 1 else 1
 

@@ -8,7 +8,8 @@ from planner.importer.measuring import abbreviated, depends_on_values, shape_fro
 from planner.importer.node import Node, operator
 from planner.ir import index, shaping
 from planner.ir.dtypes import DType
-from planner.ir.expr import ONE, ZERO, Expr, NotConstant
+from planner.ir.expr import ONE, ZERO, Expr, NotConstant, symbol
+from planner.ir.rewrite import substitute
 from planner.ir.scalar import apply, cast, equal, less, less_equal, maximum, minimum, select
 from planner.ir.shaping import broadcast_load
 from planner.ir.tensor import Indices, Tensor, compute
@@ -151,20 +152,25 @@ def slice_of(node: Node, x: Tensor, *given: Tensor | None, **attributes: Sequenc
     )
     shape, offsets, strides = list(x.shape), [ZERO] * x.rank, [1] * x.rank
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        offsets[axis], shape[axis] = _span(x.shape[axis], start, end, step)
-        if (
-            node.flow.is_measured(start)
-            and start.low >= 0
-            and step > 0
-            and (end - start).op == "const"
-            and end.low >= 0
-        ):
+        size, step = x.shape[axis], computed_sizes.within_reach(step)
+        offsets[axis], shape[axis] = _span(size, start, end, step)
+        if node.flow.is_measured(start) and min(start.low, end.low) >= 0 and step > 0 and (end - start).op == "const":
             shape[axis] = minimum(shape[axis], steps_between(start, end, step))  # As for a loop's `x[i : i + 1]`.
         strides[axis] = step if shape[axis].high > 1 else 1
-        if shape[axis].high == 1 and not any(map(node.flow.is_measured, (x.shape[axis], end - start))):
+        is_planned = not any(map(node.flow.is_measured, (size, end - start)))
+        if shape[axis].high == 1 and is_planned and _takes_one_position(node, size, start, end, step):
             # Taking one position is worth more as a known size of 1 than the empty case that it rules out.
             shape[axis] = node.same(shape[axis], 1)
     return compute(shape, lambda i: x[[a * s + o for a, s, o in zip(i, strides, offsets, strict=True)]], x.dtype)
+
+
+def _takes_one_position(node: Node, size: Expr, start: Expr, end: Expr, step: int) -> bool:
+    """Whether it would under higher bounds too. `x[1:]` has at most one position only while the bound is 2."""
+    if node.flow.is_measured(start):
+        return True
+    higher = {s: symbol(s.value, s.low, 2 * s.high + 2) for e in (size, start, end) for s in e.symbols}
+    size, start, end = (substitute(e, higher) for e in (size, start, end))
+    return _span(size, start, end, step)[1].high == 1
 
 
 def _span(size: Expr, start: Expr, end: Expr, step: int) -> tuple[Expr, Expr]:

@@ -7,7 +7,7 @@ from planner import InvalidModel, Options
 from planner.importer import known_values
 from planner.importer.lowering import NeedsFixedShapes
 from planner.ir.expr import walk
-from tests.operators.support import imported, model_of, normal, saved
+from tests.operators.support import Example, between, imported, model_of, normal, run_kernels, saved
 
 
 def bounds_of(folder, text, options=None, **weights):
@@ -73,3 +73,18 @@ def test_work_is_linear_in_the_depth_of_the_graph(tmp_path, monkeypatch):
     nodes = " ".join(f"x{n + 1} = Gather(table, x{n})" for n in range(300))
     imported(saved(model_of(f"(int64[n] x0) => (x300) {{ {nodes} }}", table=np.array([2, 0, 1])), tmp_path))
     assert 300 <= len(visits) < 3000
+
+
+@pytest.mark.parametrize(("start", "end"), [("one", "far"), ("zero", "back"), ("one", "length")])
+def test_a_low_bound_does_not_rule_out_an_empty_slice(start, end, tmp_path):
+    text = f"(float[n,3] x) => (y) {{ length = Shape<end = 1>(x) y = Slice(x, {start}, {end}) }}"
+    weights = {"zero": [0], "one": [1], "back": [-1], "far": [2**63 - 1]}
+    Example(text, [(1,), (2,)], weights=weights).check(tmp_path, run_kernels, options=Options(max={"n": 2}))
+
+
+@pytest.mark.parametrize(("step", "end"), [(2**63 - 1, 2**63 - 1), (1 - 2**63, -(2**63))])
+@pytest.mark.parametrize("inputs", ["float[n,3] x", "float[n,3] x, int64[1] start"])
+def test_a_slice_with_the_longest_step_takes_its_first_position(inputs, step, end, tmp_path):
+    weights = {"end": [end], "axes": [0], "step": [step]} | ({} if "start" in inputs else {"start": [1]})
+    text = f"({inputs}) => (y) {{ y = Slice(x, start, end, axes, step) }}"
+    Example(text, [(2,), (9,)], weights=weights, values={"start": between(1, 2)}).check(tmp_path, run_kernels)
