@@ -87,8 +87,8 @@ def fixed_tensor(value: onnx.ValueInfoProto, numbers: tuple[int | float, ...]) -
 def fixed_inputs(file: ModelFile, options: Options) -> Iterator[FixedInput]:
     """What a request must hold if it sends those inputs all the same."""
     for value in file.proto.graph.input:
-        if values := options.fix.get(value.name):
+        if (values := options.fix.get(value.name)) is not None:
             kind = value.type.tensor_type
-            size = max(len(values), math.prod(max(dim.dim_value, 1) for dim in kind.shape.dim))
+            size = max(len(values), math.prod(max(dim.dim_value, 1) for dim in kind.shape.dim)) if values else 0
             dtype = element_type(kind.elem_type)
             yield FixedInput(value.name, dtype.value, size, tuple(str(v if dtype.is_float else int(v)) for v in values))

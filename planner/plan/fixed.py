@@ -28,7 +28,7 @@ class FixedInput:
             sent, wanted = array.reshape(-1), np.array(numbers, array.dtype)
         if sent.size != self.size or not ((sent == wanted) | ((sent != sent) & (wanted != wanted))).all():
             raise InvalidInput(
-                f"input {self.name!r} is fixed at {', '.join(self.values[:16])}; send that or leave it out, "
+                f"input {self.name!r} is fixed at {', '.join(self.values[:16]) or '[]'}; send that or leave it out, "
                 "or upload the model with the other value for the option fix"
             )
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from planner import InvalidModel, Options
+from planner import InvalidInput, InvalidModel, Options
 from planner.importer import known_values
 from planner.importer.lowering import NeedsFixedShapes
 from planner.ir.expr import walk
@@ -88,3 +88,11 @@ def test_a_slice_with_the_longest_step_takes_its_first_position(inputs, step, en
     weights = {"end": [end], "axes": [0], "step": [step]} | ({} if "start" in inputs else {"start": [1]})
     text = f"({inputs}) => (y) {{ y = Slice(x, start, end, axes, step) }}"
     Example(text, [(2,), (9,)], weights=weights, values={"start": between(1, 2)}).check(tmp_path, run_kernels)
+
+
+def test_an_input_that_is_fixed_as_empty_may_still_be_sent(tmp_path):
+    path = saved(model_of("(float[n] x, int64[k] axes) => (y) { y = ReduceSum(x, axes) }"), tmp_path)
+    options, x = Options.parse([("fix", "axes:[]")]), np.ones(3, np.float32)
+    assert run_kernels(path, [{"x": x, "axes": np.zeros(0, np.int64)}], options)[0]["y"] == 3
+    with pytest.raises(InvalidInput, match=r"is fixed at \[\]"):
+        run_kernels(path, [{"x": x, "axes": np.zeros(1, np.int64)}], options)
