@@ -18,8 +18,8 @@ from tritonclient.utils import np_to_triton_dtype
 
 from bench.server import Server
 from bench.whole_models import reference
-from bench.zoo.__main__ import FOLDER, obtain
 from bench.zoo.compare import error_of
+from bench.zoo.files import FOLDER, obtain
 from bench.zoo.models import FP32, Feed, transcript
 
 STREAMS, CHUNKS, SAMPLES = 32, 50, 576

@@ -20,8 +20,8 @@ import onnxruntime
 
 import planner
 from bench.cpu import SETTLE_SECONDS
-from bench.zoo.__main__ import FOLDER, obtain
 from bench.zoo.compare import error_of
+from bench.zoo.files import FOLDER, obtain
 from bench.zoo.models import MODELS
 from gpu_runtime import Session, host, open_device
 from gpu_runtime.local.bench import median_ms

@@ -13,8 +13,8 @@ import onnx
 import onnxruntime
 
 import planner
-from bench.zoo.__main__ import FOLDER
 from bench.zoo.compare import error_of
+from bench.zoo.files import FOLDER
 from bench.zoo.models import MODELS, Feed, phonemes
 from gpu_runtime import Device, Session, open_device
 from gpu_runtime.drivers import compile_farm

@@ -3,26 +3,15 @@
 import argparse
 import multiprocessing
 import re
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from bench.conformance.backend import INTERPRETER
 from bench.zoo.compare import compare
+from bench.zoo.files import FOLDER, obtain
 from bench.zoo.models import MODELS
-from bench.zoo.sources import Exported
-
-FOLDER = Path.home() / ".cache" / "fuseline-zoo"
-
-
-def obtain(name: str, folder: Path, python: str) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    path, source = folder / f"{name}.onnx", MODELS[name].source
-    if not path.exists():
-        if isinstance(source, Exported) and source.needs:
-            obtain(source.needs, folder, python)
-        source.fetch(path, python)
-    return path
 
 
 def main() -> int:
@@ -37,10 +26,21 @@ def main() -> int:
     names = [name for name in MODELS if re.search(arguments.pattern, name)]
     if not names:
         parser.error(f"no model matches; the models are {', '.join(MODELS)}")
+    missing = []
     for name in names:
-        obtain(name, arguments.folder, arguments.export_python)
-    if arguments.fetch_only:
-        return 0
+        try:
+            obtain(name, arguments.folder, arguments.export_python)
+        except (OSError, subprocess.CalledProcessError) as error:
+            print(f"{name} was not fetched or made: {error}", file=sys.stderr)
+            missing.append(name)
+    failures = 0 if arguments.fetch_only else _compare_all([name for name in names if name not in missing], arguments)
+    if missing:
+        print(f"No file for {', '.join(missing)}. The errors are above, and docs/operators.md says what each needs.")
+    return bool(failures or missing)
+
+
+def _compare_all(names: list[str], arguments: argparse.Namespace) -> int:
+    """Prints the table, and gives the number of failures."""
     print("| Model | Shapes | Error | Allowed | onnxruntime against itself | Seconds | Result |\n" + "|---" * 7 + "|")
     failures = 0
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
@@ -48,7 +48,7 @@ def main() -> int:
             passed, row = future.result()
             failures += not passed
             print(row, flush=True)
-    return failures > 0
+    return failures
 
 
 if __name__ == "__main__":
