@@ -1,5 +1,6 @@
 """OpenCL C to a device's binary, and the settings that must be in place before OpenCL starts."""
 
+import contextlib
 import functools
 import os
 import re
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 import pyopencl as cl
 
 from gpu_runtime import host
+from gpu_runtime.drivers import opencl_target, pocl_header
 from gpu_runtime.errors import BuildFailed
 from planner.plan import Program
 
@@ -68,7 +70,7 @@ class OpenCLCompiler:
     def __call__(self, program: Program) -> bytes:
         try:
             context = context_of(self.index)
-            binary = bytes(cl.Program(context, program.source).build(_options(context)).binaries[0])
+            binary = _from_source(context, program.source)
         except cl.Error as error:
             raise _refusal(program, error) from None
         if program.hopper:
@@ -77,6 +79,14 @@ class OpenCLCompiler:
             # NVIDIA's binary is PTX. Assembling it here, in parallel, leaves the result in the driver's own cache.
             from_binary(context, program, binary)
         return binary
+
+
+def _from_source(context: cl.Context, source: str) -> bytes:
+    """If PoCL refuses the short form of its header, the whole one decides whether the program is at fault."""
+    if opencl_target.is_pocl_cpu(context.devices[0]) and (declared := pocl_header.with_declarations(source)):
+        with contextlib.suppress(cl.Error):
+            return bytes(cl.Program(context, declared).build([*_options(context), pocl_header.SKIP_HEADER]).binaries[0])
+    return bytes(cl.Program(context, source).build(_options(context)).binaries[0])
 
 
 def _options(context: cl.Context) -> list[str]:

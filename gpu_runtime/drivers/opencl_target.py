@@ -36,6 +36,10 @@ def kind_of(device: cl.Device) -> str:
     return "cpu" if device.type & cl.device_type.CPU else "gpu"
 
 
+def is_pocl_cpu(device: cl.Device) -> bool:
+    return kind_of(device) == "cpu" and device.platform.name == "Portable Computing Language"
+
+
 def describe(device: cl.Device) -> Target:
     is_cpu = kind_of(device) == "cpu"
     width = min(16, max(4, _power_of_two(device.native_vector_width_float))) if is_cpu else 4
@@ -58,7 +62,7 @@ def describe(device: cl.Device) -> Target:
         fp64="cl_khr_fp64" in device.extensions,
         capability=capability,
         tensor_maps=capability == 90 and int(device.driver_version.partition(".")[0]) >= _FIRST_DRIVER_WITH_MAPS,
-        slow_launches=capability > 0 or (is_cpu and device.platform.name == "Portable Computing Language"),
+        slow_launches=capability > 0 or is_pocl_cpu(device),
         group_limit_varies=not is_cpu and not capability,
     )
 
