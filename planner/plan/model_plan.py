@@ -4,12 +4,12 @@ import os
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
 
 from planner.errors import InvalidInput
 from planner.options import written
@@ -21,6 +21,9 @@ from planner.plan.shapes import bind_ports, out_of_bounds, places_of, within
 from planner.plan.state import State
 from planner.plan.steps import Requirement
 from planner.target import Target
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 PLAN_FILE = "plan.json"
 WEIGHTS_FILE = "weights.bin"
@@ -240,7 +243,7 @@ class ModelPlan:
         )
 
     def to_json(self) -> bytes:
-        return _ADAPTER.dump_json(self)
+        return _adapter(ModelPlan).dump_json(self)
 
     @staticmethod
     def read(folder: Path) -> "ModelPlan":
@@ -248,7 +251,8 @@ class ModelPlan:
         text = (folder / PLAN_FILE).read_bytes()
         if zlib.crc32(text) != Checksums.read(folder).plan:
             raise ValueError(f"{PLAN_FILE} does not match its checksum")
-        return _ADAPTER.validate_json(text)
+        plan: ModelPlan = _adapter(ModelPlan).validate_json(text)
+        return plan
 
 
 @dataclass(frozen=True)
@@ -261,11 +265,16 @@ class Checksums:
 
     @staticmethod
     def read(folder: Path) -> "Checksums":
-        return _CHECKSUMS.validate_json((folder / CHECKSUMS_FILE).read_bytes())
+        checksums: Checksums = _adapter(Checksums).validate_json((folder / CHECKSUMS_FILE).read_bytes())
+        return checksums
 
 
-_ADAPTER = TypeAdapter(ModelPlan)
-_CHECKSUMS = TypeAdapter(Checksums)
+@cache
+def _adapter(record: type) -> "TypeAdapter[Any]":
+    """Made on first use, since that is slow and many processes neither read nor write a plan."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(record)
 
 
 @dataclass(frozen=True)
@@ -303,4 +312,6 @@ class Compiled:
     def _save_plan(self, folder: Path, weight_checksums: dict[int, int]) -> None:
         text = self.plan.to_json()
         (folder / PLAN_FILE).write_bytes(text)
-        (folder / CHECKSUMS_FILE).write_bytes(_CHECKSUMS.dump_json(Checksums(zlib.crc32(text), weight_checksums)))
+        (folder / CHECKSUMS_FILE).write_bytes(
+            _adapter(Checksums).dump_json(Checksums(zlib.crc32(text), weight_checksums))
+        )
