@@ -6,6 +6,7 @@ them with the operators here and the functions of `index` and `scalar`, which si
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -162,26 +163,36 @@ def node(op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = None, 
         return found
     new = Expr()
     new.op, new.dtype, new.args, new.value, new.low, new.high = op, dtype, args, value, low, high
-    new.variables = frozenset((new,)) if op == "variable" else _union(arg.variables for arg in args)
-    new.symbols = frozenset((new,)) if op == "symbol" else _union(arg.symbols for arg in args)
-    new.loads = tuple(dict.fromkeys(load for arg in args for load in arg.loads))
-    if op in ("load", "read", "result", "register"):
-        new.loads += (new,)
-    label = value.name if op == "load" else value
-    new.rank = hash((zlib.crc32(f"{op} {label}".encode()), *(arg.rank for arg in args)))
+    variables = symbols = _NO_LEAVES
+    loads: tuple[Expr, ...] = ()
+    ranks = [zlib.crc32(f"{op} {value.name if op == 'load' else value}".encode())]
+    for arg in args:
+        if not arg.variables <= variables:
+            variables = variables | arg.variables if variables else arg.variables
+        if not arg.symbols <= symbols:
+            symbols = symbols | arg.symbols if symbols else arg.symbols
+        if arg.loads:
+            loads = tuple(dict.fromkeys(loads + arg.loads)) if loads else arg.loads
+        ranks.append(arg.rank)
+    new.variables = frozenset((new,)) if op == "variable" else variables
+    new.symbols = frozenset((new,)) if op == "symbol" else symbols
+    new.loads = (*loads, new) if op in ("load", "read", "result", "register") else loads
+    new.rank = hash(tuple(ranks))
     _INTERNED[identity] = new
     return new
 
 
-def _union(sets: Iterable[frozenset[Expr]]) -> frozenset[Expr]:
-    result = _NO_LEAVES
-    for members in sets:
-        if not members <= result:
-            result = result | members if result else members
-    return result
-
-
 def const(value: Any, dtype: DType = DType.INDEX) -> Expr:
+    # Floats are not looked up, since -0.0 equals 0.0.
+    return _whole_const(value, dtype) if isinstance(value, int) else _const(value, dtype)
+
+
+@lru_cache(maxsize=1 << 12)
+def _whole_const(value: int, dtype: DType) -> Expr:
+    return _const(value, dtype)
+
+
+def _const(value: Any, dtype: DType) -> Expr:
     if dtype is DType.INDEX:
         return node("const", dtype, (), int(value), int(value), int(value))
     with np.errstate(all="ignore"):

@@ -16,10 +16,12 @@ from planner.ir.polynomial import Polynomial, terms
 _cached = lru_cache(maxsize=1 << 14)
 
 
+@_cached
 def add(a: Expr, b: Expr, scale: int = 1) -> Expr:
     return a if b is ZERO else _normal(poly.plus(terms(a), terms(b), scale))
 
 
+@_cached
 def multiply(a: Expr, b: Expr) -> Expr:
     return a if b is ONE else b if a is ONE else poly.expression(poly.times(terms(a), terms(b)))
 
@@ -156,6 +158,7 @@ def greatest(a: Expr) -> Expr | None:
     return None if least is None else add(ZERO, least, -1)
 
 
+@_cached
 def never_negative(a: Expr) -> bool:
     """Whether `a >= 0` can be proved, knowing that each variable stays below its extent."""
     if a.low >= 0 or a.high < 0:

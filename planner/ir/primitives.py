@@ -5,6 +5,7 @@ Each says what the element at `axes` is. A primitive's variables are its own: th
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -17,10 +18,12 @@ Reduction = Literal["add", "mul", "min", "max"]
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    def _expression_fields(self) -> list[str]:
-        return [own.name for own in fields(self) if own.type is Expr]
+    @classmethod
+    @cache
+    def _expression_fields(cls) -> list[str]:
+        return [own.name for own in fields(cls) if own.type is Expr]
 
-    @property
+    @cached_property
     def expressions(self) -> tuple[Expr, ...]:
         return tuple(getattr(self, name) for name in self._expression_fields())
 

@@ -81,15 +81,17 @@ _ON_INDICES: dict[str, Callable[..., Expr]] = {
 
 
 def apply(op: str, *operands: Operand) -> Expr:
-    """Any operation of `FUNCTIONS` but `select`. All operands have one type."""
-    dtype = next((operand.dtype for operand in operands if isinstance(operand, Expr)), DType.INDEX)
-    args = tuple(as_expr(operand, dtype) for operand in operands)
-    if any(arg.dtype is not dtype for arg in args):
+    """Any operation of `FUNCTIONS` but `select`. It has one operand, or two of one type."""
+    first, last = operands[0], operands[-1]
+    dtype = first.dtype if isinstance(first, Expr) else last.dtype if isinstance(last, Expr) else DType.INDEX
+    a, b = as_expr(first, dtype), as_expr(last, dtype)
+    args = (a, b)[: len(operands)]
+    if a.dtype is not dtype or b.dtype is not dtype:
         raise TypeError(f"{op} of different types: {', '.join(arg.dtype.value for arg in args)}")
     if dtype is DType.INDEX:
         return _ON_INDICES[op](*args)
     result = DType.BOOL if op in COMPARISONS else dtype
-    if all(arg.op == "const" for arg in args):
+    if a.op == b.op == "const":
         with np.errstate(all="ignore"):
             return const(FUNCTIONS[op](*(np.asarray(arg.value, dtype.numpy) for arg in args)), result)
     if dtype.is_integer and (lifted := _lift(op, args)) is not None:

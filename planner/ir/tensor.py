@@ -57,7 +57,7 @@ class Tensor:
 
     @property
     def sources(self) -> list["Tensor"]:
-        return list(dict.fromkeys(load.value for expr in self.op.expressions for load in expr.loads))
+        return list({load.value: None for expr in self.op.expressions for load in expr.loads})
 
     @property
     def symbols(self) -> frozenset[Expr]:
