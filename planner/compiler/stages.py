@@ -1,11 +1,12 @@
 """The stages that turn one imported graph into ordered kernels."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from planner.fusion.fuser import fuse
 from planner.fusion.moments import explain_norms
+from planner.ir.expr import SharingName
 from planner.ir.graph import Graph, in_order, static_tensors
 from planner.ir.index import value_at
 from planner.ir.primitives import Constant, Input
@@ -88,10 +89,20 @@ class RunStage:
         sizes = None if dims is None else with_largest_sizes(unbounded, self.with_tokens(dims))
 
         def size(tensor: Tensor) -> int:
-            return max(value_at(tensor.size, sizes), 0) * tensor.stored_as.size
+            own = sizes
+            if sizes and (measured := _sharing_for(tensor, unbounded)):
+                own = with_largest_sizes(measured, sizes)
+            return max(value_at(tensor.size, own), 0) * tensor.stored_as.size
 
         # The sizes' few bytes would halve a default bound that fills the budget exactly.
         return self.lifetimes.peak(size) + sum(size(tensor) for tensor in self.user if tensor is not self.sizes.tensor)
+
+
+def _sharing_for(tensor: Tensor, measured: Sequence[Measured]) -> list[Measured]:
+    """Where a tensor has some of the symbols that share a bound, it is largest with the others at 1. Else empty."""
+    own = {symbol.value for symbol in tensor.size.symbols if isinstance(symbol.value, SharingName)}
+    bounds = {name.bound for name in own}
+    return [replace(s, most=1) if s.bound in bounds and s.name not in own else s for s in measured] if own else []
 
 
 def plan_run(

@@ -223,3 +223,8 @@ def test_a_size_keeps_its_shared_bound_wherever_else_it_is_used(tmp_path):
     """AffineGrid's function fills a shape from `size`, counts up to each of its sizes, and reshapes to them."""
     model = model_of("(float[2,3,4] theta, int64[5] size) => (y) { y = AffineGrid(theta, size) }", 20)
     assert planned(model, tmp_path).workspace_bytes < 1 << 30
+
+
+def test_defaults_are_lowered_for_a_tensor_that_has_only_the_last_of_the_sizes_under_one_bound(tmp_path):
+    plan = planner.compile_model(saved(CASES["expand"].model, tmp_path), Options(), planner.Target()).plan
+    assert plan.workspace_bytes <= 1 << 30
