@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from bench.contest import programs_of
 from bench.costs.products import Layer
 from gpu_runtime import Device, Session, open_device
 from gpu_runtime.drivers import compile_farm
@@ -46,7 +47,7 @@ def measure(device_spec: str, products: Iterable[Layer]) -> Timings:
         device = open_device(device_spec, Path(cache))
         models = {product.name: product.compile(device.target) for product in products}
         # Built together to fill every core. The executables last as long as this name does.
-        built = device.programs.attempt(p for model in models.values() for p in model.plan.programs.values())
+        built = device.programs.attempt(p for model in models.values() for p in programs_of(model.plan, tune=True))
         print(f"Built {len(built)} programs for {device.name}", flush=True)
         compile_farm.wait_for_helpers_to_exit()
         contests = [contest for name, model in models.items() for contest in _time(device, name, model)]
