@@ -8,7 +8,7 @@ from planner.ir.dtypes import DType
 from planner.ir.expr import TRUE, Expr, walk
 from planner.ir.graph import is_view
 from planner.ir.primitives import Attention, Contract, Map, Primitive, Reduce
-from planner.ir.tensor import Indices, Tensor, extents
+from planner.ir.tensor import Indices, Tensor
 
 _MOST_COMPONENTS = 96
 """Compilers take longer than linear time over one kernel."""
@@ -54,7 +54,7 @@ def _is_read_once(tensor: Tensor, readers: Readers) -> bool:
         op = reader.op
         if not isinstance(op, Map | Reduce) or sum(load.value is tensor for load in op.body.loads) > 1:
             return False
-        if (reader.size * index.product(extents(getattr(op, "over", ())))).high > tensor.size.high:
+        if (reader.size * index.product(op.inner_extents)).high > tensor.size.high:
             return False
         if not is_view(reader):
             return True

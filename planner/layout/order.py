@@ -8,10 +8,9 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-from planner.ir.expr import Expr, node, walk
-from planner.ir.graph import Graph, in_order, is_row_major, static_tensors
-from planner.ir.primitives import Attention, Contract, Input, Map, Reduce
-from planner.ir.rewrite import map_loads
+from planner.ir.expr import Expr, walk
+from planner.ir.graph import Graph, in_order, is_row_major, redirected, static_tensors
+from planner.ir.primitives import Attention, Contract, Input, Map, Primitive, Reduce
 from planner.ir.shaping import stored_copy
 from planner.ir.tensor import Tensor
 from planner.target import Target
@@ -34,7 +33,7 @@ def choose_orders(graph: Graph, target: Target) -> None:
         elif type(op) is Map and tensor in may_enlarge and _enlarges(tensor):
             # The outputs are row-major, and it costs less to reorder the small tensor than the large one.
             tensor.order = tuple(range(tensor.rank))
-            tensor.op = Map(op.axes, _from_row_major(op.body, static))
+            tensor.op = _from_row_major(op, static)
         elif isinstance(op, Map | Reduce):
             tensor.order = _following(op.body, op.axes, (), static)
 
@@ -49,10 +48,10 @@ def _enlarges(tensor: Tensor) -> bool:
     return bool(sizes) and tensor.size.high >= _ENLARGEMENT * max(sizes)
 
 
-def _from_row_major(body: Expr, static: set[Tensor]) -> Expr:
-    sources = dict.fromkeys(load.value for load in body.loads if load.value not in static)
+def _from_row_major(op: Map, static: set[Tensor]) -> Primitive:
+    sources = dict.fromkeys(load.value for load in op.body.loads if load.value not in static)
     copies = {source: stored_copy(source, range(source.rank)) for source in sources if not is_row_major(source)}
-    return map_loads(body, lambda load: node("load", load.dtype, load.args, copies.get(load.value, load.value)))
+    return redirected(op, copies)
 
 
 def in_memory_order(tensor: Tensor, axes: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -2,7 +2,7 @@
 
 from planner.ir.graph import Graph, expand, static_tensors
 from planner.ir.primitives import Map
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Tensor, origins_of
 from planner.target import Target
 
 
@@ -17,7 +17,7 @@ def join_passes(graph: Graph, target: Target) -> None:
         if target.kind == "gpu" or first.size.high > tensor.size.high:
             assert isinstance(tensor.op, Map)
             tensor.op = Map(tensor.op.axes, expand(tensor.op.body, {first}.__contains__))
-            tensor.origins = tuple(dict.fromkeys((*first.origins, *tensor.origins)))
+            tensor.origins = origins_of((first, tensor))
 
 
 def _blended(tensor: Tensor) -> Tensor | None:

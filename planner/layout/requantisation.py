@@ -17,7 +17,7 @@ from planner.ir.graph import Graph, axes_of, is_view, static_tensors
 from planner.ir.primitives import Constant, Map, Reduce, identity_of
 from planner.ir.rewrite import inline
 from planner.ir.scalar import apply, before_saturation, cast, nearest_byte, select
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Tensor, origins_of
 from planner.simplify.constants import as_weight, is_static, tabulated
 from planner.simplify.integers import BYTES, as_dequantised
 
@@ -133,7 +133,7 @@ class _Folder:
             steps = steps if saturates_anyway else apply(op, steps, limit)
         level = nearest_byte(steps, tensor.dtype)
         tensor.op = Map(axes_of(tensor), level if sign > 0 else apply("not", level))
-        tensor.origins = tuple(dict.fromkeys(o for t in (*reversed(self.folded), tensor) for o in t.origins))
+        tensor.origins = origins_of((*reversed(self.folded), tensor))
 
     def _table(self, value: Expr, role: str) -> Expr:
         """Even a lone number is a weight. As text, it would keep repeated layers from sharing a program."""

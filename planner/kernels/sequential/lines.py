@@ -70,7 +70,7 @@ class Lines:
     def geometry(self) -> Geometry:
         stored = STORED_TYPES[self.source.spec.parameters[self.store.parameter].dtype]
         first = substitute(self.store.address, binding([self.along], [ZERO]))
-        largest = (self.count + 4096) * (self.along.extent + 4096 + sum(extents(getattr(self.op, "over", ())), ZERO))
+        largest = (self.count + 4096) * (self.along.extent + 4096 + sum(self.op.inner_extents, ZERO))
         count, length, stride = map(self.outer.value, (self.count, self.along.extent, self.stride))
         declaration = f"GLOBAL {stored} *cells = {self.source.pointer(self.store.parameter)} + ({{0}});"
         return Geometry(c_type(largest), count, length, stride, self.statement(declaration, first), self.outer)
