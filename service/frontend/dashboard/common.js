@@ -30,7 +30,7 @@ function report(node, error) {
 const problem = (error) => report(element("p", { class: "problem", role: "alert" }), error);
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const rounded = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 2 : value < 100 ? 1 : 0 });
+const rounded = (value) => value?.toLocaleString("en", { maximumFractionDigits: value < 10 ? 2 : value < 100 ? 1 : 0 }) ?? "–";
 const duration = (seconds) => (seconds == null ? "–" : seconds < 1 ? `${rounded(seconds * 1e3)} ms` : `${rounded(seconds)} s`);
 
 function size(bytes) {

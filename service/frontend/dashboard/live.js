@@ -25,8 +25,9 @@ function record(text) {
   history.splice(0, history.length - POINTS);
 }
 
-/** The last few seconds, for one version or for the whole server. */
+/** The last few seconds, for one version or for the whole server. One reading alone says nothing of them. */
 function traffic(model, version) {
+  if (readings.length < 2) return {};
   const [first, last] = [readings[0], readings.at(-1)];
   const buckets = new Map();
   let requests = 0;
@@ -42,7 +43,7 @@ function traffic(model, version) {
       failures += sample.outcome === "ok" ? 0 : rise;
     }
   }
-  const seconds = last.time - first.time || 1;
+  const seconds = last.time - first.time;
   return { rate: requests / seconds, failing: failures / seconds, p50: quantile(buckets, 0.5), p99: quantile(buckets, 0.99) };
 }
 
@@ -82,7 +83,7 @@ function showLive(workers) {
   $("rate").replaceChildren(rounded(now.rate), unit("per second"), ...failing);
   drawChart($("rate-chart"), { rate: "main", ...(history.some((point) => point.failing) && { failing: "failed" }) });
   const tail = now.p99 == null ? [] : [unit(`p99 ${duration(now.p99)}`, "tail")];
-  $("latency").replaceChildren(duration(now.p50), unit(now.p50 == null ? "no traffic" : "median"), ...tail);
+  $("latency").replaceChildren(duration(now.p50), unit(now.rate === 0 ? "no traffic" : "median"), ...tail);
   drawChart($("latency-chart"), { p99: "tail", p50: "main" });
 
   const total = (field) => workers.reduce((sum, worker) => sum + worker[field], 0);

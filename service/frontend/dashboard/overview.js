@@ -18,20 +18,25 @@ function showRows(body, rows) {
   });
 }
 
+/** Lines break between the bounds, so that no size stands beside another dimension's name. */
+function boundsOf({ bounds }) {
+  const texts = Object.entries(bounds ?? {}).map(([dim, bound], index, all) => `${dim} ≤\u00a0${bound}${index < all.length - 1 ? "," : ""}`);
+  return texts.flatMap((text) => [element("span", { class: "bound" }, text), " "]);
+}
+
 function modelRow(model, version) {
   const { name, version: number } = version;
-  const live = version.state === "ready" && traffic(name, number);
-  const bounds = Object.entries(version.bounds ?? {}).map(([dim, bound]) => `${dim} ≤\u00a0${bound}`);
+  const live = version.state === "ready" ? traffic(name, number) : null;
   return element(
     "tr",
     {},
     cell(null, "name", element("b", {}, name), " ", soft([version.task, version.precision].filter(Boolean).join(" · "))),
     cell("version", "brief", number, model.versions.length > 1 && number === model.version ? soft(" default") : null),
     stateCell(version.state === "ready" && !version.resident ? "evicted" : version.state),
-    cell(null, version.reason ? "problem long" : "soft long", version.reason ?? bounds.join(", ")),
+    cell(null, version.reason ? "problem long" : "soft long", ...(version.reason ? [version.reason] : boundsOf(version))),
     cell("weights", "number", version.memory ? size(version.memory.persistent) : "–"),
-    cell("requests/s", "number live", live ? rounded(live.rate) : "–"),
-    cell("median", "number live", duration(live ? live.p50 : null)),
+    cell("requests/s", "number live", rounded(live?.rate)),
+    cell("median", "number live", duration(live?.p50)),
     cell(null, "actions", ...actions(model, version)),
   );
 }

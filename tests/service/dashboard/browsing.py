@@ -65,10 +65,23 @@ def ranked(page):
 
 
 def out_of_view(frame):
-    """The texts of whatever reaches past the sides of the window."""
+    """The texts of whatever reaches past the sides of the window. A text can reach further than its element's box."""
     return frame.locator("body *:not(pre *)").evaluate_all(
         """nodes => nodes.filter(node => {
-            const box = node.getBoundingClientRect();
-            return node.checkVisibility() && (box.left < 0 || box.right > document.documentElement.clientWidth);
+            const boxes = [node.getBoundingClientRect()];
+            for (const child of node.matches("pre") ? [] : node.childNodes) {
+                const text = document.createRange();
+                text.selectNode(child);
+                if (child instanceof Text) boxes.push(text.getBoundingClientRect());
+            }
+            const isOut = box => box.left < 0 || box.right > document.documentElement.clientWidth;
+            return node.checkVisibility() && boxes.some(isOut);
         }).map(node => node.textContent)"""
     )
+
+
+def assert_fits_a_phone(page):
+    usual = page.viewport_size
+    page.set_viewport_size({"width": 360, "height": 740})
+    assert out_of_view(page) == []
+    page.set_viewport_size(usual)

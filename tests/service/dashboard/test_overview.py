@@ -77,6 +77,25 @@ def test_a_deleted_model_is_spoken_of_in_the_pages_terms(page, keyed):
         expect(page.locator("#detail .problem")).to_have_text(message)
 
 
+def test_a_busy_server_is_not_shown_as_idle_when_the_page_opens(page, keyed):
+    page.evaluate("""() => {
+        const tiles = document.querySelector(".tiles");
+        const keep = () => (window.firstShown ??= tiles.textContent);
+        new MutationObserver(keep).observe(tiles, {childList: true, subtree: true});
+    }""")
+    with traffic(lambda: keyed.infer("linear", LINEAR.inputs()), clients=1):
+        sign_in(page)
+        expect(page.locator("#latency")).to_contain_text("p99")
+    assert not re.search("0per second|no traffic", page.evaluate("firstShown"))
+
+
+def test_a_line_does_not_break_between_a_dimension_and_its_bound(page):
+    sign_in(page)
+    page.set_viewport_size({"width": 220, "height": 740})
+    first, second = (model_rows(page, "mirror").get_by_text(name).bounding_box() for name in ("batch ≤", "length ≤"))
+    assert first["y"] + first["height"] <= second["y"]
+
+
 def test_figures_are_marked_as_stale_while_the_server_hangs_or_is_gone(page, keyed):
     def expect_stale():
         expect(page.locator("#stale")).to_contain_text("These figures are stale")

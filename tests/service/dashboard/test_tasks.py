@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from bench import tiny_decoder
 from tests.service.dashboard.browsing import (
     MARKUP,
+    assert_fits_a_phone,
     drop,
     model_rows,
     press,
@@ -55,6 +56,7 @@ def assert_scores(page, expected):
     lines = ranked(page)
     assert [text for _, text, _ in lines] == list(expected)
     np.testing.assert_allclose([float(score) for *_, score in lines], list(expected.values()), atol=2e-3)
+    assert_fits_a_phone(page)
 
 
 def best_first(scores):
@@ -156,6 +158,7 @@ def test_a_decoder_chats_continues_a_prompt_takes_tensors_and_shows_its_state(pa
     assert [turn["content"] for turn in sent.value.post_data_json["messages"]] == ["the cat", begun, MARKUP]
     expect(page.locator("#answer")).to_contain_text("after a prompt of")
     expect(page.locator(".user").last).to_have_text(MARKUP)
+    assert_fits_a_phone(page)
 
     page.get_by_role("link", name="Plan").click()
     expect(page.frame_locator("#plan-page").locator("#state")).to_contain_text("4 slots")
