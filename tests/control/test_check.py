@@ -11,7 +11,7 @@ from planner.plan.check import check_plan
 from planner.plan.steps import Branch, Let, Repeat, segments_of
 from tests.control.cases import CASES
 from tests.operators.support import saved
-from tests.plans.test_check_real_plans import of, swap
+from tests.plans.corrupting import of, swap
 
 
 @pytest.fixture(scope="module")

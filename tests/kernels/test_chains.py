@@ -13,7 +13,7 @@ import pytest
 from gpu_runtime import Session
 from gpu_runtime.drivers.cache import DiskCache
 from gpu_runtime.engine import chaining
-from gpu_runtime.engine.chaining import chains_for, divide
+from gpu_runtime.engine.chaining import chains_for
 from gpu_runtime.engine.dispatch import Dispatcher
 from gpu_runtime.engine.model import Model
 from gpu_runtime.tuning.tuner import Tuner
@@ -22,6 +22,7 @@ from planner.kernels import variants
 from planner.kernels.chain import ChainStep, build_chain, fit_one_chain
 from tests.kernels.cases import CASES, SEQUENCES, Case, integers
 from tests.kernels.compare import assert_close, check
+from tests.kernels.launches import launches
 from tests.kernels.nvidia import HOPPER, check_every_variant, open_card
 from tests.kernels.patches import joined_whatever_it_costs
 from tests.planner import layers
@@ -34,14 +35,6 @@ CHAINED = dataclasses.replace(HOPPER, slow_launches=True)
 def deep_encoder(count=14):
     """More kernels than one table holds."""
     return Case(layers.encoder(count, positions=77), SEQUENCES, {"ids": integers(-50, 50), "mask": integers(0, 2)})
-
-
-def launches(model, dims):
-    dispatcher = Dispatcher(model.general)
-    steps = dispatcher.dispatches(dims)
-    divided = list(divide(model, model.general, chains_for(model, [dispatcher]), steps, dims))
-    assert [step for _, some in divided for step in some] == steps
-    return divided
 
 
 def test_a_small_model_takes_as_few_launches_as_its_tables_allow():

@@ -12,7 +12,7 @@ from planner import InvalidInput, Target
 from planner.kernels.chain import build_chain
 from tests.kernels.cases import Case, integers
 from tests.kernels.compare import assert_close
-from tests.kernels.test_chains import launches
+from tests.kernels.launches import launches
 from tests.planner.graphs import Graph, compiled
 
 CHAINED = Target(slow_launches=True)

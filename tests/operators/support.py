@@ -6,7 +6,6 @@ from unittest.mock import patch
 
 import numpy as np
 import onnx
-import onnxruntime
 
 import planner
 from gpu_runtime import Session, open_device
@@ -16,6 +15,7 @@ from planner.importer.lowering import Dimensions, ModelFile, import_graph, reque
 from planner.ir import interpreter
 from planner.ir.expr import TRUE, const
 from planner.ir.rewrite import substitute
+from tests.kernels import compare
 
 
 def model_of(text, opset=21, **weights):
@@ -83,15 +83,7 @@ def run_kernels(path, feeds, options=None, target=None, variant=None):
 
 
 def reference(model, feeds):
-    settings = onnxruntime.SessionOptions()
-    settings.graph_optimization_level, settings.log_severity_level = (
-        onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
-        4,
-    )
-    settings.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
-    names = [value.name for value in model.graph.output]
-    return [dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]
+    return list(map(compare.reference(model), feeds))
 
 
 def assert_same(results, expected, tolerance=2e-5):

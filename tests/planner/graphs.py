@@ -97,3 +97,11 @@ def run_kernels(plan):
 
 def stored(plan, memory):
     return [tensor for tensor in plan.tensors if tensor.memory == memory]
+
+
+def chosen(plan, **shapes):
+    return plan.plans[plan.select(plan.bind(shapes))]
+
+
+def kernel_of(plan, node):
+    return next(kernel for kernel in run_kernels(plan) if any(name.startswith(node) for name in kernel.nodes))

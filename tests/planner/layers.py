@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.planner.banded_graphs import inverted_residual
 from tests.planner.graphs import Graph
 
 ATTENTIONS = ("divided", "scaled_apart", "key_reshaped", "nan_checked", "operator", "microsoft")
@@ -82,3 +83,7 @@ def residual_network(blocks=1, channels=16, side=12):
         inner = g.Relu(g.batch_norm(g.conv(x, channels, channels, 3, 3), channels))
         x = g.Relu(g.Add(g.batch_norm(g.conv(inner, channels, channels, 1, 1), channels), x))
     return g.model(g.linear(g.Flatten(g.GlobalAveragePool(x)), channels, 10))
+
+
+def block(g, x):
+    return inverted_residual(g, x, 16, 96)

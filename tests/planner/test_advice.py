@@ -9,8 +9,8 @@ import pytest
 from planner import InvalidInput, InvalidModel, Options, PlannerError, UnsupportedModel
 from tests.operators.support import model_of, normal
 from tests.planner import layers
-from tests.planner.graphs import CPU, compiled
-from tests.planner.test_extra_plans import CROSS, chosen, decoder, detector, ranker
+from tests.planner.extra_models import CROSS, decoder, detector, ranker
+from tests.planner.graphs import CPU, chosen, compiled
 
 AXES = """(float[n,3,4] x, int64[1] first, int64[2] then) => (y) {
     [sum] s = ReduceSum(x, first) [mean] y = ReduceMean(s, then)

@@ -7,7 +7,8 @@ import pytest
 
 from planner.memory import ordering, peak
 from tests.planner.banded_graphs import inverted_residual
-from tests.planner.graphs import CPU, GPU, Graph, planned, run_kernels, stored
+from tests.planner.graphs import CPU, GPU, Graph, kernel_of, planned, run_kernels, stored
+from tests.planner.layers import block
 
 
 def network(middle, *size, batch=1):
@@ -17,14 +18,6 @@ def network(middle, *size, batch=1):
     results = middle(g, x)
     last, *others = results if isinstance(results, tuple) else (results,)
     return g.model(g.conv(last, 16, 16, 1, 1), *others)
-
-
-def block(g, x):
-    return inverted_residual(g, x, 16, 96)
-
-
-def kernel_of(plan, node):
-    return next(kernel for kernel in run_kernels(plan) if any(name.startswith(node) for name in kernel.nodes))
 
 
 @pytest.mark.parametrize("batch", [1, 2, "batch"])

@@ -2,41 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from planner import InvalidInput, InvalidOptions
 from tests.operators.support import model_of, normal
 from tests.planner import layers
-from tests.planner.graphs import GPU, Graph, compiled
-
-RANKER = "(float[queries,4] x, float[documents,4] d) => (y) { p = Mul(x, d) y = ReduceSum<keepdims = 0>(p, one) }"
-CROSS = """(float[batch,time,4] x, float[batch,time,4] m) => (y) {
-    t = Transpose<perm = [0, 2, 1]>(m) s = MatMul(x, t) y = MatMul(s, m)
-}"""
-DECODER = """(float[batch,sequence,4] x, float[batch,past,4] cache, float[batch,total,1] mask) => (y) {
-    present = Concat<axis = 1>(cache, x) y = Mul(present, mask)
-}"""
-
-
-def ranker():
-    return model_of(RANKER, one=np.array([1]))
-
-
-def decoder(name="past + sequence"):
-    model = model_of(DECODER)
-    model.graph.input[2].type.tensor_type.shape.dim[1].dim_param = name
-    return model
-
-
-def detector(batch="batch", channels=16):
-    g = Graph()
-    x = g.Relu(g.conv(g.input("x", batch, 3, "height", "width"), 3, channels, 3, 3, strides=[2, 2]))
-    return g.model(g.conv(x, channels, 1, 1, 1))
-
-
-def chosen(plan, **shapes):
-    return plan.plans[plan.select(plan.bind(shapes))]
+from tests.planner.extra_models import CROSS, decoder, detector, ranker
+from tests.planner.graphs import GPU, chosen, compiled
 
 
 def programs(plan):

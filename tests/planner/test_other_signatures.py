@@ -1,19 +1,16 @@
 """Requests for which the graph itself differs: a Squeeze drops an axis, or a weight is an input."""
 
-import onnx
 import pytest
 
 import planner
 from planner import InvalidInput, InvalidOptions, Options
 from tests.operators.support import Example, assert_same, model_of, normal, reference, run_kernels, saved
+from tests.planner.extra_models import overridable
+from tests.planner.graphs import chosen
 
 
 def plan_of(model, folder, **options):
     return planner.compile_model(saved(model, folder), Options.parse(options.items()), planner.Target()).plan
-
-
-def chosen(plan, **shapes):
-    return plan.plans[plan.select(plan.bind(shapes))]
 
 
 def ranks(plan, *shapes):
@@ -68,17 +65,8 @@ def test_a_set_of_squeezed_sizes_that_has_no_plan_is_refused_with_the_remedy(tmp
         chosen(plan, x=(1, 1, 1, 1))
 
 
-def layers(*names):
-    """A product and then a sum for each of these biases, all of which the file lists as inputs too."""
-    sums = " ".join(f"t{n + 1} = Add(t{n}, {name})" for n, name in enumerate(names))
-    weights = {"w": normal(4, 3)} | {name: normal(3) + n for n, name in enumerate(names)}
-    model = model_of(f"(float[batch,4] x) => (y) {{ t0 = MatMul(x, w) {sums} y = Relu(t{len(names)}) }}", **weights)
-    model.graph.input.extend(onnx.helper.make_tensor_value_info(name, 1, w.shape) for name, w in weights.items())
-    return model
-
-
 def test_a_request_may_send_any_of_the_weights_that_override_names(tmp_path):
-    model, x, w, b = layers("b"), normal(5, 4), normal(4, 3) + 1, normal(3) - 1
+    model, x, w, b = overridable("b"), normal(5, 4), normal(4, 3) + 1, normal(3) - 1
     feeds = [{"x": x, "b": b}, {"x": x}, {"x": x, "w": w}, {"w": w, "b": b, "x": x}, {"x": x}]
     path, options, expected = saved(model, tmp_path), Options(override=("w", "b")), reference(model, feeds)
     assert_same(run_kernels(path, feeds, options), expected)
@@ -86,7 +74,7 @@ def test_a_request_may_send_any_of_the_weights_that_override_names(tmp_path):
 
 
 def test_other_requests_keep_the_packed_weights_and_merge(tmp_path):
-    plain, open_to_b = plan_of(layers("b"), tmp_path), plan_of(layers("b"), tmp_path, override="b")
+    plain, open_to_b = plan_of(overridable("b"), tmp_path), plan_of(overridable("b"), tmp_path, override="b")
     assert (open_to_b.inputs, open_to_b.batching) == (plain.inputs, plain.batching)
     assert open_to_b.general.kernels[-1].variants == plain.general.kernels[-1].variants
     assert open_to_b.most_rows(open_to_b.bind({"x": (2, 4)})) == 32
@@ -95,11 +83,11 @@ def test_other_requests_keep_the_packed_weights_and_merge(tmp_path):
 
 def test_refusals_name_the_option(tmp_path):
     with pytest.raises(InvalidInput, match=r"'b' is a weight, .* upload the model with override=b$"):
-        plan_of(layers("b"), tmp_path).bind({"x": (2, 4), "b": (3,)})
-    plan = plan_of(layers(*"abcd"), tmp_path, override="a,b,c,d")
+        plan_of(overridable("b"), tmp_path).bind({"x": (2, 4), "b": (3,)})
+    plan = plan_of(overridable(*"abcd"), tmp_path, override="a,b,c,d")
     with pytest.raises(InvalidInput, match=r"send all \['a', 'b', 'c', 'd'\] or none"):
         plan.bind({"x": (2, 4), "b": (3,)})
     with pytest.raises(InvalidInput, match=r"input 'd' has shape \[2\], but the model takes \[3\]"):
         plan.bind({"x": (2, 4), **dict.fromkeys("abc", (3,)), "d": (2,)})
     with pytest.raises(InvalidOptions, match=r"override names 'x', which is no weight .* those are \['w', 'b'\]"):
-        plan_of(layers("b"), tmp_path, override="x")
+        plan_of(overridable("b"), tmp_path, override="x")

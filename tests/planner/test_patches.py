@@ -6,8 +6,8 @@ import pytest
 from planner.kernels import variants
 from tests.kernels.nvidia import AMPERE, HOPPER, TURING
 from tests.planner.banded_graphs import inverted_residual
-from tests.planner.graphs import GPU, Graph, planned, run_kernels, stored
-from tests.planner.test_bands import block, kernel_of
+from tests.planner.graphs import GPU, Graph, kernel_of, planned, run_kernels, stored
+from tests.planner.layers import block
 
 
 @pytest.fixture(autouse=True)

@@ -8,14 +8,7 @@ import pytest
 from planner.errors import UnsafePlan
 from planner.plan import Argument
 from planner.plan.check import check_plan
-
-
-def swap(plan, field, old, **changes):
-    return replace(plan, **{field: tuple(replace(x, **changes) if x is old else x for x in getattr(plan, field))})
-
-
-def of(plan, memory):
-    return [tensor for tensor in plan.tensors if tensor.memory == memory]
+from tests.plans.corrupting import of, swap
 
 
 def with_argument(plan, tensors, writes):

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import grpc
 import numpy as np
@@ -167,3 +168,11 @@ def write_certificate(folder):
 def fuseline(*arguments, env=None):
     command = [sys.executable, "-m", "service", *map(str, arguments)]
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+
+
+def behind_a_stall(server, name, requests):
+    """The responses, and the number of batches that they took."""
+    before = server.stats(name)["execution_count"]
+    with stalled(server):
+        responses = together(*(partial(server.post, name, inputs) for inputs in requests))
+    return responses, server.stats(name)["execution_count"] - before - (name == "linear")

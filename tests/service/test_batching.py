@@ -15,6 +15,7 @@ from tests.service.support import (
     EIGHT_ROWS,
     EMBEDDING,
     LINEAR,
+    behind_a_stall,
     connect,
     descendants,
     eventually,
@@ -23,14 +24,6 @@ from tests.service.support import (
     stalled,
     together,
 )
-
-
-def behind_a_stall(server, name, requests):
-    """The responses, and the number of batches that they took."""
-    before = server.stats(name)["execution_count"]
-    with stalled(server):
-        responses = together(*(partial(server.post, name, inputs) for inputs in requests))
-    return responses, server.stats(name)["execution_count"] - before - (name == "linear")
 
 
 def all_right(model, requests, responses):

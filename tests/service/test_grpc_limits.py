@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2
 
 from bench.server import Server
 from tests.service.support import descendants, eventually, peers, refusal, unfinished
-from tests.service.test_slow_clients import ANSWER, WIDE, unread_answer
+from tests.service.wide_answers import ANSWER, WIDE, unread_answer
 
 UNARY, STREAM = (f"/inference.GRPCInferenceService/{name}" for name in ("ModelInfer", "ModelStreamInfer"))
 REQUEST = service_pb2.ModelInferRequest(

@@ -5,10 +5,8 @@ import numpy as np
 from bench.server import binary_outputs
 from tests.kernels.compare import assert_close, reference
 from tests.operators.support import model_of
-from tests.planner.test_extra_plans import decoder, ranker
-from tests.planner.test_other_signatures import layers
-from tests.service.support import refusal
-from tests.service.test_batching import behind_a_stall
+from tests.planner.extra_models import decoder, overridable, ranker
+from tests.service.support import behind_a_stall, refusal
 
 
 def batches_taken(server, name, model, shapes):
@@ -41,7 +39,7 @@ def test_two_sizes_under_one_name_merge_only_with_their_like(server):
 
 
 def test_a_weight_can_be_sent_once_the_refusals_advice_is_followed(server):
-    model, x = layers("b"), np.ones((2, 4), np.float32)
+    model, x = overridable("b"), np.ones((2, 4), np.float32)
     requests = [{"x": x, "b": np.full(3, value, np.float32)} for value in (1, 2)] + [{"x": x}] * 2
     server.upload("biased", model.SerializeToString())
     refusal = server.post("biased", requests[0])

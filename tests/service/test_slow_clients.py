@@ -9,10 +9,8 @@ from contextlib import ExitStack, closing, contextmanager
 import httpx
 import numpy as np
 import pytest
-from onnx import helper
 
-from bench import tiny_models
-from bench.server import Server, binary_request
+from bench.server import Server
 from tests.service.support import (
     ECHO,
     GRPC_LIVE,
@@ -25,15 +23,7 @@ from tests.service.support import (
     unfinished,
     write_certificate,
 )
-
-ANSWER = np.ones(4 << 20, np.float32)
-"""More than the buffers of two sockets hold."""
-WIDE = tiny_models.build(
-    [helper.make_node("Expand", ["x", "shape"], ["y"])],
-    {"x": (np.float32, [1])},
-    {"y": (np.float32, ANSWER.shape)},
-    {"shape": np.array(ANSWER.shape)},
-)
+from tests.service.wide_answers import ANSWER, WIDE, unread_answer
 
 
 @contextmanager
@@ -72,23 +62,6 @@ def silent_call(plain):
     """A gRPC call gets ten read timeouts, which pass while the other tests run."""
     with grpc_channel(plain) as channel, unfinished() as nothing:
         yield channel.stream_unary(GRPC_LIVE).future(nothing)
-
-
-@contextmanager
-def unread_answer(server, headers=None):
-    """The client's port, and its answer with only the headers read."""
-    with socket.socket() as bare:
-        bare.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 << 10)
-        bare.settimeout(30)
-        bare.connect(("127.0.0.1", server.port))
-        client, port = http.client.HTTPConnection(server.address), bare.getsockname()[1]
-        client.sock = server.trust.wrap_socket(bare, server_hostname="127.0.0.1") if server.trust else bare
-        with client.sock:
-            body, binary = binary_request({"x": ANSWER[:1]})
-            client.request("POST", "/v2/models/wide/infer", body, binary | (headers or {}))
-            with client.getresponse() as answer:
-                assert answer.status == 200
-                yield port, answer
 
 
 def test_a_client_that_stops_reading_is_dropped(either):
