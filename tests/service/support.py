@@ -53,10 +53,12 @@ def refusal(response, status):
 
 
 def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    """Asks less often as time passes, since asking takes the cores from what it waits for."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, "the condition never held"
+        time.sleep(min(0.02 + waited / 20, 0.1))
     return result
 
 
@@ -76,12 +78,12 @@ def stalled(server, rows=1):
 
 
 @contextmanager
-def traffic(call, clients=2):
+def traffic(call, clients=2, pause=0.005):
     """Repeats `call` until the block ends, and collects its results."""
     results, stop = [], threading.Event()
 
     def repeat():
-        while not stop.wait(0.005):
+        while not stop.wait(pause):
             results.append(call())
 
     with ThreadPoolExecutor(clients) as threads:

@@ -12,12 +12,16 @@ from tests.service.support import EIGHT_ROWS, LINEAR
 
 ROOT = Path(__file__).parents[2]
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+FUZZ = "import bench.fuzz; bench.fuzz.main()"
+FUZZ_MODEL = f"import planner.kernels.variants, planner.compiler.stages; {FUZZ}"
+"""Stages that are imported first run without guiding the fuzzer. Instrumenting them takes longer than all the runs."""
 
 
 @pytest.mark.skipif(not find_spec("atheris"), reason="atheris has no build for this platform")
 @pytest.mark.parametrize(("target", "runs"), [("http", 20_000), ("grpc", 20_000), ("multipart", 500), ("model", 400)])
 def test_no_input_crashes_a_reader(target, runs, tmp_path):
-    command = [sys.executable, "-m", "bench.fuzz", target, f"-runs={runs}", "-seed=1", f"-artifact_prefix={tmp_path}/"]
+    program = FUZZ_MODEL if target == "model" else FUZZ
+    command = [sys.executable, "-c", program, target, f"-runs={runs}", "-seed=1", f"-artifact_prefix={tmp_path}/"]
     env = os.environ | {"TMPDIR": str(tmp_path), "PYTHONHASHSEED": "0"}
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, errors="replace", timeout=300)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-1000:]

@@ -69,7 +69,7 @@ def test_every_query_has_data_and_a_dead_server_raises_an_alert(prometheus):
         server.http.post("/v1/completions", json={"prompt": "the", "max_tokens": 2}).raise_for_status()
         return server.infer("linear", LINEAR.inputs())
 
-    with traffic(call, clients=1):
+    with traffic(call, clients=1, pause=0.2):
         for counter in ('batch_size_count{model="linear"}', "generated_tokens_total"):
             eventually(lambda counter=counter: any(rate > 0 for rate in values(f"rate(fuseline_{counter}[1m])")))
     queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]

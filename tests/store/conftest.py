@@ -1,6 +1,8 @@
+import functools
 import shutil
 import uuid
 
+import botocore.session
 import pytest
 
 from bench.local_s3 import BUCKET, local_s3
@@ -11,7 +13,9 @@ from service.store import open_store
 def s3_variables(tmp_path_factory):
     if not shutil.which("weed"):
         pytest.skip("SeaweedFS is not installed")
-    with local_s3(tmp_path_factory.mktemp("s3")) as variables:
+    with local_s3(tmp_path_factory.mktemp("s3")) as variables, pytest.MonkeyPatch.context() as patch:
+        # Otherwise each store that is opened parses the description of S3's API again.
+        patch.setattr(botocore.session, "create_loader", functools.cache(botocore.session.create_loader))
         yield variables
 
 
