@@ -1,16 +1,25 @@
 import gc
+import os
 
 import pytest
 
-from gpu_runtime.drivers import compile_farm
+from tests.switches import ALL_KERNELS
 
+# Child processes inherit these, so they are set before anything reads them. Starting a compile helper costs as much as
+# ten small kernels, so helpers wait for the next test. BLAS's idle threads would spin on cores that other tests need.
+os.environ["FUSELINE_TEST_HELPER_SECONDS"] = "120"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+OWN_SERVERS = "codec", "faults", "fuzz", "grpc_limits", "large_json", "minilm", "prometheus", "slow_clients"
 GROUPS = {
     "tests/service/dashboard/": "tasks",
     "tests/service/tasks/": "tasks",
+    **{f"tests/service/test_{name}.py": "own_servers" for name in OWN_SERVERS},
     "tests/service/": "service",
+    "tests/runtime/": "runtime",
     "tests/store/": "store",
 }
-"""Tests that share servers and planned models. No group may take more than half of the run."""
+"""Tests that share servers, planned models and built kernels. No group may take more than a third of the run."""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -28,12 +37,11 @@ def pytest_collection_finish():
     gc.set_threshold(10_000)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def lasting_compile_helpers():
-    """Starting a helper costs as much as four small kernels, so those of this process wait for the next test."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compile_farm, "IDLE_SECONDS", 120)
-        yield
+@pytest.fixture
+def default_variants(request, monkeypatch):
+    """Plans list only each kernel's default variants. Writing the others is most of the time of planning for a GPU."""
+    if not (ALL_KERNELS or request.node.get_closest_marker("gpu")):
+        monkeypatch.setattr("planner.kernels.variants.SHORT_LIST", 1)
 
 
 @pytest.fixture

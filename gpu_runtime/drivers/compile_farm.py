@@ -5,6 +5,7 @@ its crashes, away from the worker. They start on demand and leave when idle, or 
 """
 
 import contextlib
+import os
 import queue
 import socket
 import subprocess
@@ -18,8 +19,8 @@ from gpu_runtime import host
 from gpu_runtime.errors import BuildFailed
 from planner.plan import Program
 
-IDLE_SECONDS = 3.0
-"""Short, because an OpenCL helper holds a context, and so memory, on the device."""
+IDLE_SECONDS = float(os.environ.get("FUSELINE_TEST_HELPER_SECONDS", 3))
+"""Short, because an OpenCL helper holds a context, and so memory, on the device. Tests lengthen it."""
 _COMPILE_SECONDS = 600.0
 _THREAD_NAME = "compile"
 

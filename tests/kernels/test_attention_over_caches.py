@@ -51,6 +51,7 @@ def test_a_window_over_steps_and_chunks_in_one_batch(cpu, target, label):
             pasts += lengths
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_tensor_cores_take_prompts_and_leave_single_steps_to_the_other_body():
     nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
     plan = for_sequences(masked(), HOPPER, **OPTIONS, precision="fp16").plan

@@ -37,6 +37,7 @@ def deep_encoder(count=14):
     return Case(layers.encoder(count, positions=77), SEQUENCES, {"ids": integers(-50, 50), "mask": integers(0, 2)})
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_a_small_model_takes_as_few_launches_as_its_tables_allow():
     case = deep_encoder()
     model = compiled(case.model, CHAINED, **case.options).plan
@@ -62,6 +63,7 @@ def test_long_kernels_keep_their_own_launches():
 
 
 @pytest.mark.parametrize(("limit", "value"), [("_MOST_MEMBERS", 4), ("_MOST_CHARACTERS", 20_000)])
+@pytest.mark.usefixtures("default_variants")
 def test_a_stretch_of_much_code_is_cut_into_several_chains(limit, value, monkeypatch):
     g = Graph()
     x = g.input("x", 8, 16)
@@ -74,6 +76,7 @@ def test_a_stretch_of_much_code_is_cut_into_several_chains(limit, value, monkeyp
 
 
 @pytest.mark.parametrize("change", [{"slow_launches": False}, {"capability": 0}, {"capability": 61}])
+@pytest.mark.usefixtures("default_variants")
 def test_other_targets_have_no_chains(change):
     case = CASES["encoder"]()
     model = compiled(case.model, dataclasses.replace(CHAINED, **change), **case.options).plan
@@ -97,6 +100,7 @@ def test_the_tuner_breaks_a_chain_only_for_a_gain_that_pays_for_the_launches(lea
     assert fits[winner] == stays_in_chain
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_a_table_deals_each_group_into_one_ticket():
     case = CASES["encoder"]()
     model = compiled(case.model, CHAINED, **case.options).plan
@@ -113,6 +117,7 @@ def test_a_table_deals_each_group_into_one_ticket():
 
 @pytest.mark.parametrize("name", ["encoder", "inverted_residual", "scan_sort_and_scatter", "recurrent_layer"])
 @pytest.mark.parametrize(("capability", "precision"), [(90, "fp16"), (80, "tf32"), (75, "fp32")])
+@pytest.mark.usefixtures("default_variants")
 def test_chains_compile_with_nvrtc(capability, precision, name):
     nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
     case, target = CASES[name](), dataclasses.replace(CHAINED, capability=capability)

@@ -15,6 +15,7 @@ from tests.planner.graphs import run_kernels
 
 
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.usefixtures("default_variants")
 def test_a_layer_takes_five_kernels(precision):
     nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
     sizes = {"inner": 128, "heads": 2, "shared": 2, "depth": 64}

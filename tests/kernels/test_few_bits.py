@@ -1,7 +1,5 @@
 """Weights of under 8 bits take no more room on the device than in the file, and give the answers of their floats."""
 
-import os
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,6 +10,7 @@ from tests.kernels.nvidia import HOPPER, choosers, open_card
 from tests.operators.support import integers, model_of, normal
 from tests.planner.emulator import Emulator
 from tests.planner.graphs import CPU, GPU, compiled, run_kernels
+from tests.switches import ALL_KERNELS
 
 RANDOM = np.random.default_rng(0)
 
@@ -103,6 +102,7 @@ def inputs_for(model, rows):
 
 @pytest.mark.parametrize("target", [CPU, GPU, HOPPER], ids=["cpu", "gpu", "hopper"])
 @pytest.mark.parametrize("name", LARGE)
+@pytest.mark.usefixtures("default_variants")
 def test_weights_stay_as_small_as_in_the_file(name, target):
     model = LARGE[name]()
     plan = compiled(model, target).plan
@@ -120,7 +120,7 @@ def test_weights_that_are_too_small_for_halves_keep_their_range(factor, operands
     assert [kernel.spec.operand_type.value for kernel in kernels if kernel.spec.kind == "contraction"] == [operands]
 
 
-@pytest.mark.parametrize(("name", "target"), EVERY_RUN if os.environ.get("FUSELINE_TEST_ALL_KERNELS") else USUAL_RUNS)
+@pytest.mark.parametrize(("name", "target"), EVERY_RUN if ALL_KERNELS else USUAL_RUNS)
 def test_answers(cpu, name, target):
     model = ODD[name]()
     examples = [(inputs := inputs_for(model, rows), reference(model)(inputs)) for rows in (1, 3, 6, 13)]

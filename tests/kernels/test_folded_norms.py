@@ -26,6 +26,7 @@ def test_gains_of_any_range_survive_halves(cpu, monkeypatch, usual, largest):
     check(cpu, target_like(cpu, "gpu"), model, [({"x": x}, reference(model)({"x": x}))], precision="fp16")
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_float32_rows_are_normalised_before_they_meet_float16_weights():
     def kernels(weights):
         d = Decoder(pasts=("past",))
@@ -40,6 +41,7 @@ def test_float32_rows_are_normalised_before_they_meet_float16_weights():
     assert kernels(np.float16) == kernels(np.float32) + 1
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_a_decoders_products_after_norms_run_in_fp8():
     model = llama(inner=128, heads=2, shared=2, depth=64, pasts=("past",))
     notes = for_sequences(model, HOPPER, **OPTIONS, precision="fp8").plan.notes

@@ -112,6 +112,7 @@ def oversized(how, ordinary_layers=True):
 
 @pytest.mark.parametrize("how", ["weights", "transposed", "folded", "bytes", "bias", "constant"])
 @pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=["hopper", "ampere"])
+@pytest.mark.usefixtures("default_variants")
 def test_only_what_an_oversized_weight_reaches_keeps_its_range(target, how):
     plan = planned(oversized(how), target, precision="fp16")
     assert [tensor.name for tensor in stored(plan, "aux") if tensor.dtype == "float16"][-1:] == ["ordinary"]

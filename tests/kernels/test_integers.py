@@ -1,6 +1,5 @@
 """Integer products are exact under every body, and stay integers from one kernel to the next."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -12,8 +11,7 @@ from tests.kernels.integers import PRODUCTS, check, check_variant, planned
 from tests.kernels.nvidia import AMPERE, HOPPER, TURING, choosers, every_program, open_card
 from tests.planner.emulator import Emulator
 from tests.planner.graphs import compiled, run_kernels, stored
-
-ALL = bool(os.environ.get("FUSELINE_TEST_ALL_KERNELS"))
+from tests.switches import ALL_KERNELS
 
 
 def products_of(plan):
@@ -24,7 +22,7 @@ def body_of(plan, kernel):
     return plan.programs[kernel.variants[0].program].entry
 
 
-@pytest.mark.parametrize("name", PRODUCTS if ALL else ["padded_convolution", "qdq_block"])
+@pytest.mark.parametrize("name", PRODUCTS if ALL_KERNELS else ["padded_convolution", "qdq_block"])
 def test_on_the_cpu(cpu, name):
     check(cpu, "native", name)
 
@@ -52,7 +50,7 @@ def test_as_dot_products_of_bytes(cpu, target, name):
     assert "add_fours" in plan.programs[product.variants[0].program].source
 
 
-@pytest.mark.parametrize("name", PRODUCTS if ALL else ["odd_product"])
+@pytest.mark.parametrize("name", PRODUCTS if ALL_KERNELS else ["odd_product"])
 def test_in_local_memory(cpu, name):
     plan = check(cpu, "gpu", name)
     product = products_of(plan)[0]

@@ -155,6 +155,7 @@ def test_kernels_draw_the_interpreters_numbers(driver):
             session.run({"x": x}, seed=-1)
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_kernels_compile_with_nvrtc():
     nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
     model = compiled(model_of(EVERY_KIND, opset=22), HOPPER).plan

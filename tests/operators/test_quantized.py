@@ -26,6 +26,7 @@ TARGETS = {
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.usefixtures("default_variants")
 def test_weights_take_one_byte_each(name, target, tmp_path):
     kind, body, shape = MODELS[name]
     weights = integers(np.int8, *shape)

@@ -1,7 +1,5 @@
 """The 8-bit floats and the types narrower than a byte, against ml_dtypes."""
 
-import os
-
 import numpy as np
 import onnx
 import pytest
@@ -24,9 +22,9 @@ from tests.operators.small_types import (
     trial,
 )
 from tests.operators.support import gpu_like, model_of, normal, run_kernels, saved
+from tests.switches import ALL_KERNELS
 
 E4M3, INT4 = np.dtype("float8_e4m3fn"), np.dtype("int4")
-ALL_KERNELS = bool(os.environ.get("FUSELINE_TEST_ALL_KERNELS"))
 
 
 @pytest.mark.parametrize("make", TRIALS)

@@ -21,6 +21,7 @@ def network(middle, *size, batch=1):
 
 
 @pytest.mark.parametrize("batch", [1, 2, "batch"])
+@pytest.mark.usefixtures("default_variants")
 def test_an_inverted_residual_keeps_its_wide_tensors_out_of_the_arena(batch):
     model, options = network(block, 56, 56, batch=batch), {"max": {"batch": 2}} if batch == "batch" else {}
     plan = planned(model, **options)
@@ -109,6 +110,7 @@ def test_the_search_for_bands_that_keep_the_peak_is_bounded(monkeypatch, first_c
     assert orderings.call_count == 1 + 3
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_only_processors_have_bands_and_only_when_fusing():
     model = network(block, 56, 56)
     for plan in (planned(model, GPU), planned(model, fused=False)):

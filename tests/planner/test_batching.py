@@ -79,6 +79,7 @@ def test_an_input_that_all_rows_share_prevents_batching():
     assert compiled(g.model(g.Add(g.input("x", "batch", 8), g.input("shift", 8)))).plan.batching is None
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_every_proof_for_a_random_graph_holds_in_onnxruntime():
     proved = 0
     for seed in range(60):

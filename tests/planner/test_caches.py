@@ -70,11 +70,13 @@ def test_the_workspace_does_not_grow_with_the_longest_sequence():
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", "float16"), ("tf32", "tfloat32"), ("fp32", "float32")])
+@pytest.mark.usefixtures("default_variants")
 def test_a_cache_has_the_precisions_type(precision, dtype):
     plan = for_sequences(operator(), AMPERE, precision=precision, sequences=2).plan.general
     assert {tensor.dtype for tensor in stored(plan, "state")} == {dtype}
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_a_cache_in_the_files_own_narrow_type_keeps_it():
     plan = for_sequences(in_halves(), AMPERE, sequences=2).plan.general
     assert {tensor.dtype for tensor in stored(plan, "state")} == {"float16"}

@@ -124,12 +124,14 @@ def test_300_parts_of_one_input_are_copied_a_few_at_a_time(target):
     assert max(program.source.count("in0[") for program in plan.programs.values()) <= 32
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_300_outputs_stay_within_the_argument_limit(target):
     g = Graph()
     parts = g.Split(g.Exp(g.input("x", "batch", 300)), axis=1, num_outputs=300, outputs=300)
     assert all(16 * len(k.arguments) <= 1024 for k in run_kernels(planned(g.model(*parts), target)))
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_a_transformer_layer_is_seven_kernels(target):
     one, two = (len(run_kernels(planned(layers.encoder(count), target))) for count in (1, 2))
     assert two - one == 7

@@ -5,7 +5,6 @@ import pytest
 
 from gpu_runtime import Session
 from gpu_runtime.tensors.comparison import relative_error
-from planner.kernels import variants
 from tests.kernels import layer_norms
 from tests.kernels.compare import TOLERANCES, assert_close, reference
 from tests.kernels.nvidia import HOPPER, TURING, open_card
@@ -14,11 +13,7 @@ from tests.planner.emulator import Emulator
 from tests.planner.graphs import Graph, compiled, planned, run_kernels, stored
 from tests.planner.normed_graphs import HARD_ROWS, draw, layer_norm, norm_of_hard_rows, norms_beyond_an_epilogue
 
-
-@pytest.fixture(autouse=True)
-def one_variant(request, monkeypatch):
-    if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(variants, "SHORT_LIST", 1)
+pytestmark = pytest.mark.usefixtures("default_variants")
 
 
 def norm_kernels(plan):

@@ -3,16 +3,12 @@
 import numpy as np
 import pytest
 
-from planner.kernels import variants
 from tests.kernels.nvidia import AMPERE, HOPPER, TURING
 from tests.planner.banded_graphs import inverted_residual
 from tests.planner.graphs import GPU, Graph, kernel_of, planned, run_kernels, stored
 from tests.planner.layers import block
 
-
-@pytest.fixture(autouse=True)
-def one_variant(monkeypatch):
-    monkeypatch.setattr(variants, "SHORT_LIST", 1)
+pytestmark = pytest.mark.usefixtures("default_variants")
 
 
 def network(middle, *size, batch=1, channels=16):

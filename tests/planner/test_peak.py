@@ -38,6 +38,7 @@ def slices(plan):
 
 
 @pytest.mark.parametrize(("shortcut_first", "batch"), [(False, 1), (True, 1), (False, 8)])
+@pytest.mark.usefixtures("default_variants")
 def test_a_resnet_needs_its_widest_tensor_and_one_narrow_one(shortcut_first, batch):
     plan = planned(resnet(shortcut_first, "batch"), max={"batch": batch})
     assert plan.memory.aux == plan.memory.aux_lower_bound == batch * (256 + 64) * PIXELS

@@ -81,6 +81,7 @@ def test_the_passes_and_the_order_of_a_last_resize(target, scale, order, loads):
 @pytest.mark.parametrize(
     ("filters", "also_output", "in_loads"), [(24, False, True), (24, True, False), (256, False, False)]
 )
+@pytest.mark.usefixtures("default_variants")
 def test_squeeze_and_excite_scales_in_the_loads_of_its_only_reader_if_that_is_narrow(filters, also_output, in_loads):
     g = Graph()
     x = g.Relu(g.conv(g.input("x", 2, 8, 6, 6), 8, 32, 1, 1))

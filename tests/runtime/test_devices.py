@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import psutil
@@ -14,6 +15,7 @@ from gpu_runtime import NoDevice, Session, host, list_devices, open_device
 from gpu_runtime.drivers import compile_farm, discovery, opencl, opencl_compiler, opencl_target
 from gpu_runtime.errors import BuildFailed
 from tests.runtime.plans import PROGRAMS, check_lookup, lookup, program, some_ids
+from tests.service.support import eventually
 
 
 @pytest.fixture
@@ -132,12 +134,24 @@ def test_a_compiler_that_crashes_takes_only_its_helper_along():
         compile_farm.submit(sys.exit, PROGRAMS["bump"], math.inf).result()
 
 
+def helpers():
+    return [child for child in psutil.Process().children() if "compile_helper" in " ".join(child.cmdline())]
+
+
+def test_an_idle_helper_leaves_by_itself(monkeypatch):
+    compile_farm.wait_for_helpers_to_exit()
+    monkeypatch.setattr(compile_farm, "IDLE_SECONDS", 0.01)
+    assert compile_farm.submit(pickle.dumps, PROGRAMS["bump"], math.inf).result()
+    eventually(lambda: not any(thread.name == compile_farm._THREAD_NAME for thread in threading.enumerate()))
+    assert not helpers()
+
+
 def test_idle_helpers_leave_when_they_are_waited_for_and_come_back_for_more_work(monkeypatch):
     monkeypatch.setattr(compile_farm, "IDLE_SECONDS", 3600)
     for _ in range(2):
         assert compile_farm.submit(pickle.dumps, PROGRAMS["bump"], math.inf).result()
         compile_farm.wait_for_helpers_to_exit()
-        assert not [child for child in psutil.Process().children() if "compile_helper" in " ".join(child.cmdline())]
+        assert not helpers()
 
 
 def test_the_local_memory_trial_passes_where_the_array_fits(cpu):

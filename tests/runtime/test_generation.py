@@ -13,6 +13,7 @@ from planner import InvalidInput, Target
 from tests.kernels.compare import reference
 from tests.runtime.decoders import POSITIONS, VOCABULARY, compiled_decoder, decoder, greedy, settings
 from tests.runtime.rig import until
+from tests.switches import ALL_KERNELS
 
 SLOTS = 5
 KEYS = ("carried", "in place")
@@ -183,7 +184,7 @@ async def test_a_stream_is_refused_only_if_no_worker_has_a_slot(shared_pair):
         await generated(rig, key, [1], 4)
 
 
-@pytest.mark.skipif(not os.environ.get("FUSELINE_TEST_ALL_KERNELS"), reason="slow; set FUSELINE_TEST_ALL_KERNELS")
+@pytest.mark.skipif(not ALL_KERNELS, reason="slow; set FUSELINE_TEST_ALL_KERNELS")
 def test_tuning_a_plan_with_caches_drops_no_variant_and_leaves_the_answers(staged_cpu):
     built, prompt = compiled_decoder(Target(kind="gpu"), True, SLOTS), prompt_of(9)
     with Session(built, staged_cpu, tune=True) as session:

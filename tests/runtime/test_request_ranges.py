@@ -87,5 +87,6 @@ def test_rows_are_not_compared_in_pairs_in_a_huge_batch():
     assert compiled(FLATTENED, max={"n": 65536}).plan.batching is None
 
 
+@pytest.mark.usefixtures("default_variants")
 def test_requests_merge_on_nvidia_cards_too():
     assert compiled(PACKED, AMPERE).plan.batching.whole_requests
