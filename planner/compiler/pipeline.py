@@ -16,6 +16,7 @@ from planner.importer.inputs import request_inputs
 from planner.importer.lowering import import_graph
 from planner.importer.model_file import ModelFile
 from planner.importer.refusals import advice_on_faults
+from planner.ir.memo import forgetting
 from planner.ir.noise import Noise
 from planner.ir.scalar import Array
 from planner.kernels.variants import KernelLibrary
@@ -31,6 +32,7 @@ def compile_model(path: Path, options: Options, target: Target, *, fused: bool =
     return compile_together([(path, options)], target, fused=fused)[0]
 
 
+@forgetting()
 def compile_together(
     files: Sequence[tuple[Path, Options]], target: Target, *, fused: bool = True, sequences_only: Collection[Path] = ()
 ) -> list[Compiled]:
@@ -54,6 +56,7 @@ def compile_together(
     return [Compiled(replace(summary, weights_id=weights_id), assembler.weights) for summary in summaries]
 
 
+@forgetting()
 def interpret(
     path: Path, options: Options, inputs: Mapping[str, Array], *, noise: float = 0.0, seed: int | None = None
 ) -> dict[str, Array]:

@@ -7,7 +7,6 @@ ranges of sizes where they differ, and it is used only if they then always agree
 
 import math
 from fractions import Fraction
-from functools import lru_cache
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from planner.ir import index, scalar
 from planner.ir.dtypes import DType
 from planner.ir.expr import ONE, Expr, const, variable, walk
 from planner.ir.interpreter import Space
+from planner.ir.memo import remembered
 from planner.ir.rewrite import substitute
 from planner.ir.scalar import Array
 
@@ -66,7 +66,7 @@ def _combined(e: Expr, args: list[Ratio]) -> Ratio | None:
     return None
 
 
-@lru_cache(maxsize=256)
+@remembered
 def truncated(value: Expr) -> Expr | None:
     """The dimension that a float expression of the symbols gives when it is cast to an integer."""
     if not value.symbols:
@@ -75,7 +75,7 @@ def truncated(value: Expr) -> Expr | None:
     return ratio and _quotient_for(value, *ratio)
 
 
-@lru_cache(maxsize=256)
+@remembered
 def _quotient_for(value: Expr, top: Expr, bottom: Expr) -> Expr | None:
     """`top // bottom`, corrected to equal the whole part of `value` at every size. None if it cannot be."""
     symbols = sorted(value.symbols, key=lambda symbol: symbol.rank)

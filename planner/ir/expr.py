@@ -158,7 +158,9 @@ def _apply(op: str, *operands: Operand) -> Expr:
 
 def node(op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = None, low: int = 0, high: int = 0) -> Expr:
     """The one expression with this structure. Nothing is simplified."""
-    identity = (op, dtype._value_, args, repr(value) if isinstance(value, float) else value, type(value), low, high)
+    # A key that held the arguments or the tensor would keep them, and each collection would free one layer of a graph.
+    held = id(value) if op == "load" else repr(value) if isinstance(value, float) else value
+    identity = (op, dtype._value_, held, type(value), low, high, *map(id, args))
     if (found := _INTERNED.get(identity)) is not None:
         return found
     new = Expr()

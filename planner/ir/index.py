@@ -6,22 +6,20 @@ Division rounds down, and a divisor is never negative.
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 
 from planner.ir import polynomial as poly
 from planner.ir.dtypes import DType
 from planner.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, as_expr, const, node
+from planner.ir.memo import remembered
 from planner.ir.polynomial import Polynomial, terms
 
-_cached = lru_cache(maxsize=1 << 14)
 
-
-@_cached
+@remembered
 def add(a: Expr, b: Expr, scale: int = 1) -> Expr:
     return a if b is ZERO else _normal(poly.plus(terms(a), terms(b), scale))
 
 
-@_cached
+@remembered
 def multiply(a: Expr, b: Expr) -> Expr:
     return a if b is ONE else b if a is ONE else poly.expression(poly.times(terms(a), terms(b)))
 
@@ -61,7 +59,7 @@ def ceil_div(a: Expr, b: Expr | int) -> Expr:
     return (a + b - 1) // b
 
 
-@_cached
+@remembered
 def floordiv(a: Expr, d: Expr) -> Expr:
     if d is ZERO:
         return ZERO
@@ -90,7 +88,7 @@ def _floordiv_rest(a: Expr, d: Expr) -> Expr:
     return const(low) if low == high else node("floordiv", DType.INDEX, (a, d), None, low, high)
 
 
-@_cached
+@remembered
 def mod(a: Expr, d: Expr) -> Expr:
     if d is ZERO:
         return ZERO
@@ -158,7 +156,7 @@ def greatest(a: Expr) -> Expr | None:
     return None if least is None else add(ZERO, least, -1)
 
 
-@_cached
+@remembered
 def never_negative(a: Expr) -> bool:
     """Whether `a >= 0` can be proved, knowing that each variable stays below its extent."""
     if a.low >= 0 or a.high < 0:
@@ -256,7 +254,7 @@ def without_clamps(size: Expr) -> Expr:
     return size
 
 
-@_cached
+@remembered
 def less(a: Expr, b: Expr) -> Expr:
     excess = add(a, b, -1)
     if never_negative(excess):
@@ -293,7 +291,7 @@ def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     return _flatten(tuple(indices), tuple(shape))
 
 
-@_cached
+@remembered
 def _flatten(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
     return weighted_sum(zip(indices, strides(shape), strict=True))
 

@@ -1,9 +1,9 @@
 """Writes short Maps and single elements of constants into the expressions that load them."""
 
-from functools import lru_cache
 from itertools import islice
 
 from planner.ir.expr import Expr, const, walk
+from planner.ir.memo import remembered
 from planner.ir.primitives import Constant, Copy, Map, Reshape
 from planner.ir.rewrite import binding, branch, inline, map_loads, substitute
 from planner.ir.tensor import Tensor
@@ -40,7 +40,7 @@ def absorbed(load: Expr) -> Expr:
     return load
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered
 def _formula_at(axes: tuple[Expr, ...], body: Expr, access: tuple[Expr, ...]) -> Expr:
     """Each layer of a model repeats the same arithmetic on shapes."""
     return branch(access[0], substitute(body, binding(axes, access[1:])), 0)

@@ -1,10 +1,10 @@
 """Substitution. Rebuilt nodes pass through the simplifying constructors again."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
 
 from planner.ir import index, scalar
 from planner.ir.expr import FALSE, ONE, TRUE, Expr, Operand, as_expr, const, node, walk
+from planner.ir.memo import remembered
 from planner.ir.primitives import RowTable
 
 
@@ -34,7 +34,7 @@ def rebuild(expr: Expr, args: tuple[Expr, ...]) -> Expr:
     return node(expr.op, expr.dtype, args, expr.value, expr.low, expr.high)
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def _rebuild_sum(expr: Expr, args: tuple[Expr, ...]) -> Expr:
     factors, offset = expr.value
     return index.weighted_sum([*zip(map(const, factors), args, strict=True), (const(offset), ONE)])

@@ -1,14 +1,13 @@
 """Turns dimensions into the plain formulas that a plan holds."""
 
-from functools import lru_cache
-
 from planner.ir.expr import Expr, NotConstant
+from planner.ir.memo import remembered
 from planner.plan.formula import Apply, Formula
 
 _NAMES = {"product": "*", "floordiv": "//", "mod": "%", "less": "<", "equal": "==", "select": "if"}
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def formula(expr: Expr) -> Formula:
     if expr.op == "const":
         return int(expr.value)

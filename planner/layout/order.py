@@ -6,10 +6,10 @@ Indices stay logical, so no transposes are ever inserted.
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 from planner.ir.expr import Expr, walk
 from planner.ir.graph import Graph, in_order, is_row_major, redirected, static_tensors
+from planner.ir.memo import remembered
 from planner.ir.primitives import Attention, Contract, Input, Map, Primitive, Reduce
 from planner.ir.shaping import stored_copy
 from planner.ir.tensor import Tensor
@@ -71,7 +71,7 @@ def _following(body: Expr, axes: tuple[Expr, ...], last: tuple[Expr, ...], stati
     return tuple(sorted(order, key=lambda position: axes[position] in last))
 
 
-@lru_cache(maxsize=4096)
+@remembered
 def sorted_by_stride(address: Expr, axes: tuple[Expr, ...]) -> tuple[int, ...]:
     """Positions in `axes`, from the longest average step to the shortest. Axes that do not move keep their place."""
     origin = _estimate(address, {})

@@ -1,5 +1,6 @@
 """What holds for planning as a whole."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import sys
 import pytest
 
 from planner import ModelPlan
+from planner.ir.primitives import Constant
+from tests.kernels.nvidia import HOPPER
 from tests.planner import layers
 from tests.planner.graphs import CPU, GPU, Graph, compiled, planned, run_kernels
 
@@ -42,6 +45,19 @@ def test_no_name_from_the_model_reaches_the_source(target):
     x = g.input("secret */ input", "secret\nbatch", 32)
     y = g.Softmax(g.MatMul(x, g.weight(32, 32, name='secret"weight'), name="secret;node"), name="secret}")
     assert not any("secret" in program.source for program in compiled(g.model(y), target).plan.programs.values())
+
+
+@pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
+@pytest.mark.parametrize("model", [layers.encoder, layers.residual_network])
+@pytest.mark.usefixtures("default_variants")
+def test_the_process_keeps_no_weights_of_a_model_that_it_has_planned(model, target):
+    def constants():
+        gc.collect()
+        return {one for one in gc.get_objects() if type(one) is Constant}
+
+    before = constants()
+    compiled(model(1), target)
+    assert constants() <= before
 
 
 def test_a_deep_network_needs_no_recursion():

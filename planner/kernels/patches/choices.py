@@ -1,13 +1,13 @@
 """The ways to run a kernel of patches, and whether it is worth having. Times are in nanoseconds."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from math import sqrt
 from statistics import fmean
 from typing import NamedTuple
 
 from planner.fusion.group import Refused
 from planner.ir.index import value_at
+from planner.ir.memo import remembered
 from planner.kernels.common.candidate import Candidate
 from planner.kernels.patches import tensor
 from planner.kernels.patches.estimates import LAUNCH, Estimates
@@ -32,7 +32,7 @@ def candidates(spec: Spec, target: Target) -> Iterator[Candidate]:
         yield Candidate(None, Estimates(spec, target).apart)
 
 
-@lru_cache(maxsize=256)
+@remembered
 def judged(spec: Spec, target: Target) -> Verdict:
     """Over the shapes from the smallest to the largest. Raises `Refused` if no tiling fits.
 
