@@ -2,15 +2,18 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
+import psutil
 import pytest
 
 from bench.server import free_ports
 from service.cli import main
 from service.settings import Settings
-from tests.service.support import LINEAR, fuseline, serves, with_external_data
+from tests.service.support import LINEAR, descendants, eventually, fuseline, serves, with_external_data
 
 
 @pytest.fixture
@@ -33,8 +36,26 @@ def test_upload_sends_the_data_files_too(server, model, capsys):
 def test_upload_and_the_log_show_each_activity(server, tmp_path, capsys):
     graph = "novel (float[1237] x) => (float[1237] y) { y = Atan(x) }"  # No other test has compiled its kernel.
     onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}'), tmp_path / "novel.onnx")
-    assert main(["upload", str(tmp_path / "novel.onnx"), "--url", server.url]) == 0
-    assert re.search(r"Sent .*\nplanning\n.*compiling 1 of 1 kernels\n", capsys.readouterr().err, re.DOTALL)
+    shown, held = [], set()
+
+    def compiling_is_shown():
+        """Until then the compilers stand still, since they could finish between two looks at the progress."""
+        for helper in set(descendants(server, "gpu_runtime.drivers.compile_helper")) - held:
+            with suppress(psutil.NoSuchProcess):
+                helper.suspend()
+                held.add(helper)
+        shown.append(capsys.readouterr().err)
+        return "compiling" in "".join(shown) and "novel: compiling" in server.log.read_text()
+
+    with ThreadPoolExecutor(1) as thread:
+        status = thread.submit(main, ["upload", str(tmp_path / "novel.onnx"), "--url", server.url])
+        try:
+            eventually(compiling_is_shown)
+        finally:
+            for helper in held:
+                helper.resume()
+    assert status.result() == 0
+    assert re.search(r"Sent .*\nplanning\n.*compiling 1 of 1 kernels\n", "".join(shown), re.DOTALL)
     assert re.search("novel: planning.*novel: compiling 1 of 1.*novel: checking", server.log.read_text(), re.DOTALL)
     assert server.get("/api/uploads") == []
 

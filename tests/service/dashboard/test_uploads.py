@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from bench import tiny_models
 from tests.service.dashboard.browsing import MARKUP, drop, model_rows, press, sign_in
-from tests.service.support import LINEAR, serves, with_external_data
+from tests.service.support import LINEAR, descendants, eventually, serves, with_external_data
 from tests.service.tasks.folders import write
 
 
@@ -120,8 +120,13 @@ def test_progress_outlasts_a_lost_connection_and_a_reload_and_shows_for_any_uplo
     expect(card).to_have_count(0)
 
     assert keyed.put("patient", LINEAR.onnx, "max=batch:6&wait=false").status_code == 202
-    page.reload()
-    expect(card).to_contain_text("patient")
+    (planning,) = eventually(lambda: descendants(keyed, "service.supervisor.planning_child.main"))
+    planning.suspend()
+    try:
+        page.reload()
+        expect(card).to_contain_text("patient")
+    finally:
+        planning.resume()
     expect(model_rows(page, "patient")).to_have_count(2)
     keyed.http.delete("/api/models/patient")
 
