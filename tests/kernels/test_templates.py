@@ -4,10 +4,11 @@ from dataclasses import fields
 
 import pytest
 from jinja2 import nodes
+from jinja2.runtime import Macro
 
 from planner.kernels import chain, tensor_maps, variants  # noqa: F401  Importing them defines every record.
 from planner.kernels.writer.holes import BodyHoles, Holes
-from planner.kernels.writer.rendering import TEMPLATES
+from planner.kernels.writer.rendering import TEMPLATES, helper_macro
 
 RECORDS = [record for base in (Holes, BodyHoles) for record in base.__subclasses__() if record is not BodyHoles]
 
@@ -35,3 +36,9 @@ def test_a_record_has_the_holes_of_its_template_and_no_others(record):
     assert holes - launch <= read
     given = {"source", "target", "loop", "caller", *TEMPLATES.globals}
     assert read - bound - given <= holes
+
+
+@pytest.mark.parametrize("file", TEMPLATES.list_templates(filter_func=lambda name: name.startswith("writer/helpers/")))
+def test_each_helper_is_found_in_its_own_file(file):
+    macros = {name: one for name, one in vars(TEMPLATES.get_template(file).module).items() if isinstance(one, Macro)}
+    assert macros and {name: helper_macro(name) for name in macros} == macros

@@ -9,9 +9,10 @@ from jinja2.runtime import Macro
 from planner.ir.dtypes import DType
 from planner.kernels.writer.dialect import VECTOR_ELEMENTS
 
+_LOADER = PackageLoader("planner.kernels", ".")
 # Jinja's usual braces collide with C and PTX. A line that starts with % is a statement, and ${...} is a value.
 TEMPLATES = Environment(
-    loader=PackageLoader("planner.kernels", "."),
+    loader=_LOADER,
     undefined=StrictUndefined,
     line_statement_prefix="%",
     block_start_string="<%",
@@ -23,15 +24,21 @@ TEMPLATES = Environment(
     auto_reload=False,
 )
 TEMPLATES.globals.update(DType=DType, VECTOR_ELEMENTS=VECTOR_ELEMENTS)
+_MACRO = re.compile(r"^% macro (\w+)", re.MULTILINE)
 _STRING = re.compile(r'"[^"]*"|//.*')
 
 
+def helper_macro(name: str) -> Macro:
+    """A function that a kernel includes on demand. The macro takes the source and the name to define."""
+    macro: Macro = getattr(TEMPLATES.get_template(_helper_files()[name]).module, name)
+    return macro
+
+
 @cache
-def helper_macros() -> dict[str, Macro]:
-    """The functions that a kernel includes on demand. Each macro takes the source and the name to define."""
+def _helper_files() -> dict[str, str]:
+    """The template of each macro. Compiling all of them to find out would take longer than planning a small model."""
     files = TEMPLATES.list_templates(filter_func=lambda name: name.startswith("writer/helpers/"))
-    exports = (vars(TEMPLATES.get_template(file).module) for file in files)
-    return {name: value for exported in exports for name, value in exported.items() if isinstance(value, Macro)}
+    return {name: file for file in files for name in _MACRO.findall(_LOADER.get_source(TEMPLATES, file)[0])}
 
 
 def indented(text: str) -> str:

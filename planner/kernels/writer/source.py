@@ -12,7 +12,7 @@ from planner.kernels.writer.block import Block, bare
 from planner.kernels.writer.dialect import STORED_TYPES
 from planner.kernels.writer.holes import BodyHoles
 from planner.kernels.writer.prelude import Prelude
-from planner.kernels.writer.rendering import helper_macros, indented
+from planner.kernels.writer.rendering import helper_macro, indented
 from planner.plan import Parts, Pointer, Program
 from planner.target import Target
 
@@ -80,7 +80,7 @@ class Source:
         """Include a function from `helpers/`, and give its name."""
         name = "_".join(map(str, (macro, *args)))
         if name not in self._helpers:
-            self._helpers[name] = str(helper_macros()[macro](self, name, *args)).strip()
+            self._helpers[name] = str(helper_macro(macro)(self, name, *args)).strip()
         return name
 
     def call(
