@@ -3,4 +3,4 @@
 import os
 
 ALL_KERNELS = bool(os.environ.get("FUSELINE_TEST_ALL_KERNELS"))
-"""Writing and building kernels is slow, so without this a sweep keeps only a few cases of each path."""
+"""Without this, a slow sweep keeps only some of its cases, and at least one of each path."""

@@ -3,9 +3,10 @@
 import pytest
 
 from tests.kernels.sweep import check_seed
+from tests.switches import ALL_KERNELS
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
-@pytest.mark.parametrize("seed", range(1, 4))
+@pytest.mark.parametrize("seed", [1, 2, 3] if ALL_KERNELS else [1, 2])
 def test_a_random_graph(cpu, seed, fused):
     check_seed(cpu, cpu.target, seed, fused)

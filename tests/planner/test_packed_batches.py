@@ -18,6 +18,7 @@ from tests.kernels.compare import reference
 from tests.planner.graphs import GPU, Graph, compiled, saved, stored
 from tests.planner.packed_graphs import BOUNDS, ENCODERS, assert_each_as_alone, interpret_packed, rows_of
 from tests.planner.random_graphs import RandomGraph
+from tests.switches import ALL_KERNELS
 
 
 def packed_and_alone(model, **options):
@@ -58,7 +59,7 @@ def packs_rightly(seed):
     return True
 
 
-@pytest.mark.parametrize("first", range(0, 160, 80))
+@pytest.mark.parametrize("first", [0, 80] if ALL_KERNELS else [0])
 def test_random_graphs_pack_rightly_or_not_at_all(first):
     assert 10 <= sum(map(packs_rightly, range(first, first + 80))) <= 70
 

@@ -21,6 +21,7 @@ from service.protocol.classification import classify
 from service.protocol.known_headers import KnownHeaders
 from service.protocol.protobuf import MESSAGES
 from service.protocol.request import InferRequest
+from tests.switches import ALL_KERNELS
 
 
 def body(data, datatype="FP32", shape=(2, 2), **more):
@@ -178,7 +179,7 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=500, deadline=None, derandomize=True)
+@settings(max_examples=500 if ALL_KERNELS else 250, deadline=None, derandomize=True)
 @given(st.sampled_from(sorted(tensors.DTYPES)), st.data())
 def test_any_value_in_any_place_is_read_or_refused(datatype, data):
     document = json.loads(body([[1, 0], [0, 1]], datatype, parameters={"binary_data_size": None}))

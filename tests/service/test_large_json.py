@@ -18,6 +18,7 @@ from service.frontend import helpers
 from service.protocol import http_codec, large_json, task_requests
 from tests.runtime.rig import until
 from tests.service.support import descendants, refusal
+from tests.switches import ALL_KERNELS
 
 
 def outcome(text):
@@ -35,7 +36,7 @@ def in_slices(text, size):
         return outcome(text)
 
 
-@settings(max_examples=600, deadline=None, derandomize=True)
+@settings(max_examples=600 if ALL_KERNELS else 300, deadline=None, derandomize=True)
 @given(arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3), st.integers(1, 20), st.data())
 def test_slices_read_as_the_whole_does_whatever_is_typed_into_it(shape, size, data):
     datatype = data.draw(st.sampled_from(["FP32", "INT64"]))

@@ -25,7 +25,9 @@ def test_fifty_shapes_neither_compile_nor_allocate(minilm, start):
     assert main(["upload", "hf:Xenova/all-MiniLM-L6-v2", "--name", "minilm", "--url", server.url]) == 0
     assert server.get("/api/models")[0]["versions"][0]["bounds"]["sequence_length"] == 512
     client = tritonclient.http.InferenceServerClient(server.address)
-    reference = onnxruntime.InferenceSession(minilm)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # Others would spin while the server works.
+    reference = onnxruntime.InferenceSession(minilm, options)
     random = np.random.default_rng(0)
     shapes = [(1 + position % 5, length) for position, length in enumerate(range(1, 96, 2))] + [(1, 512), (17, 12)]
     assert len(set(shapes)) == 50
