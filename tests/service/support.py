@@ -2,7 +2,6 @@
 
 import datetime
 import ipaddress
-import itertools
 import socket
 import subprocess
 import sys
@@ -116,10 +115,15 @@ def grpc_channel(server):
 
 @contextmanager
 def unfinished(*requests):
-    """The requests of a gRPC call, which sends these and then nothing until the block ends."""
+    """Makes the requests of gRPC calls, each of which sends these and then nothing until the block ends."""
     over = threading.Event()
+
+    def for_one_call():  # Each call reads in its own thread, and threads that share an iterator can crash Python.
+        yield from requests
+        over.wait()
+
     try:
-        yield itertools.chain(requests, iter(over.wait, True))
+        yield for_one_call
     finally:
         over.set()
 

@@ -74,7 +74,7 @@ def test_grpc_connections_that_fail_are_given_back(small, greeting):
 def test_grpc_calls_are_capped_and_given_back(small):
     with grpc_channel(small) as channel:
         with unfinished() as nothing:
-            calls = [channel.stream_unary(GRPC_LIVE).future(nothing) for _ in range(CONNECTIONS + 3)]
+            calls = [channel.stream_unary(GRPC_LIVE).future(nothing()) for _ in range(CONNECTIONS + 3)]
             eventually(lambda: sum(call.done() for call in calls) >= 3, 10)
             assert live(channel) == "RESOURCE_EXHAUSTED"
             assert [call.code().name for call in calls if call.done()] == ["RESOURCE_EXHAUSTED"] * 3

@@ -41,7 +41,7 @@ def unread(server, method, count=1):
     """A call that sends requests. As a stream, it reads no answer until it is asked for one."""
     with channel(server) as connection, unfinished(*[REQUEST] * count) as requests:
         # A call that nothing refers to is cancelled. A busy machine may need a second try at the handshake.
-        call = connection.stream_stream(method)(requests, wait_for_ready=True)
+        call = connection.stream_stream(method)(requests(), wait_for_ready=True)
         yield call
 
 

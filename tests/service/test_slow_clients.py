@@ -61,7 +61,7 @@ def either(request):
 def silent_call(plain):
     """A gRPC call gets ten read timeouts, which pass while the other tests run."""
     with grpc_channel(plain) as channel, unfinished() as nothing:
-        yield channel.stream_unary(GRPC_LIVE).future(nothing)
+        yield channel.stream_unary(GRPC_LIVE).future(nothing())
 
 
 def test_a_client_that_stops_reading_is_dropped(either):
