@@ -4,7 +4,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 from unittest import mock
@@ -42,10 +42,9 @@ class Layer(ABC):
         """Its inputs and outputs have the types and the order of axes that a layer has inside a model."""
 
     def compile(self, target: Target) -> Compiled:
-        """The general plan alone, with more variants than the few that the present constants favour."""
+        """A plan with more variants than the few that the present constants favour."""
         with self._file() as path, mock.patch.object(variants, "SHORT_LIST", self.listed):
-            compiled = compile_model(path, self._options, target)
-        return replace(compiled, plan=replace(compiled.plan, extra=()))
+            return compile_model(path, self._options, target)
 
     def spec(self, target: Target) -> Spec:
         with self._file() as path:
