@@ -32,13 +32,13 @@ class Export:
 
 
 class Positional(torch.nn.Module):  # type: ignore[misc]
-    """Takes tensors by position and returns a tuple, as the exporters want."""
+    """Takes a tuple of tensors and returns one, as the exporters want. PyTorch 2.9 fails on `*tensors`."""
 
     def __init__(self, export: Export) -> None:
         super().__init__()
         self.model, self.export = export.model, export
 
-    def forward(self, *tensors: torch.Tensor) -> Any:
+    def forward(self, tensors: tuple[torch.Tensor, ...]) -> Any:
         if self.export.call:
             return self.export.call(self.model, *tensors)
         result = self.model(**dict(zip(self.export.inputs, tensors, strict=True)))
@@ -146,7 +146,7 @@ def export(name: str, path: Path) -> None:
         options = {"dynamic_shapes": (tuple(axes.values()),), "opset_version": plan.opset, "verbose": False}
     examples = tuple(example for example, _ in plan.inputs.values())
     torch.onnx.export(
-        Positional(plan).eval(), examples, path, input_names=[*axes], output_names=plan.outputs, **options
+        Positional(plan).eval(), (examples,), path, input_names=[*axes], output_names=plan.outputs, **options
     )
 
 
