@@ -152,7 +152,7 @@ def _peer(entry: Entry, judge: Connection) -> None:
         with _reported([case], judge):
             started = time.monotonic()
             module = torch.compile(network, dynamic=False) if case.engine == "compiled" else network
-            runs[case] = recorded(module, inputs), time.monotonic() - started
+            runs[case] = recorded(lambda *tensors, module=module: module(tensors), inputs), time.monotonic() - started
     model = _exported(judge)
     _await_turn(judge)
 

@@ -21,7 +21,7 @@ _ENDS_OF_BRANCHES = ("layer.2.normalization", "layer.3.normalization", "reduce_1
 
 
 class Network(torch.nn.Module):  # type: ignore[misc]
-    """A transformers model that takes positional tensors and returns a tuple, as exporters and compilers want."""
+    """A transformers model that takes a tuple of tensors and returns one. PyTorch 2.9 cannot export `*inputs`."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Network(torch.nn.Module):  # type: ignore[misc]
                 _calibrate(self.body)
         self.eval().requires_grad_(False)
 
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(self, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         result = self.body(**dict(zip(self.model.input_names, inputs, strict=True)))
         return tuple(result[name] for name in self.model.output_names)
 
@@ -116,12 +116,12 @@ def export(model: Model, path: Path, samples: Path) -> None:
         options["opset_version"] = 17
     names = {"input_names": list(model.input_names), "output_names": list(model.output_names)}
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(network, inputs(model, 2), str(path), verbose=False, **names, **options)
+        torch.onnx.export(network, (inputs(model, 2),), str(path), verbose=False, **names, **options)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     given = inputs(model, model.rows)
     with torch.no_grad():
-        answers = network.to(device)(*(tensor.to(device) for tensor in given))
+        answers = network.to(device)(tuple(tensor.to(device) for tensor in given))
     tensors = zip((*model.input_names, *model.output_names), (*given, *answers), strict=True)
     np.savez(samples, **{name: tensor.cpu().numpy() for name, tensor in tensors})
