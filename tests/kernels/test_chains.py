@@ -20,13 +20,14 @@ from gpu_runtime.tuning.tuner import Tuner
 from planner import InvalidInput
 from planner.kernels import variants
 from planner.kernels.chain import ChainStep, build_chain, fit_one_chain
+from tests.kernels import each_skeleton
 from tests.kernels.cases import CASES, SEQUENCES, Case, integers
 from tests.kernels.compare import assert_close, check
 from tests.kernels.launches import launches
 from tests.kernels.nvidia import HOPPER, check_every_variant, open_card
 from tests.kernels.patches import joined_whatever_it_costs
 from tests.planner import layers
-from tests.planner.graphs import Graph, compiled
+from tests.planner.graphs import Graph, compiled, run_kernels
 from tests.runtime.rig import Rig
 
 CHAINED = dataclasses.replace(HOPPER, slow_launches=True)
@@ -128,6 +129,22 @@ def test_chains_compile_with_nvrtc(capability, precision, name):
     chain = build_chain({key: model.programs[key] for key in keys}, target)
     log = nvrtc.compile_cuda(chain.program.source, nvrtc.architecture_of(capability)).log
     assert "Potential Performance Loss" not in log
+
+
+def test_each_skeleton_that_fits_a_chain_compiles_in_one():
+    nvrtc = pytest.importorskip("gpu_runtime.drivers.nvrtc")
+    found = {}
+    for run in each_skeleton.RUNS:
+        if re.search("split|parts", run.label):  # These forms need clusters, which chains lack.
+            continue
+        built, choose, _ = each_skeleton.prepare(run, CHAINED)
+        for kernel in run_kernels(built.plan.general):
+            program = built.plan.programs[kernel.variants[choose(kernel)].program]
+            if fit_one_chain([program], CHAINED):
+                found.setdefault(program.entry, program)
+    assert "fuseline_contraction_narrow" in found
+    for entry, program in found.items():
+        nvrtc.compile_cuda(build_chain({entry: program}, CHAINED).program.source, "sm_90a")
 
 
 def test_the_copy_engine_reads_only_after_its_fences(monkeypatch):
