@@ -3,12 +3,15 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from heapq import nlargest
 
 from gpu_runtime.drivers.cache import digest
 from gpu_runtime.engine.chaining import can_chain
 from gpu_runtime.engine.dispatch import Dispatch, Dispatcher
 from gpu_runtime.engine.model import Model
-from planner.plan import Kernel
+from planner import ModelPlan, Plan
+from planner.kernels.chain import fit_one_chain
+from planner.plan import Kernel, Program
 from planner.plan.formula import evaluate
 from planner.plan.samples import sample_dims, sample_lengths
 
@@ -65,12 +68,14 @@ def contests_of(model: Model) -> list[Contest]:
     for index, dispatcher in enumerate(model.dispatchers):
         shapes: dict[object, dict[str, int] | None] = {}
         runnable: dict[object, Collection[int]] = {}
+        widest: dict[object, list[Program]] = {}
         for position in dispatcher.winners:
             kernel = dispatcher.plan.kernels[position]
             for number, choice in enumerate(kernel.choices if len(kernel.variants) > 1 else ()):
                 if (wanted := tuple(choice.dims.items())) not in shapes:
                     shapes[wanted] = dims = sample_dims(model.plan, dispatcher.plan, wanted=choice.dims)
                     runnable[wanted] = () if dims is None else dispatcher.runnable(dims)
+                    widest[wanted] = [] if dims is None else _widest_in_chains(model.plan, dispatcher.plan, dims)
                 if (dims := shapes[wanted]) is None or position not in runnable[wanted]:
                     continue
                 same = index, number, choice.variant, wanted, kernel.variants
@@ -82,7 +87,8 @@ def contests_of(model: Model) -> list[Contest]:
                     ]
                     ways = [(dispatch.program, dispatch.grid, dispatch.scalars) for dispatch in dispatches]
                     key = digest(ways, choice.variant, model.plan.sizes_of(dims))
-                    noise, penalties = model.device.timing_noise, _penalties(model, dispatcher, dispatches, dims)
+                    noise = model.device.timing_noise
+                    penalties = _penalties(model.plan, dispatcher, dispatches, dims, widest[wanted])
                     contests[same] = Contest(key, index, kernel, number, dims, lengths, dispatches, noise, penalties)
                 contests[same].positions.append(position)
     return [
@@ -96,9 +102,18 @@ def launches_anything(kernel: Kernel, dispatch: Dispatch) -> bool:
     return all(dispatch.grid) or kernel.variants[dispatch.variant].apart
 
 
-def _penalties(model: Model, dispatcher: Dispatcher, dispatches: list[Dispatch], dims: dict[str, int]) -> list[float]:
+def _widest_in_chains(model: ModelPlan, plan: Plan, dims: dict[str, int]) -> list[Program]:
+    """The default with the most threads that a GPU's chain can take, if any. Its chain has fewer registers a thread."""
+    defaults = Dispatcher(plan).dispatches(dims) if model.target.chains and model.target.kind == "gpu" else []
+    programs = (model.programs[one.program] for one in defaults if can_chain(model, plan, one, dims))
+    return nlargest(1, programs, key=lambda program: program.group[0])
+
+
+def _penalties(
+    model: ModelPlan, dispatcher: Dispatcher, dispatches: list[Dispatch], dims: dict[str, int], widest: list[Program]
+) -> list[float]:
     def chained(dispatch: Dispatch) -> bool:
-        return can_chain(model.plan, dispatcher.plan, dispatch, dims)
+        return can_chain(model, dispatcher.plan, dispatch, dims)
 
     def has_chained_variant(position: int) -> bool:
         variants = range(len(dispatcher.plan.kernels[position].variants))
@@ -109,5 +124,8 @@ def _penalties(model: Model, dispatcher: Dispatcher, dispatches: list[Dispatch],
         for position in (dispatches[0].position - 1, dispatches[0].position + 1)
         if position in dispatcher.winners
     ]
-    in_chain = model.plan.target.chains and neighbours and all(map(has_chained_variant, neighbours))
-    return [_BROKEN_CHAIN_SECONDS if in_chain and not chained(dispatch) else 0.0 for dispatch in dispatches]
+    if not (model.target.chains and neighbours and all(map(has_chained_variant, neighbours))):
+        return [0.0] * len(dispatches)
+    alone = list(filter(chained, dispatches))
+    together = [one for one in alone if fit_one_chain([model.programs[one.program], *widest], model.target)]
+    return [0.0 if dispatch in (together or alone) else _BROKEN_CHAIN_SECONDS for dispatch in dispatches]

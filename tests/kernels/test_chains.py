@@ -101,6 +101,24 @@ def test_the_tuner_breaks_a_chain_only_for_a_gain_that_pays_for_the_launches(lea
     assert fits[winner] == stays_in_chain
 
 
+def test_the_tuner_keeps_to_variants_that_fit_one_chain_together(tmp_path):
+    g = Graph()
+    x = g.input("x", 1, 197, 768)
+    plan = compiled(g.model(g.linear(layers.attention(g, x, None, 12, 64), 768, 768)), CHAINED, precision="fp16").plan
+    device = SimpleNamespace(target=CHAINED, timing_noise=0.0, measurements=DiskCache(tmp_path / "devices/d/timings"))
+    model = Model(device, plan)
+    (dispatcher,) = model.dispatchers
+
+    def chosen():
+        return [plan.programs[dispatch.program] for dispatch in dispatcher.dispatches({})]
+
+    assert all(fit_one_chain([program], CHAINED) for program in chosen()) and not fit_one_chain(chosen(), CHAINED)
+    for contest in Tuner(model, None)._contests:
+        device.measurements.write(contest.key, json.dumps([10e-6] * len(contest.dispatches)).encode())
+    Tuner(model, None)
+    assert fit_one_chain(chosen(), CHAINED)
+
+
 @pytest.mark.usefixtures("default_variants")
 def test_a_table_deals_each_group_into_one_ticket():
     case = CASES["encoder"]()
