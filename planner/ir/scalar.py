@@ -112,7 +112,9 @@ def _lift(op: str, args: tuple[Expr, ...]) -> Expr | None:
         result = _ON_INDICES[op](*indices)
     else:
         return None
-    return result if result.dtype is DType.BOOL or _fits(result, args[0].dtype) else None
+    # Kernels compute indices as signed numbers, so the upper half of uint64 is out of their reach.
+    fits = _fits(result, args[0].dtype) and _fits(result, DType.I64)
+    return result if result.dtype is DType.BOOL or fits else None
 
 
 def _fits(value: Expr, dtype: DType) -> bool:

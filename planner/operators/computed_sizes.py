@@ -28,6 +28,10 @@ def _long(size: Expr | int) -> Expr:
     return cast(size, DType.I64)
 
 
+def _unsigned(value: Expr) -> Expr:
+    return cast(value, DType.U64)
+
+
 def within_reach(step: int) -> int:
     """A slice's step, cut to one that is just as far past the end of any axis, but cannot overflow a sum."""
     return max(min(step, _LONGEST_STEP), -_LONGEST_STEP)
@@ -41,20 +45,31 @@ def range_of(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     if step.op != "const":
         require_value(node, ~equal(step, 0), "the step must not be 0")
     if not floats:
-        count = _steps_in(stop - first, step)
+        count = _range_length(first, stop, step)
     else:
         exact = step.constant in (1, -1)
         steps = (stop - first) * step if exact else cast(stop - first, DType.F64) / cast(step, DType.F64)
         count = cast(apply("ceil", select(less(steps, _FAR), maximum(steps, 0), _FAR)), DType.I64)
     size = measured_size(node, count, "the length of the range", lenient=True)
-    return compute([size], lambda i: cast(i[0], step.dtype) * step + first, start.dtype)
+    return compute([size], lambda i: range_element(first, step, i[0]), start.dtype)
 
 
-def _steps_in(distance: Expr, step: Expr) -> Expr:
-    """How many steps start short of the distance; not positive if there are none."""
-    if step.constant == 1:
-        return distance
-    return (distance + step - select(less(step, 0), _long(-1), 1)) / step
+def range_element(first: Expr, step: Expr, position: Expr) -> Expr:
+    if step.dtype.is_float or (step.op == "const" and abs(step.value) * position.high < _FAR):
+        return cast(position, step.dtype) * step + first
+    # The distance from the first element may overflow an int64. Only for unsigned numbers is the result then defined.
+    return _long(_unsigned(position) * _unsigned(step) + _unsigned(first))
+
+
+def _range_length(first: Expr, stop: Expr, step: Expr) -> Expr:
+    """Of a range of integers, whose ends may be too far apart for an int64. Not positive if the range is empty."""
+    if step.constant == 1 and (known := as_dimension(first)) is not None and known.low >= 0:
+        return stop - first  # In this form it is seen to equal other sizes, and to have their limits.
+    backward = less(step, 0)
+    low, high = select(backward, stop, first), select(backward, first, stop)
+    stride = select(backward, 0 - _unsigned(step), _unsigned(step))
+    further = (_unsigned(high) - _unsigned(low) - 1) / stride
+    return select(less(low, high), _long(minimum(further, _FAR)) + 1, 0)
 
 
 def new_shape(node: Node, x: Tensor, shape: Tensor, allowzero: int) -> list[Expr]:
@@ -133,9 +148,14 @@ def _span(node: Node, size: Expr, start: Expr, end: Expr, step: int) -> tuple[Ex
     most = index.ceil_div(size, abs(step))
     if step > 0 and (width := _added(start, end)) is not None:
         most = minimum(most, const(-(-width // step)))
-    count = measured_size(node, _steps_in(stop - first, _long(step)), "the length of the slice", most, lenient=True)
+    count = measured_size(node, _steps_in(stop - first, step), "the length of the slice", most, lenient=True)
     node.require(scalar.less_equal(count, size), "a slice must not be longer than its axis")
     return scalar.clamped(first, 0, size), count
+
+
+def _steps_in(distance: Expr, step: int) -> Expr:
+    """How many steps start short of the distance; not positive if there are none."""
+    return (distance + (step - 1 if step > 0 else step + 1)) / step
 
 
 def _added(start: Expr, end: Expr) -> int | None:

@@ -62,14 +62,16 @@ def range_of(node: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_t
         return computed_sizes.range_of(node, start, limit, delta)
     if not start.dtype.is_float:
         low, high, stride = node.size(start), node.size(limit), int(node.size(delta))
-        return compute([steps_between(low, high, stride)], lambda i: low + i[0] * stride, start.dtype)
+        first, step = cast(low, DType.I64), const(stride, DType.I64)
+        length = steps_between(low, high, stride)
+        return compute([length], lambda i: computed_sizes.range_element(first, step, i[0]), start.dtype)
     (first,), (stop,), (step,) = map(known_values.elements_of, (start, limit, delta))
     if step.constant == 0:
         raise InvalidModel("the step is 0")
     steps = apply("ceil", cast(stop - first, DType.F64) / cast(step, DType.F64))
     if (count := float_sizes.truncated(steps)) is None:
         raise NotConstant(steps) if steps.symbols else InvalidModel("the range has no end")
-    return compute([maximum(count, 0)], lambda i: cast(i[0], step.dtype) * step + first, start.dtype)
+    return compute([maximum(count, 0)], lambda i: computed_sizes.range_element(first, step, i[0]), start.dtype)
 
 
 def steps_between(start: Expr, stop: Expr, step: int) -> Expr:
