@@ -4,6 +4,7 @@ Expressions are immutable and interned, so `is` tests structural equality and co
 them with the operators here and the functions of `index` and `scalar`, which simplify as they go.
 """
 
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
@@ -17,6 +18,7 @@ from planner.ir.traversal import post_order
 
 _NO_LEAVES: frozenset["Expr"] = frozenset()
 _INTERNED: WeakValueDictionary[tuple[Any, ...], "Expr"] = WeakValueDictionary()
+_interning = threading.Lock()
 
 
 class NotConstant(Exception):
@@ -180,8 +182,8 @@ def node(op: str, dtype: DType, args: tuple[Expr, ...] = (), value: Any = None, 
     new.symbols = frozenset((new,)) if op == "symbol" else symbols
     new.loads = (*loads, new) if op in ("load", "read", "result", "register") else loads
     new.rank = hash(tuple(ranks))
-    _INTERNED[identity] = new
-    return new
+    with _interning:  # Another thread that is planning may have made the same expression meanwhile.
+        return _INTERNED.setdefault(identity, new)
 
 
 def const(value: Any, dtype: DType = DType.INDEX) -> Expr:

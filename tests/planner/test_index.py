@@ -3,6 +3,8 @@
 import itertools
 import operator
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -70,3 +72,18 @@ def test_ranges_remove_divisions_and_tests():
     assert (i * 6 + j) % 6 is j
     assert i // N is ZERO
     assert index.less(i, N) is TRUE
+
+
+def test_threads_that_make_an_expression_at_once_get_the_same_one():
+    both = threading.Barrier(2, timeout=60)
+
+    class Name(str):
+        """A name is formatted only for an expression that has been looked for and not found."""
+
+        def __format__(self, spec):
+            both.wait()
+            return str(self)
+
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda _: symbol(Name("n"), 1, 4), range(2))
+    assert first is second
