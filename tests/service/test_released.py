@@ -55,6 +55,7 @@ def test_python_names(released):
     for path, names in released["python"].items():
         module = importlib.import_module(path)
         assert [name for name in names if not hasattr(module, name)] == [], path
+        assert set(names) <= set(dir(module)), path
         assert set(names) <= set(getattr(module, "__all__", names)), path
 
 
