@@ -8,7 +8,7 @@ from planner.importer.measuring import abbreviated, depends_on_values, shape_fro
 from planner.importer.node import Node, operator
 from planner.ir import index, shaping
 from planner.ir.dtypes import DType
-from planner.ir.expr import ONE, ZERO, Expr, NotConstant, symbol
+from planner.ir.expr import ONE, ZERO, Expr, NotConstant, const, symbol
 from planner.ir.rewrite import substitute
 from planner.ir.scalar import apply, cast, equal, less, less_equal, maximum, minimum, select
 from planner.ir.shaping import broadcast_load
@@ -170,6 +170,8 @@ def _takes_one_position(node: Node, size: Expr, start: Expr, end: Expr, step: in
         return True
     higher = {s: symbol(s.value, s.low, 2 * s.high + 2) for e in (size, start, end) for s in e.symbols}
     size, start, end = (substitute(e, higher) for e in (size, start, end))
+    if start.op == end.op == "const" and _span(const(size.high), start, end, step)[1] is ZERO:
+        return False  # `x[-3:1]` is empty on every long axis.
     return _span(size, start, end, step)[1].high == 1
 
 

@@ -82,6 +82,13 @@ def test_a_low_bound_does_not_rule_out_an_empty_slice(start, end, tmp_path):
     Example(text, [(1,), (2,)], weights=weights).check(tmp_path, run_kernels, options=Options(max={"n": 2}))
 
 
+@pytest.mark.parametrize(("start", "end", "step"), [(-3, 1, 1), (-1, 2, 1), (0, -3, -1)])
+def test_a_slice_may_take_one_position_of_a_short_axis_and_none_of_a_long_one(start, end, step, tmp_path):
+    weights = {"start": [start], "end": [end], "axes": [0], "step": [step]}
+    example = Example("(float[n,3] x) => (y) { y = Slice(x, start, end, axes, step) }", [(1,), (9,)], weights=weights)
+    example.check(tmp_path, run_kernels, options=Options(max={"n": 9}))
+
+
 @pytest.mark.parametrize(("step", "end"), [(2**63 - 1, 2**63 - 1), (1 - 2**63, -(2**63))])
 @pytest.mark.parametrize("inputs", ["float[n,3] x", "float[n,3] x, int64[1] start"])
 def test_a_slice_with_the_longest_step_takes_its_first_position(inputs, step, end, tmp_path):
