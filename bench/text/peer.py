@@ -73,10 +73,13 @@ def export(folder: Path, kind: str) -> None:
 def answer(folder: Path, kind: str, inputs_file: str) -> Any:
     """A row of numbers for each input, or else its score for each label. Pictures are given by their paths."""
     inputs = json.loads(Path(inputs_file).read_bytes())
-    if kind in ("classify", "pictures"):
-        task = "image-classification" if kind == "pictures" else "text-classification"
-        pipeline = transformers.pipeline(task, str(folder), device="cpu")
-        return pipeline(inputs, top_k=5, **({} if kind == "pictures" else {"truncation": True}))
+    if kind == "classify":
+        return transformers.pipeline("text-classification", str(folder), device="cpu")(inputs, top_k=5, truncation=True)
+    if kind == "pictures":
+        # Where torchvision is installed, transformers would resize with that, and get slightly different pixels.
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+        pipeline = transformers.pipeline("image-classification", str(folder), image_processor=processor, device="cpu")
+        return pipeline(inputs, top_k=5)
     import sentence_transformers
 
     if kind == "rerank":
