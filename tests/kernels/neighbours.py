@@ -30,8 +30,10 @@ from tests.planner.graphs import saved
 EXTREMES = (1e6, -1.7e9, 3.4e38, -3.4e38, np.inf, -np.inf, np.nan)
 _WINOGRAD_ERROR = 1e-4
 """An outlier moves its tile from Winograd's sums to the direct ones, which round differently."""
-_ALWAYS_RELATED = {"ConvTranspose": 1, "RNN": 2, "GRU": 2, "LSTM": 2, "GridSample": 1, "DeformConv": 2, "Resize": 1}
-"""Inputs for which onnxruntime cannot vouch. It skips a weight's product with a zero, and ignores a NaN coordinate."""
+_ALWAYS_RELATED = {"ConvTranspose": [1], "GridSample": [1], "DeformConv": [2], "Resize": [1], "Unique": [0]}
+_ALWAYS_RELATED |= dict.fromkeys(("RNN", "GRU", "LSTM"), range(8))
+"""Inputs for which onnxruntime cannot vouch. It skips a weight's product with a zero, ignores a NaN coordinate, takes a
+NaN for a duplicate, and turns a recurrent gate's NaN into a number. `test_neighbours.py` checks those layers' rows."""
 
 
 @dataclass
@@ -62,8 +64,8 @@ def violations(subject, device, target, precision="fp32"):
     """How many unrelated results were compared, and a line for each run in which some changed."""
     options = Options(precision=precision, **subject.options)
     compared, found = 0, []
-    nodes = [node for node in subject.model.graph.node if node.op_type in _ALWAYS_RELATED]
-    related = {name for node in nodes for name in node.input[_ALWAYS_RELATED[node.op_type] :][:1]}
+    operands = ((node.op_type, *operand) for node in subject.model.graph.node for operand in enumerate(node.input))
+    related = {name for op, position, name in operands if position in _ALWAYS_RELATED.get(op, ())}
     with saved(subject.model) as path, np.errstate(all="ignore"):
 
         def sent(inputs):

@@ -45,3 +45,28 @@ def test_a_transposed_convolution_whose_phases_differ_in_their_taps(cpu):
         Subject(model, {"x": g.random.standard_normal((2, 4, 9), np.float32)}), cpu, cpu.target
     )
     assert found == [] and compared > 500
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_recurrent_layer_keeps_its_rows_apart_and_ignores_their_padding(cpu, op, gates):
+    g, lengths = Graph(), np.int32([4, 2, 4])
+    weights = g.weight(2, gates * 8, 5), g.weight(2, gates * 8, 8), g.weight(2, gates * 16)
+    x, h = g.input("x", 4, 3, 5), g.input("h", 2, 3, 8)
+    y = getattr(g, op)(x, *weights, lengths, h, hidden_size=8, direction="bidirectional")
+    clean = {x: g.random.standard_normal((4, 3, 5), np.float32), h: g.random.standard_normal((2, 3, 8), np.float32)}
+    with Session(compiled(g.model(y), cpu.target), cpu) as session:
+        alone = session.run(clean)[y]
+        for extreme in EXTREMES:
+            spoilt = {name: value.copy() for name, value in clean.items()}
+            spoilt[x][:, 0] = spoilt[h][:, 0] = spoilt[x][2:, 1] = extreme
+            beside = session.run(spoilt)[y]
+            np.testing.assert_array_equal(beside[:, :, 1:], alone[:, :, 1:], f"beside {extreme}")
+        assert np.isnan(beside[:, :, 0]).all()
+
+
+def test_unique_keeps_every_number_and_every_nan(cpu):
+    g = Graph()
+    y = g.Unique(g.input("x", 6))
+    with Session(compiled(g.model(y), cpu.target), cpu) as session:
+        found = session.run({"x": np.float32([2, np.nan, 1, 2, np.nan, np.inf])})[y]
+    np.testing.assert_array_equal(found, [1, 2, np.inf, np.nan, np.nan])
