@@ -3,8 +3,10 @@
 from collections import Counter
 
 from planner.ir.expr import Expr
+from planner.ir.scalar import conjuncts
 from planner.ir.tensor import Tensor, bytes_of
 from planner.kernels.lowering import Lowered
+from planner.kernels.spec import Statement
 
 
 def safe_pairs(kernel: Lowered) -> list[tuple[Tensor, Tensor]]:
@@ -29,11 +31,11 @@ def safe_pairs(kernel: Lowered) -> list[tuple[Tensor, Tensor]]:
         ),
     ]
     excluded = {read.value for expr in shared for read in expr.loads if read.op == "read"}
-    uses: dict[int, list[tuple[int, Expr]]] = {}
+    uses: dict[int, list[tuple[Statement, Expr]]] = {}
     for statement in spec.statements:
         for read in statement.value.loads if statement.value is not None else ():
             if read.op == "read" and read.value not in excluded:
-                uses.setdefault(read.value, []).append((statement.id, read.args[1]))
+                uses.setdefault(read.value, []).append((statement, read.args[1]))
     stores = [(statement, store) for statement in spec.statements for store in statement.stores]
     pairs = []
     for statement, store in stores:
@@ -48,6 +50,12 @@ def safe_pairs(kernel: Lowered) -> list[tuple[Tensor, Tensor]]:
         for parameter, reads in uses.items():
             source = kernel.tensors[parameter]
             alike = source.stored_as.size == result.stored_as.size and bytes_of(source) == bytes_of(result)
-            if alike and all(when <= statement.id and address is store.address for when, address in reads):
+            if alike and all(address is store.address and _runs_before(reader, statement) for reader, address in reads):
                 pairs.append((result, source))
     return pairs
+
+
+def _runs_before(reader: Statement, writer: Statement) -> bool:
+    """And only in work-items where the writer runs too. A slice's result is stored by just some of them, and the others
+    may read the same address through a broadcast."""
+    return reader.id <= writer.id and conjuncts(writer.when) <= conjuncts(reader.when)
