@@ -27,6 +27,15 @@ class _Parameter:
     """Inputs with the same type variable must have the same type."""
     types: frozenset[str]
 
+    def check(self, tensor: Tensor) -> None:
+        kind = tensor.dtype.value
+        # Exporters use bfloat16 wherever float16 goes, whatever the opset.
+        spellings = {_onnx_name(tensor.dtype), kind.removeprefix("bfloat16") or "float16"}
+        form = "seq(tensor({}))" if isinstance(tensor.op, Items) else "tensor({})"
+        if not any(form.format(spelling) in self.types for spelling in spellings):
+            shown = f"sequence of {kind}" if isinstance(tensor.op, Items) else kind
+            raise InvalidModel(f"its input {self.name} cannot be of type {shown}")
+
 
 class Schema:
     """One version of one operator."""
@@ -61,18 +70,18 @@ class Schema:
                 if formal.required:
                     raise InvalidModel(f"its input {formal.name} is missing")
                 continue
-            kind = tensor.dtype.value
-            # Exporters use bfloat16 wherever float16 goes, whatever the opset.
-            spellings = {_onnx_name(tensor.dtype), kind.removeprefix("bfloat16") or "float16"}
-            form = "seq(tensor({}))" if isinstance(tensor.op, Items) else "tensor({})"
-            if not any(form.format(spelling) in formal.types for spelling in spellings):
-                shown = f"sequence of {kind}" if isinstance(tensor.op, Items) else kind
-                raise InvalidModel(f"its input {formal.name} cannot be of type {shown}")
+            formal.check(tensor)
             if formal.variable and (other := bound.setdefault(formal.variable, tensor.dtype)) is not tensor.dtype:
                 raise InvalidModel(
-                    f"its input {formal.name} is of type {kind}, but must be {other.value} as others are"
+                    f"its input {formal.name} is of type {tensor.dtype.value}, but must be {other.value} as others are"
                 )
         self.check_attributes(attributes)
+
+    def check_types(self, inputs: Sequence[Tensor | None]) -> None:
+        """Each input's by itself, which is all that can be asked of a node from before the operator was defined."""
+        for formal, tensor in zip(self._inputs, inputs, strict=False):
+            if tensor is not None:
+                formal.check(tensor)
 
     def check_attributes(self, attributes: Mapping[str, onnx.AttributeProto]) -> None:
         for name, attribute in attributes.items():

@@ -21,7 +21,7 @@ from planner.importer.model_file import ModelFile, element_type, text
 from planner.importer.node import OPERATORS, REFUSED, Node
 from planner.importer.ordering import needed_in_order
 from planner.importer.refusals import AlreadyRefused, DependsOnInputs, Refusals
-from planner.importer.schemas import check_opset, schema_of
+from planner.importer.schemas import NEWEST_OPSET, check_opset, schema_of
 from planner.importer.strings import check_strings
 from planner.ir.expr import Expr, NotConstant
 from planner.ir.graph import Graph, in_order
@@ -243,6 +243,8 @@ class Walk:
             del inputs[-1], given[-1]
         if schema is not None:
             schema.check(inputs, attributes)
+        elif later := schema_of(domain, key[1], NEWEST_OPSET):
+            later.check_types(inputs)
         if schema is not None and op not in OPERATORS:
             names = [name if present else "" for name, present in zip(proto.input, given, strict=False)]
             call = onnx.NodeProto(op_type=key[1], input=names, output=proto.output, attribute=attributes.values())

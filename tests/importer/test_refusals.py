@@ -93,6 +93,13 @@ def test_opsets(tmp_path):
     imported(saved(model_of("(float[2] x) => (y) { y = Add(x, x) }", 7), tmp_path))
 
 
+@pytest.mark.parametrize("node", ["Log1p(x)", "Sinh(x)", "Round(x)", "LayerNormalization(x, x)"])
+def test_an_operator_from_a_later_opset_takes_only_the_types_that_it_has_there(node, tmp_path):
+    imported(saved(model_of(f"(float[2] x) => (y) {{ y = {node} }}", 8), tmp_path))
+    on_bytes = model_of(f"(uint8[2] x) => (y) {{ y = {node} }}", 8)
+    assert "cannot be of type uint8" in refusal(tmp_path, on_bytes, InvalidModel)
+
+
 def test_hot_is_advised_only_where_it_would_help(tmp_path):
     assert "option hot" in refusal(tmp_path, "(float[n,m] x) => (y) { y = DFT(x) }", NeedsFixedShapes)
     with pytest.raises(UnsupportedModel) as caught:
